@@ -1,0 +1,37 @@
+"""Writes a set of files whole, without overwriting any."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from hvdbook.errors import UserError
+
+
+def write_new(files: Mapping[Path, bytes]) -> None:
+    """A file that already has its content is left alone; one with other content stops them all.
+
+    No file gets its name until all are written, so a failure leaves no part of one.
+    """
+    missing = [path for path in files if not os.path.lexists(path)]
+    for path in files:
+        if path not in missing and not (path.is_file() and path.read_bytes() == files[path]):
+            raise UserError(
+                f"{path} exists with other content, and nothing is overwritten. "
+                "Move it away, or choose another folder."
+            )
+    drafts = {path: path.with_name(f".{path.name}.{os.getpid()}.part") for path in missing}
+    for path in drafts:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        for path, draft in drafts.items():
+            with draft.open("wb") as file:
+                file.write(files[path])
+                file.flush()
+                os.fsync(file.fileno())
+        for path, draft in drafts.items():
+            draft.replace(path)
+    finally:
+        for draft in drafts.values():
+            draft.unlink(missing_ok=True)

@@ -1,0 +1,26 @@
+"""Proves a build of Horovod: on two ranks, 1 + 2 must be 3. Runs inside an environment.
+
+An import is no proof, as horovod.torch only warns when its compiled part is missing.
+"""
+
+import importlib
+import sys
+
+
+def main(module: str) -> None:
+    framework = importlib.import_module(module)
+    hvd = importlib.import_module(f"horovod.{module}")
+    hvd.init()
+    mine = [hvd.rank() + 1.0]
+    if module == "mxnet":
+        total = hvd.allreduce(framework.nd.array(mine), op=hvd.Sum).asscalar()
+    else:
+        tensor = framework.tensor if module == "torch" else framework.constant
+        total = float(hvd.allreduce(tensor(mine), op=hvd.Sum)[0])
+    if (hvd.size(), total) != (2, 3):
+        sys.exit(f"Error: expected a sum of 3 on 2 ranks, and got {total} on {hvd.size()}")
+    print(f"rank {hvd.rank()} of 2: 1 + 2 = {total:g}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

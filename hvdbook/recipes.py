@@ -1,0 +1,50 @@
+"""What goes into each environment."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+PINS = Path(__file__).resolve().parent / "pins"
+PATCHES = Path(__file__).resolve().parent / "patches"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    pythons: tuple[str, ...]  # the versions that the pins install on, preferred first
+    gigabytes: float  # free disk that set-up needs at its peak
+    module: str | None = None  # the framework's import name; None for no framework, no Horovod
+    cxx_standard: int = 17
+
+    @property
+    def wanted(self) -> Path:
+        """The packages asked for by name."""
+        return PINS / f"{self.name}.in"
+
+    @property
+    def pins(self) -> Path:
+        """The exact version of those, and of all that they bring."""
+        return PINS / f"{self.name}.txt"
+
+    def inputs(self) -> list[Path]:
+        """Every file that decides what the environment holds."""
+        files = [self.wanted, self.pins]
+        if self.module:
+            files += [PINS / "common.in", PINS / "horovod.txt", *patches()]
+        return files
+
+
+def patches() -> list[Path]:
+    return sorted(PATCHES.glob("*.patch"))
+
+
+FRAMEWORKS = {
+    recipe.name: recipe
+    for recipe in (
+        Recipe("mxnet", ("3.11",), gigabytes=2, module="mxnet"),
+        Recipe("pytorch", ("3.11", "3.12"), gigabytes=9, module="torch", cxx_standard=20),
+        Recipe("tensorflow", ("3.11", "3.12"), gigabytes=3, module="tensorflow"),
+    )
+}
+RECIPES = {**FRAMEWORKS, "tools": Recipe("tools", ("3.11", "3.12"), gigabytes=0.5)}

@@ -1,0 +1,88 @@
+"""Runs the long commands of a set-up: their output to the log, their progress to the user."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TextIO
+
+from hvdbook.errors import UserError
+from hvdbook.processes import supervised
+
+DISK_FULL = "The disk is full. Make room, or set HVDBOOK_HOME to a folder on a larger disk."
+# Causes that any step can meet, by what they leave in the log.
+COMMON_CURES = {
+    "No space left on device|Disk quota exceeded": DISK_FULL,
+    "Killed signal terminated program": "The compiler ran out of memory. Free some, and try again.",
+}
+PROGRESS = re.compile(r"^\s*(?:\[ *(\d+%)\]|(Collecting [\w.-]+|Installing collected))", re.M)
+
+
+@dataclass(frozen=True)
+class Step:
+    title: str
+    commands: list[list[str]]
+    cure: str
+    timeout: float = float("inf")
+
+
+def say(text: str, end: str = "\n") -> None:
+    """Set-up speaks on stderr: stdout belongs to the command that it makes way for."""
+    print(text, end=end, file=sys.stderr, flush=True)
+
+
+def clock(seconds: float) -> str:
+    return f"{int(seconds) // 60}:{int(seconds) % 60:02}"
+
+
+def read_from(log: TextIO, offset: int) -> str:
+    with open(log.name, "rb") as file:
+        file.seek(offset)
+        return file.read().decode(errors="replace")
+
+
+def explain(step: Step, output: str, folder: Path) -> str:
+    """A failed step in three lines: what failed, its first error, and the cure."""
+    lines = [line.strip() for line in output.splitlines() if line.strip()]
+    errors = [line for line in lines if re.search(r"(?i)\berror\b[: ]|\wError: ", line)]
+    cures = [cure for sign, cure in COMMON_CURES.items() if re.search(sign, output)]
+    if shutil.disk_usage(folder).free < 2**20:  # then the log could not tell
+        cures.append(DISK_FULL)
+    first_error = (errors or lines[-1:] or ["(no output)"])[0][-300:]
+    return f"this step failed: {step.title}\n  {first_error}\n{(cures or [step.cure])[0]}"
+
+
+def run_step(step: Step, label: str, folder: Path, env: dict[str, str], log: TextIO) -> None:
+    """On a terminal one line is kept current; in a log there is a line every half minute."""
+    live = sys.stderr.isatty()
+    wipe, end = ("\r\x1b[K", "") if live else ("", "\n")
+    started = time.monotonic()
+    say(label, end)
+    for command in step.commands:
+        print(f"\n$ {shlex.join(command)}", file=log, flush=True)
+        offset = os.path.getsize(log.name)
+        with supervised(
+            command, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+        ) as process:
+            while process.returncode is None and time.monotonic() - started < step.timeout:
+                try:
+                    process.wait(1 if live else 30)
+                except subprocess.TimeoutExpired:
+                    marks = PROGRESS.findall(read_from(log, offset))
+                    state = "".join(marks[-1]).removesuffix(" collected").lower() if marks else ""
+                    say(
+                        f"{wipe}{label}  {clock(time.monotonic() - started)}  {state}".rstrip(), end
+                    )
+            failed = process.returncode != 0
+        if failed:
+            say(wipe, "")
+            raise UserError(explain(step, read_from(log, offset), folder))
+    if live:
+        say(f"{wipe}{label}  {clock(time.monotonic() - started)}")
