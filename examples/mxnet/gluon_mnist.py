@@ -63,7 +63,7 @@ def parse_args() -> Namespace:
     add("--epochs", "--num-epochs", type=int, default=6, help="in all, with those before a resume")
     add("--batch-size", type=int, default=64, help="per process")
     add("--val-batch-size", "--test-batch-size", type=int, default=256, help="per process")
-    add("--lr", "--base-lr", type=float, default=0.02, help="learning rate for one process")
+    add("--lr", "--base-lr", type=float, default=0.01, help="learning rate for one process")
     add("--warmup-epochs", type=float, default=1, help="to rise from lr to lr x processes")
     add("--momentum", type=float, default=0.9, help="of SGD")
     add("--seed", type=int, default=42, help="for the weights and the order of the data")

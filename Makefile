@@ -1,0 +1,26 @@
+# One framework only: make test FRAMEWORKS=pytorch
+FRAMEWORKS ?= mxnet pytorch tensorflow
+export FRAMEWORKS
+PYTHON ?= python3
+HVDBOOK = $(PYTHON) -m hvdbook
+TOOLS = $(HVDBOOK) exec tools --
+
+.PHONY: test test-cluster test-full lint setup
+
+test: setup  # needs no root and no MPI
+	for name in $(FRAMEWORKS); do $(HVDBOOK) exec $$name -- pytest -q tests/imported || exit; done
+	$(TOOLS) pytest -m "not cluster and not full"
+
+test-cluster: setup  # needs Open MPI
+	$(TOOLS) pytest -m cluster
+
+test-full: setup  # what the other two leave out
+	$(TOOLS) pytest -m full
+
+lint:
+	$(TOOLS) ruff check
+	$(TOOLS) ruff format --check
+	$(TOOLS) mypy
+
+setup:
+	$(HVDBOOK) setup tools $(FRAMEWORKS)

@@ -1,0 +1,120 @@
+"""list, help, exec, new, and bad words."""
+
+import shlex
+import sys
+
+import pytest
+
+from hvdbook import catalog, cli
+from hvdbook.errors import UserError
+from tests.support.jobs import ALL_SCRIPTS, SAMPLE, SCRIPTS, hvdbook, write
+
+
+def test_list_gives_a_line_an_example():
+    lines = hvdbook("list").ok().output.splitlines()
+    assert [line.split()[:4] for line in lines] == [
+        [name, script.framework, "MNIST", "in"] for name, script in ALL_SCRIPTS.items()
+    ]
+
+
+@pytest.mark.parametrize("command", ["list", "setup", "run", "exec", "new", "data"])
+def test_help(command):
+    usage, description = hvdbook(command, "--help").ok().output.split("\n\n")[:2]
+    assert f"hvdbook {command}" in usage
+    assert description in " ".join(hvdbook().ok().output.split())
+
+
+def test_help_with_a_name_shows_the_scripts_flags_once(any_framework, tmp_path):
+    name = next(iter(SCRIPTS))
+    assert hvdbook("run", name, "--help").ok().output.count("send gradients in half") == 1
+    unset = hvdbook("run", name, "--help", env={"HVDBOOK_HOME": tmp_path}).ok()
+    assert f"setup {any_framework}" in unset.output and not list(tmp_path.iterdir())
+
+
+def test_the_command_needs_only_the_standard_library():
+    assert "mnist" in hvdbook("list", command=[sys.executable, "-S", "-m", "hvdbook"]).ok().output
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("run", "give a NAME"),
+        ("run pytorch_minst", "Did you mean pytorch_mnist?"),
+        ("run pytorch_mnist.py", "For the example, say pytorch_mnist"),
+        ("run ./missing.py", "there is no file ./missing.py"),
+        ("run pytorch_mnist -np 0", "whole number from 1"),
+        ("run pytorch_mnist -np", "expected one argument"),
+        ("run pytorch_mnist -H 'a;id:2'", "HOST:SLOTS"),
+        ("run pytorch_mnist -H=-oProxyCommand:2", "HOST:SLOTS"),
+        ("run pytorch_mnist -H localhost", "HOST:SLOTS"),
+        ("run pytorch_mnist -H localhost:1", "slots for only 1"),
+        ("run pytorch_mnist --mpi", "--mpi needs mpirun"),
+        ("exec pytorch", "give a COMMAND"),
+        ("setup jax", "invalid choice"),
+        ("new nothing here", "`hvdbook list` shows them all"),
+    ],
+)
+def test_bad_words_are_refused_before_any_set_up(words, message, tmp_path):
+    env = {"HVDBOOK_HOME": tmp_path, "HOROVOD_WITHOUT_MPI": 1}
+    hvdbook(*shlex.split(words), env=env, cwd=tmp_path).fails_with(message)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("words", "ours", "passed_on"),
+    [
+        ("run x --lr 1 -np 3 --mpi -n 5", "run x -np 3 --mpi", "--lr 1 -n 5"),
+        ("run -np=3 --no-cuda x y", "run x -np=3", "--no-cuda y"),
+        ("run x -Hello --mp -- -np 9 -- --help", "run x", "-Hello --mp -np 9 -- --help"),
+        ("exec mxnet -- git log -- a", "exec mxnet", "git log -- a"),
+        ("exec mxnet python --help", "exec mxnet", "python --help"),
+    ],
+)
+def test_whose_words_are_whose(words, ours, passed_on):
+    assert cli.split(words.split()) == (ours.split(), passed_on.split())
+
+
+@pytest.mark.parametrize(
+    ("text", "framework"),
+    [
+        ("\ufeffimport horovod.torch as hvd\r\nimport tensorflow", "pytorch"),
+        ("def f():\n    from horovod import mxnet as hvd", "mxnet"),
+        ("import horovod.tensorflow.keras as hvd\n# import horovod.torch", "tensorflow"),
+        ("import horovod.keras", "tensorflow"),
+        ("from torch import nn", "pytorch"),
+    ],
+)
+def test_a_scripts_framework_is_told_by_its_imports(text, framework, tmp_path):
+    assert catalog.find_script(str(write(tmp_path / "a.py", text))).framework == framework
+
+
+@pytest.mark.parametrize("text", ["print()", "import torch\nimport mxnet"])
+def test_an_unclear_framework_is_asked_for(text, tmp_path):
+    with pytest.raises(UserError, match="--framework"):
+        catalog.find_script(str(write(tmp_path / "a.py", text)))
+
+
+def test_exec_runs_inside_the_environment_and_returns_the_status(any_framework):
+    code = "import horovod, sys; print(horovod.__version__, sys.argv[1:]); sys.exit(7)"
+    run = hvdbook("exec", any_framework, "--", "python", "-c", code, "a b", "$x", "--")
+    assert (run.status, run.output) == (7, "0.28.1 ['a b', '$x', '--']\n")
+    hvdbook("exec", any_framework, "--", "no-such-program").fails_with("no-such-program")
+
+
+def test_new_makes_a_folder_that_trains_by_the_line_it_prints(any_framework, tmp_path):
+    name, folder = next(iter(SCRIPTS)), tmp_path / "my project; $1"
+    line = hvdbook("new", name, folder).ok().output.splitlines()[-1]
+    run = hvdbook(*shlex.split(line)[3:], "--epochs", 1, cwd=tmp_path).ok()
+    assert run.lines(0)[0].startswith(f"{folder}/data/mnist-sample: 6001 training")
+    assert (folder / "data/mnist-sample/README.md").exists(), "the data keeps its credit"
+
+
+def test_new_overwrites_nothing(tmp_path):
+    hvdbook("new", "pytorch_mnist", tmp_path).ok()
+    hvdbook("new", "keras_mnist", tmp_path).ok()
+    mine = write(tmp_path / "pytorch_mnist.py", "mine")
+    hvdbook("new", "pytorch_mnist", tmp_path).fails_with(f"{mine} exists")
+    labels = write(tmp_path / "data" / SAMPLE.name / "t10k-labels-idx1-ubyte.gz", "mine")
+    hvdbook("new", "gluon_mnist", tmp_path).fails_with(f"{labels} exists")
+    assert mine.read_text() == labels.read_text() == "mine"
+    assert not (tmp_path / "gluon_mnist.py").exists()

@@ -1,0 +1,34 @@
+"""Installed outside the checkout, the command runs the same job."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.equivalence import assert_same_training, train_exactly
+from tests.support.jobs import SCRIPTS, TIMEOUT, copy_project, hvdbook
+
+
+def call(*command, **options):
+    subprocess.run(command, check=True, timeout=TIMEOUT, **options)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed(any_framework, tmp_path, source):
+    clone, pip = copy_project(tmp_path / "clone"), [sys.executable, "-m", "pip", "--quiet"]
+    who = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for words in (["init", "--quiet"], ["add", "."], [*who, "commit", "--quiet", "-m", "test"]):
+        call("git", *words, cwd=clone)
+    origin = {"wheel": clone, "git": f"git+file://{clone}"}[source]
+    call(*pip, "wheel", "--no-index", "--no-build-isolation", origin, cwd=tmp_path)
+    call(sys.executable, "-m", "venv", "--without-pip", venv := tmp_path / "venv")
+    call(*pip, "--python", venv, "install", "--no-index", *tmp_path.glob("*.whl"))
+
+    name = next(iter(SCRIPTS))
+    outside = {"command": [venv / "bin/hvdbook"], "cwd": tmp_path, "env": {"PYTHONPATH": None}}
+    run = train_exactly(name, tmp_path / "installed", **outside).ok()
+    assert run.lines(0)[0].startswith(str(venv)), "it must carry its own sample"
+    assert "Setting up" not in run.output, "equal pins and patches name the same environment"
+    assert_same_training(run.metrics, train_exactly(name, tmp_path / "ours").ok().metrics, rel=0)
+    assert hvdbook("list", **outside).ok().output == hvdbook("list").output
+    hvdbook("new", name, "mine", **outside).ok()

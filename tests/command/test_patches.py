@@ -1,0 +1,99 @@
+"""What each patch to Horovod is for.
+
+test_run.py covers exit-status and signals-reach-mpirun, and test_builds.py the compile fixes.
+"""
+
+import os
+import re
+
+import pytest
+
+from hvdbook import install
+from hvdbook.recipes import FRAMEWORKS, patches
+from tests.support.jobs import CHOSEN, ROOT, family, finish, hvdbook, started, wait_until, write
+
+WAIT = """
+import os, time
+open(f"ready{os.environ['HOROVOD_RANK']}", "w").close()
+while not os.path.exists("go"):
+    time.sleep(0.05)
+"""
+NOTIFICATIONS = """
+from horovod.common.elastic import notification_manager
+notification_manager.init()
+"""
+
+
+def init(framework):
+    return f"import horovod.{FRAMEWORKS[framework].module} as hvd\nhvd.init()\n"
+
+
+def listeners(framework, command, folder, **options):
+    """The addresses on which the job listens while its two ranks wait."""
+    with started("exec", framework, "--", *command, cwd=folder, **options) as process:
+        wait_until(lambda: len(list(folder.glob("ready*"))) == 2 or process.poll() is not None)
+        assert process.poll() is None, finish(process).output
+        launcher = family(process)[0].parent()
+        sockets = [s for p in [launcher, *family(process)] for s in p.net_connections()]
+        (folder / "go").touch()
+        finish(process).ok()
+    return [socket.laddr.ip for socket in sockets if socket.status == "LISTEN"]
+
+
+@pytest.mark.parametrize("patch", patches(), ids=lambda path: path.stem)
+def test_a_patch_gives_its_reason_and_is_documented(patch):
+    assert len(patch.read_text().partition("--- a/")[0].split()) > 10
+    assert f"`{patch.stem[3:]}`" in (ROOT / "docs/install.md").read_text()
+
+
+def test_a_skipped_collective_names_the_missing_rank(any_framework, tmp_path):
+    code = "import time\ntime.sleep(600) if hvd.rank() else hvd.allgather_object(1, name='skipped')"
+    path = write(tmp_path / "stall.py", init(any_framework) + code)
+    run = hvdbook("run", path, env={"HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": 2}, timeout=120)
+    assert run.status != 0
+    assert re.search(r"Missing ranks:\n.*:1!: \[.*skipped", run.output), run.output
+
+
+@pytest.mark.parametrize("kind", ["static", "elastic", "horovod.run"])
+def test_a_local_job_listens_on_loopback_only(any_framework, tmp_path, kind):
+    code = init(any_framework) + (NOTIFICATIONS if kind == "elastic" else "") + WAIT
+    horovodrun = ["horovodrun", "-np", 2, "--gloo", "-H", "localhost:1,127.0.0.1:1"]
+    call = f"import horovod; horovod.run(lambda: exec({code!r}, {{}}), num_proc=2, use_gloo=True)"
+    command = {
+        "static": [*horovodrun, "python", "-c", code],
+        "elastic": [*horovodrun, "--min-np", 1, "--network-interface", "lo", "python", "-c", code],
+        "horovod.run": ["python", "-c", call],
+    }[kind]
+    addresses = listeners(any_framework, command, tmp_path)
+    assert len(addresses) >= 3 and set(addresses) == {"127.0.0.1"}
+
+
+def test_a_remote_rank_starts_in_our_folder_and_can_reach_us(any_framework, tmp_path):
+    """To Horovod 127.0.0.2 is another host, and this ssh runs its command here, from /."""
+    ssh = write(tmp_path / "bin/ssh", '#!/bin/sh\nfor last; do :; done\ncd / && sh -c "$last"\n')
+    ssh.chmod(0o755)
+    (folder := tmp_path / "my run; $HOME").mkdir()
+    command = ["horovodrun", "-np", 2, "--gloo", "-H", "localhost:1,127.0.0.2:1", "--disable-cache"]
+    code = f"import os; assert os.getcwd() == {str(folder)!r}\n{WAIT}"
+    command += ["--network-interface", "lo", "python", "-c", code]
+    env = {"PATH": f"{ssh.parent}:{os.environ['PATH']}"}
+    assert listeners(any_framework, command, folder, env=env) == ["0.0.0.0"]
+
+
+def test_the_launcher_imports_no_framework(framework, controller):
+    command = ["horovodrun", "-np", 2, f"--{controller}", "true"]
+    run = hvdbook("exec", framework, "--", "env", "PYTHONPROFILEIMPORTTIME=1", *command).ok()
+    imported = set(re.findall(r"import time:.*\| +(\w+)", run.output))
+    assert "horovod" in imported and FRAMEWORKS[framework].module not in imported
+
+
+def test_the_build_has_no_debug_information(framework):
+    (library,) = install.ensure(FRAMEWORKS[framework]).path.glob("lib/*/*/horovod/*/mpi_lib*.so")
+    assert b".debug_info" not in library.read_bytes()
+
+
+@pytest.mark.skipif("pytorch" not in CHOSEN, reason="FRAMEWORKS leaves it out")
+def test_a_cuda_wheel_of_pytorch_gets_a_cpu_build():
+    install.ensure(FRAMEWORKS["pytorch"])
+    code = "import horovod.torch as hvd; print(hvd.cuda_built())"
+    assert hvdbook("exec", "pytorch", "--", "python", "-c", code).ok().output == "False\n"

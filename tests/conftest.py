@@ -1,0 +1,36 @@
+import pytest
+
+from hvdbook import install
+from hvdbook.recipes import FRAMEWORKS
+from tests.support.jobs import CHOSEN, SCRIPTS
+
+# These run inside each framework's environment, where the Makefile names their folder.
+collect_ignore = ["imported"]
+
+
+def set_up(name):
+    """Before the first launch, so that a build does not count against a job's timeout."""
+    install.ensure(FRAMEWORKS[name])
+    return name
+
+
+@pytest.fixture(scope="session", params=CHOSEN)
+def framework(request):
+    return set_up(request.param)
+
+
+@pytest.fixture(scope="session")
+def any_framework():
+    """For tests of the launcher, which is the same in all."""
+    return set_up(CHOSEN[0])
+
+
+@pytest.fixture(scope="session", params=SCRIPTS)
+def script(request):
+    set_up(SCRIPTS[request.param].framework)
+    return SCRIPTS[request.param]
+
+
+@pytest.fixture(params=["gloo", pytest.param("mpi", marks=pytest.mark.cluster)])
+def controller(request):
+    return request.param

@@ -1,0 +1,123 @@
+"""MNIST as people have it is read; anything else is named."""
+
+import gzip
+import random
+import re
+import struct
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from tests.support import idx
+
+ARRAYS = idx.sample(11)
+IMAGES, LABELS = idx.NAMES[:2]
+
+
+def save(folder, rename=str, pack=bytes):
+    for name, array in ARRAYS.items():
+        path = folder / rename(name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(pack(idx.encode(array)))
+    return folder
+
+
+def assert_reads(example, folder):
+    (images, labels), (val_images, val_labels) = example.load_mnist(folder)
+    raw, raw_labels, raw_val, raw_val_labels = ARRAYS.values()
+    np.testing.assert_allclose(images, (raw - raw.mean()) / raw.std(), atol=1e-5)
+    np.testing.assert_allclose(val_images, (raw_val - raw.mean()) / raw.std(), atol=1e-5)
+    assert (list(labels), list(val_labels)) == (list(raw_labels), list(raw_val_labels))
+    assert images.dtype == np.float32
+
+
+def refusal(example, folder):
+    with pytest.raises(SystemExit) as stop:
+        example.load_mnist(folder)
+    return str(stop.value)
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("suffix", ["", ".gz"])  # a browser may unpack a file and keep its name
+@pytest.mark.parametrize("spelling", ["-idx", ".idx"])
+@pytest.mark.parametrize("place", ["", "raw/", "FashionMNIST/raw/", "{}/"])  # the last is Kaggle's
+def test_every_usual_layout(example, tmp_path, pack, suffix, spelling, place):
+    def rename(name):
+        return place.format(name) + name.replace("-idx", spelling) + suffix
+
+    assert_reads(example, save(tmp_path / "my data [*] é", rename, pack))
+
+
+def test_stray_files_and_links(example, tmp_path):
+    folder = save(tmp_path / "disk/raw", lambda name: name + ".gz", gzip.compress)
+    save(folder)  # torchvision keeps both
+    strays = [".DS_Store", f"._{IMAGES}", f"{IMAGES}.gz.part", f"{IMAGES}.md5", f"{IMAGES} (1).gz"]
+    for name in [*strays, f"{IMAGES}.gz:Zone.Identifier", f"emnist-digits-{IMAGES}"]:
+        (folder / name).write_bytes(b"litter")
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/KMNIST").symlink_to(tmp_path / "disk")
+    assert_reads(example, tmp_path / "data")
+
+
+def test_two_data_sets_are_not_guessed_between(example, tmp_path):
+    folders = [save(tmp_path / "MNIST/raw"), save(tmp_path / "fashion")]
+    assert all(str(folder) in refusal(example, tmp_path) for folder in folders)
+    assert_reads(example, save(tmp_path))  # files in the folder itself settle it
+
+
+@pytest.mark.parametrize("name", idx.NAMES)
+def test_a_missing_file_is_named(example, tmp_path, name):
+    (save(tmp_path) / name).unlink()
+    assert f"No {name[:-11]} IDX file in {tmp_path}" in refusal(example, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        (IMAGES, b"<html>404 Not Found</html>", "not an IDX file"),
+        (IMAGES, idx.encode(ARRAYS[LABELS]), "not an IDX file"),
+        (IMAGES, idx.encode(np.zeros((11, 32, 32))), "28 x 28"),
+        (IMAGES, idx.encode(np.zeros((0, 28, 28))), "claims 0 samples"),
+        (IMAGES, idx.encode(ARRAYS[IMAGES]) + b"\0", "length does not fit"),
+        (IMAGES, b"", "cut off"),
+        (LABELS, idx.encode(ARRAYS[IMAGES]), "not an IDX file"),
+        (LABELS, idx.encode(ARRAYS[LABELS][:-1]), "for each image"),
+        (LABELS, idx.encode(ARRAYS[LABELS] + 1), "0 to 9"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_wrong_file_is_named(example, tmp_path, name, content, cause):
+    (save(tmp_path) / name).write_bytes(content)
+    message = refusal(example, tmp_path)
+    assert str(tmp_path / name) in message and cause in message
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_file_cut_off_anywhere_is_named(example, tmp_path, pack):
+    rng = random.Random(0)
+    for name in idx.NAMES:
+        whole = (save(tmp_path, pack=pack) / name).read_bytes()
+        for length in [*range(19), *rng.sample(range(len(whole)), 15), len(whole) - 1]:
+            (tmp_path / name).write_bytes(whole[:length])
+            assert str(tmp_path / name) in refusal(example, tmp_path)
+
+
+def test_a_flipped_bit_in_a_gzipped_file_is_named(example, tmp_path):
+    rng, path = random.Random(0), save(tmp_path, pack=gzip.compress) / IMAGES
+    whole = path.read_bytes()
+    for place in rng.sample(range(200, len(whole) - 10), 30):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        assert str(path) in refusal(example, tmp_path)
+
+
+@pytest.mark.parametrize("count", [1_000_001, 2**32 - 1])
+def test_a_huge_header_is_refused_before_memory_is_taken(example, tmp_path, count):
+    content = struct.pack(">4I", 0x803, count, 28, 28) + bytes(10_000_000)
+    (save(tmp_path) / IMAGES).write_bytes(gzip.compress(content))
+    tracemalloc.start()
+    message = refusal(example, tmp_path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert re.search(f"claims {count} samples.*limit is 1 to 1000000", message)
+    assert peak < 1_000_000
