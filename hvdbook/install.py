@@ -27,17 +27,13 @@ FOREIGN = {"PYTHONPATH", "PIP_USER", "PIP_TARGET", "PIP_PREFIX", "PIP_ROOT", "PI
 def package_steps(environment: Environment) -> list[Step]:
     recipe = environment.recipe
     # The pins are constraints, so a CPU wheel of PyTorch brings none of the NVIDIA packages.
-    pins = ["-r", str(recipe.wanted), "-c", str(recipe.pins)]
-    return [
-        Step(
-            "install the pinned packages",
-            [
-                [environment.base.path, "-m", "venv", str(environment.path)],
-                [environment.program("pip"), "install", "--no-compile", *pins],
-            ],
-            CHECK_NETWORK,
-        )
+    pip = [environment.program("pip"), "install", "--no-compile", "-c", str(recipe.pins)]
+    commands = [
+        [environment.base.path, "-m", "venv", str(environment.path)],
+        [*pip, "-r", str(recipe.wanted)],
+        *([*pip, "--no-deps", name] for name in recipe.bare),
     ]
+    return [Step("install the pinned packages", commands, CHECK_NETWORK)]
 
 
 def source_steps(environment: Environment) -> list[Step]:

@@ -16,6 +16,7 @@ class Recipe:
     gigabytes: float  # free disk that set-up needs at its peak
     module: str | None = None  # the framework's import name; None for no framework, no Horovod
     cxx_standard: int = 17
+    bare: tuple[str, ...] = ()  # pinned packages to install without their own requirements
 
     @property
     def wanted(self) -> Path:
@@ -42,7 +43,7 @@ def patches() -> list[Path]:
 FRAMEWORKS = {
     recipe.name: recipe
     for recipe in (
-        Recipe("mxnet", ("3.11",), gigabytes=2, module="mxnet"),
+        Recipe("mxnet", ("3.11",), gigabytes=2, module="mxnet", bare=("gluoncv",)),
         Recipe("pytorch", ("3.11", "3.12"), gigabytes=9, module="torch", cxx_standard=20),
         Recipe("tensorflow", ("3.11", "3.12"), gigabytes=3, module="tensorflow"),
     )
