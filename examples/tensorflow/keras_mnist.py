@@ -237,7 +237,7 @@ def summarise(
 # ---- Logs and checkpoints ----
 def log(text: str, end: str = "\n") -> None:
     if hvd.rank() == 0:  # Horovod: one rank speaks for all
-        print(text, end=end, flush=True)
+        print(text + end, end="", flush=True)  # one write, as mpirun puts a tag before each
 
 
 def log_start(args: Namespace, data: Data, gpu: int | None, threads: int) -> None:

@@ -28,8 +28,8 @@ def init(framework):
     return f"import horovod.{FRAMEWORKS[framework].module} as hvd\nhvd.init()\n"
 
 
-def listeners(framework, command, folder, **options):
-    """The addresses on which the job listens while its two ranks wait."""
+def sockets_of(framework, command, folder, **options):
+    """The addresses of the job's sockets, by their state, while its two ranks wait."""
     with started("exec", framework, "--", *command, cwd=folder, **options) as process:
         wait_until(lambda: len(list(folder.glob("ready*"))) == 2 or process.poll() is not None)
         assert process.poll() is None, finish(process).output
@@ -37,7 +37,7 @@ def listeners(framework, command, folder, **options):
         sockets = [s for p in [launcher, *family(process)] for s in p.net_connections()]
         (folder / "go").touch()
         finish(process).ok()
-    return [socket.laddr.ip for socket in sockets if socket.status == "LISTEN"]
+    return {a.status: [b.laddr.ip for b in sockets if b.status == a.status] for a in sockets}
 
 
 @pytest.mark.parametrize("patch", patches(), ids=lambda path: path.stem)
@@ -54,8 +54,8 @@ def test_a_skipped_collective_names_the_missing_rank(any_framework, tmp_path):
     assert re.search(r"Missing ranks:\n.*:1!: \[.*skipped", run.output), run.output
 
 
-@pytest.mark.parametrize("kind", ["static", "elastic", "horovod.run"])
-def test_a_local_job_listens_on_loopback_only(any_framework, tmp_path, kind):
+@pytest.mark.parametrize(("kind", "servers"), [("static", 1), ("elastic", 3), ("horovod.run", 2)])
+def test_a_local_job_listens_on_loopback_only(any_framework, tmp_path, kind, servers):
     code = init(any_framework) + (NOTIFICATIONS if kind == "elastic" else "") + WAIT
     horovodrun = ["horovodrun", "-np", 2, "--gloo", "-H", "localhost:1,127.0.0.1:1"]
     call = f"import horovod; horovod.run(lambda: exec({code!r}, {{}}), num_proc=2, use_gloo=True)"
@@ -64,8 +64,10 @@ def test_a_local_job_listens_on_loopback_only(any_framework, tmp_path, kind):
         "elastic": [*horovodrun, "--min-np", 1, "--network-interface", "lo", "python", "-c", code],
         "horovod.run": ["python", "-c", call],
     }[kind]
-    addresses = listeners(any_framework, command, tmp_path)
-    assert len(addresses) >= 3 and set(addresses) == {"127.0.0.1"}
+    sockets = sockets_of(any_framework, command, tmp_path)
+    assert sockets["LISTEN"] == ["127.0.0.1"] * servers
+    # Gloo closes its own listeners once the ranks are connected. This shows where they were.
+    assert set(sockets["ESTABLISHED"]) == {"127.0.0.1"}
 
 
 def test_a_remote_rank_starts_in_our_folder_and_can_reach_us(any_framework, tmp_path):
@@ -77,7 +79,7 @@ def test_a_remote_rank_starts_in_our_folder_and_can_reach_us(any_framework, tmp_
     code = f"import os; assert os.getcwd() == {str(folder)!r}\n{WAIT}"
     command += ["--network-interface", "lo", "python", "-c", code]
     env = {"PATH": f"{ssh.parent}:{os.environ['PATH']}"}
-    assert listeners(any_framework, command, folder, env=env) == ["0.0.0.0"]
+    assert sockets_of(any_framework, command, folder, env=env)["LISTEN"] == ["0.0.0.0"]
 
 
 def test_the_launcher_imports_no_framework(framework, controller):

@@ -44,7 +44,8 @@ class Result:
     def lines(self, rank):
         """What one rank wrote to stdout, under Gloo or Open MPI."""
         tags = f"[{rank}]<stdout>:", f"[1,{rank}]<stdout>:"
-        return [line.split(":", 1)[1] for line in self.output.split("\n") if line.startswith(tags)]
+        lines = [line for line in self.output.split("\n") if line.startswith(tags)]
+        return [line.split(":", 1)[1].replace(tags[1], "") for line in lines]  # mpirun tags writes
 
     @property
     def metrics(self):
