@@ -29,6 +29,10 @@ class Script:
         """The first line of its docstring."""
         return (ast.get_docstring(ast.parse(self.path.read_bytes())) or "").partition("\n")[0]
 
+    @property
+    def uses_sample(self) -> bool:
+        return SAMPLE.name.encode() in self.path.read_bytes()
+
 
 def examples() -> dict[str, Script]:
     return {

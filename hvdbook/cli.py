@@ -112,11 +112,12 @@ def become(command: list[str], environment: Environment) -> NoReturn:
 def new(args: argparse.Namespace) -> int:
     """Copy a skeleton to start your own training from.
 
-    The script goes to DIR, and the digit sample to DIR/data. Nothing is overwritten.
+    The script goes to DIR, and for MNIST the digit sample to DIR/data. Nothing is overwritten.
     """
-    path = scaffold.copy_skeleton(catalog.find_example(args.name), args.folder)
-    print(f"Copied {path} and the digit sample. Edit the script, and run it with:")
-    print(f"  {program_name()} run {shlex.quote(str(path.absolute()))} --no-cuda")
+    path = scaffold.copy_skeleton(script := catalog.find_example(args.name), args.folder)
+    flags = "--no-cuda" + " --synthetic --epochs 1 --batch-size 4" * (not script.uses_sample)
+    print(f"Copied {path}{' and the digit sample' * script.uses_sample}. Edit it, and run it with:")
+    print(f"  {program_name()} run {shlex.quote(str(path.absolute()))} {flags}")
     return 0
 
 

@@ -58,8 +58,10 @@ def source_steps(environment: Environment) -> list[Step]:
 def all_steps(environment: Environment) -> list[Step]:
     python, module = environment.program("python"), environment.recipe.module
     # On all cores, where pip would use one. Files that are no valid Python are of no concern.
-    compile_all = "import compileall, sys; compileall.compile_dir(sys.prefix, quiet=2, workers=0)"
-    precompile = Step("precompile, for quick starts", [[python, "-c", compile_all]], "Try again.")
+    code = "import compileall, sys; compileall.compile_dir(sys.prefix, quiet=2, workers=0)"
+    # From Python 3.12 its workers need a socket, whose path must be shorter than our TMPDIR may be.
+    compile_all = ["env", "-u", "TMPDIR", python, "-c", code]
+    precompile = Step("precompile, for quick starts", [compile_all], "Try again.")
     if module is None:
         return [*package_steps(environment), precompile]
 

@@ -15,6 +15,7 @@ def copy_skeleton(script: Script, folder: Path) -> Path:
     target = folder / script.path.name
     if os.path.lexists(target):
         raise UserError(f"{target} exists, and nothing is overwritten. Choose another folder.")
-    files = {folder / SAMPLE / path.name: path.read_bytes() for path in (ROOT / SAMPLE).iterdir()}
+    sample = (ROOT / SAMPLE).iterdir() if script.uses_sample else ()
+    files = {folder / SAMPLE / path.name: path.read_bytes() for path in sample}
     write_new({**files, target: script.path.read_bytes()})
     return target

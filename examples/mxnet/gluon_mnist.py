@@ -253,6 +253,8 @@ def training_state(trainer: Trainer) -> dict[str, NDArray]:
     state, updater = {}, trainer._updaters[0]
     for index, weight in enumerate(trainer._params):
         state[weight.name] = weight.data()
+        if weight.grad_req == "null":
+            continue
         if index not in updater.states:  # MXNet would make it only at the first step
             updater.states[index] = trainer.optimizer.create_state(index, weight.data())
             updater.states_synced[index] = True

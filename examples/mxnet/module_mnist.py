@@ -256,6 +256,8 @@ def training_state(model: Module) -> dict[str, NDArray]:
     (weights, statistics), updater = model.get_params(), model._updater
     state = {**weights, **statistics}
     for index, name in updater.optimizer.idx2name.items():
+        if name in model._fixed_param_names:
+            continue
         if index not in updater.states:  # MXNet would make it only at the first step
             weight = weights[name].as_in_context(model._context[0])
             updater.states[index] = updater.optimizer.create_state(index, weight)

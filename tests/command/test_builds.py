@@ -24,10 +24,10 @@ def home(tmp_path, monkeypatch):
 
 @pytest.fixture
 def new_gcc():
-    """NEW_CXX names a g++ of version 13 or later, if none is on the PATH as g++-N."""
-    found = filter(None, (shutil.which(f"g++-{version}") for version in range(20, 12, -1)))
+    """NEW_CXX names a g++ of version 15 or later, if none is on the PATH as g++-N."""
+    found = filter(None, (shutil.which(f"g++-{version}") for version in range(20, 14, -1)))
     if not (cxx := os.environ.get("NEW_CXX") or next(found, None)):
-        pytest.skip("no gcc 13 or later: name its g++ in NEW_CXX")
+        pytest.skip("no gcc 15 or later: name its g++ in NEW_CXX")
     return {"CXX": cxx, "CC": cxx.replace("g++", "gcc")}
 
 
@@ -57,7 +57,11 @@ def test_the_systems_cmake_and_a_new_gcc(home, new_gcc, tmp_path):
 
 @pytest.mark.parametrize(
     ("patch", "error"),
-    [("01-missing-includes", "error: "), ("02-cmake-4", "CMake Error")],
+    [
+        ("01-missing-includes", "error: "),
+        ("02-cmake-4", "CMake Error"),
+        ("13-flatbuffers-span", "read-only member"),
+    ],
 )
 def test_without_a_compile_fix_the_build_fails_clearly(home, new_gcc, tmp_path, patch, error):
     clone = copy_project(tmp_path / "clone")

@@ -7,14 +7,16 @@ import pytest
 
 from hvdbook import catalog, cli
 from hvdbook.errors import UserError
-from tests.support.jobs import ALL_SCRIPTS, SAMPLE, SCRIPTS, hvdbook, write
+from tests.support.jobs import ALL_IMAGENET, ALL_SCRIPTS, SAMPLE, SCRIPTS, hvdbook, write
 
 
 def test_list_gives_a_line_an_example():
     lines = hvdbook("list").ok().output.splitlines()
-    assert [line.split()[:4] for line in lines] == [
-        [name, script.framework, "MNIST", "in"] for name, script in ALL_SCRIPTS.items()
-    ]
+    assert sorted(line.split()[:4] for line in lines) == sorted(
+        [name, script.framework, data, "in"]
+        for data, scripts in (("MNIST", ALL_SCRIPTS), ("ImageNet", ALL_IMAGENET))
+        for name, script in scripts.items()
+    )
 
 
 @pytest.mark.parametrize("command", ["list", "setup", "run", "exec", "new", "data"])
@@ -107,6 +109,11 @@ def test_new_makes_a_folder_that_trains_by_the_line_it_prints(any_framework, tmp
     run = hvdbook(*shlex.split(line)[3:], "--epochs", 1, cwd=tmp_path).ok()
     assert run.lines(0)[0].startswith(f"{folder}/data/mnist-sample: 6001 training")
     assert (folder / "data/mnist-sample/README.md").exists(), "the data keeps its credit"
+
+
+def test_new_gives_imagenet_no_digits_and_a_line_that_needs_no_photos(tmp_path):
+    assert "--synthetic" in hvdbook("new", "keras_imagenet", tmp_path).ok().output
+    assert list(tmp_path.iterdir()) == [tmp_path / "keras_imagenet.py"]
 
 
 def test_new_overwrites_nothing(tmp_path):

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from hvdbook import catalog
 from hvdbook.recipes import FRAMEWORKS
 from tests.support.jobs import ALL_SCRIPTS
 
@@ -14,22 +15,26 @@ HERE = [name for name, script in ALL_SCRIPTS.items() if script.framework == FRAM
 
 
 def load(name):
-    spec = importlib.util.spec_from_file_location(name, ALL_SCRIPTS[name].path)
+    spec = importlib.util.spec_from_file_location(name, catalog.find_example(name).path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
 
-@pytest.fixture(scope="session", params=HERE)
-def example(request):
+def start(name):
     """A script as a module, in a real job of one rank."""
     os.environ.update(HOROVOD_CONTROLLER="gloo", HOROVOD_CPU_OPERATIONS="gloo")  # start no MPI
-    module = load(request.param)
+    module = load(name)
     module.hvd.init()
     if FRAMEWORK == "tensorflow":  # as main() will set them; later, TensorFlow allows no change
         module.tf.config.threading.set_intra_op_parallelism_threads(1)
         module.tf.config.threading.set_inter_op_parallelism_threads(1)
     return module
+
+
+@pytest.fixture(scope="session", params=HERE)
+def example(request):
+    return start(request.param)
 
 
 @pytest.fixture
@@ -38,6 +43,10 @@ def call(example, monkeypatch):
 
     def with_words(function, *words):
         monkeypatch.setattr(sys, "argv", [example.__file__, *map(str, words)])
-        return function()
+        try:
+            return function()
+        finally:
+            if FRAMEWORK == "mxnet":  # as at a script's end: the next main() uses the same names
+                example.mx.nd.waitall()
 
     return with_words

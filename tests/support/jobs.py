@@ -21,6 +21,8 @@ SAMPLE = ROOT / "data/mnist-sample"
 CHOSEN = os.environ.get("FRAMEWORKS", "").split() or list(FRAMEWORKS)
 ALL_SCRIPTS = {name: s for name, s in catalog.examples().items() if name.endswith("_mnist")}
 SCRIPTS = {name: s for name, s in ALL_SCRIPTS.items() if s.framework in CHOSEN}
+ALL_IMAGENET = {name: s for name, s in catalog.examples().items() if name.endswith("_imagenet")}
+IMAGENET = {name: s for name, s in ALL_IMAGENET.items() if s.framework in CHOSEN}
 TIMEOUT = 300
 
 
@@ -102,6 +104,13 @@ def copy_project(folder):
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, folder)
     return folder
+
+
+def wrapped(script, folder, code):
+    """A program that imports the unedited script as `script`, runs this code, and then main()."""
+    head = f"import sys\nsys.path.append({str(script.path.parent)!r})\n"
+    head += f"import {script.path.stem} as script\n"
+    return write(folder / "wrapped.py", f"{head}{code}\nscript.main()\n")
 
 
 def wait_until(condition, timeout=120):

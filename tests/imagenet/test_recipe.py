@@ -1,0 +1,86 @@
+"""The default model, accumulation, and the flags that the learning run does not show."""
+
+import numpy as np
+import pytest
+
+from tests.support import photos
+from tests.support.jobs import IMAGENET, hvdbook, train, write
+from tests.support.weights import checkpoint, differing, is_statistic, weights
+
+# GluonCV's ResNet-18 is torchvision's, under nearly the same names.
+TO_GLUON = """
+import sys, mxnet as mx, numpy as np
+arrays, renamed = np.load(sys.argv[1]), {}
+for name, array in arrays.items():
+    if array.ndim == 1 and not name.startswith("fc"):
+        name = name.replace("weight", "gamma").replace("bias", "beta")
+    renamed[name] = mx.nd.array(array)
+mx.nd.save(sys.argv[2], renamed)
+"""
+
+
+def only_one_in_ci(chosen):
+    cases = [pytest.param(n, marks=() if n == chosen else pytest.mark.full) for n in IMAGENET]
+    return pytest.mark.parametrize("script", cases, indirect=True)
+
+
+def learned_part(arrays):
+    return {name: array for name, array in arrays.items() if not is_statistic(name)}
+
+
+@only_one_in_ci("pytorch_imagenet")
+def test_a_step_of_the_default_resnet_50(script, tmp_path):
+    flags = ["--synthetic", "--epochs", 1, "--steps-per-epoch", 1, "--batch-size", 2]
+    run = train(script.path, tmp_path, *flags, "--val-batch-size", 8).ok()
+    assert (run.metrics[0]["step"], run.metrics[0]["lr"]) == (1, 0.0125)
+    arrays = learned_part(weights(script, tmp_path))
+    assert sum(array.size for array in arrays.values()) == pytest.approx(25.56e6, rel=2e-3)
+    gammas = [
+        array.mean()
+        for name, array in arrays.items()
+        if array.ndim == 1 and name.endswith(("weight", "gamma", "/0"))
+    ]
+    assert sorted(map(round, gammas)) == [0] * 16 + [1] * 37, "zero at the end of each block"
+
+
+@only_one_in_ci("module_imagenet")
+def test_two_ranks_match_one_that_accumulates_two_batches(script, two_steps):
+    """They see the same crops in the same batches. Only BatchNorm's statistics may differ."""
+    two, one = two_steps(script), two_steps(script, "--batches-per-allreduce", 2, ranks=1)
+    assert two.metrics[0]["lr"] == one.metrics[0]["lr"] == 2e-4
+    assert two.metrics[0]["train_loss"] == pytest.approx(one.metrics[0]["train_loss"], rel=1e-4)
+    ours, theirs = (learned_part(weights(script, run.folder)) for run in (two, one))
+    for name in ours:
+        np.testing.assert_allclose(ours[name], theirs[name], rtol=1e-4, atol=1e-6, err_msg=name)
+
+
+@pytest.mark.full
+@pytest.mark.skipif(len(IMAGENET) < 4, reason="FRAMEWORKS leaves out some APIs")
+def test_pytorch_gluon_and_module_train_the_same_resnet_alike(two_steps, tmp_path):
+    start = two_steps(torch := IMAGENET["pytorch_imagenet"]).folder
+    weights(torch, start)
+    program, params = write(tmp_path / "convert.py", TO_GLUON), tmp_path / "resnet18.params"
+    hvdbook("exec", "mxnet", "--", "python", program, start / "weights.npz", params).ok()
+    flags = ["--steps-per-epoch", 5, "--lr", 0.005, "--warmup-epochs", 1e6, "--wd", 0.1]
+    expected = two_steps(torch, *flags, "--weights", checkpoint(start)).metrics[0]
+    for name in ("gluon_imagenet", "module_imagenet"):
+        metrics = two_steps(IMAGENET[name], *flags, "--weights", params).metrics[0]
+        assert metrics["train_loss"] == pytest.approx(expected["train_loss"], rel=1e-3)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("flag", [("--seed", 1), ("--momentum", 0), ("--image-size", 40)])
+def test_a_flag_changes_the_weights(script, two_steps, flag):
+    ours, theirs = (weights(script, two_steps(script, *more).folder) for more in (flag, ()))
+    assert differing(learned_part(ours), learned_part(theirs))
+
+
+@pytest.mark.full
+def test_fp16_allreduce_rounds_the_gradients_or_is_refused(script, two_steps, tmp_path):
+    if script.path.stem == "module_imagenet":
+        flags = [*photos.small(script), "--synthetic", "--fp16-allreduce"]
+        train(script.path, tmp_path, *flags).fails_with("cannot do --fp16-allreduce")
+        return
+    half, single = two_steps(script, "--fp16-allreduce"), two_steps(script)
+    assert differing(weights(script, half.folder), weights(script, single.folder))
+    assert half.metrics[0]["val_loss"] == pytest.approx(single.metrics[0]["val_loss"], rel=1e-2)

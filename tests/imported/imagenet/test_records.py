@@ -1,0 +1,78 @@
+"""RecordIO, written by MXNet's own writer."""
+
+import io
+import os
+import random
+
+import numpy as np
+import pytest
+
+from tests.support.photos import noise, save
+
+mx = pytest.importorskip("mxnet", reason="RecordIO is MXNet's")
+MAGIC = b"\x0a\x23\xd7\xce"
+
+
+def pack(path, records):
+    writer = mx.recordio.MXRecordIO(str(path), "w")
+    for label, data in records:
+        writer.write(mx.recordio.pack(mx.recordio.IRHeader(0, label, 0, 0), data))
+    writer.close()
+    return path
+
+
+def test_every_record_comes_back_whole(example, tmp_path):
+    """The magic number within a photo makes the writer cut it in parts."""
+    rng = random.Random(0)
+    pieces = [MAGIC, MAGIC, b"x", b"four", bytes(100)]
+    blobs = [b"".join(rng.choices(pieces, k=rng.randrange(9))) for _ in range(200)]
+    labels = [rng.randrange(7) for _ in blobs]
+    path = pack(tmp_path / "a.rec", zip([[n] if n % 2 else n for n in labels], blobs))
+    classes, (names, found) = example.list_records(path, [])
+    assert (classes, found.tolist()) == (list("0123456"), labels)
+    assert [example.open_record(path, name).read() for name in names] == blobs
+
+
+def test_a_file_gives_the_batches_of_its_folder(photos_in, tmp_path):
+    paths = [save(tmp_path / f"set/{n // 3}/{n}.png", noise(30, 20, n)) for n in range(9)]
+    path = pack(tmp_path / "a.rec", [(n // 3, paths[n].read_bytes()) for n in range(9)])
+    for key in (([8, 0, 4], 3), ([1, 7], None)):
+        ours, theirs = (photos_in(at, "--image-size", 8)[key] for at in (path, tmp_path / "set"))
+        assert all(map(np.array_equal, ours, theirs))
+
+
+@pytest.mark.parametrize("size", [0, 3, 20, 90, 135, 260])
+def test_a_cut_off_file_is_refused(example, tmp_path, size):
+    os.truncate(path := pack(tmp_path / "a.rec", [(0, bytes(100))] * 2), size)
+    with pytest.raises(ValueError, match=f"at byte {132 * (size > 132)}: .*Make it anew"):
+        example.list_records(path, [])
+
+
+@pytest.mark.parametrize("label", [-1, 0.5, 2, float("nan"), [0, 1]])
+def test_a_label_that_is_no_class_is_refused(example, tmp_path, label):
+    with pytest.raises(ValueError, match="at byte 0"):
+        example.list_records(pack(tmp_path / "a.rec", [(label, b"")]), ["0", "1"])
+
+
+def test_an_index_or_a_list_is_not_taken_for_records(example, tmp_path):
+    (path := tmp_path / "a.idx").write_text("0\t0\n1\t1324\n")
+    with pytest.raises(ValueError, match="no record starts there"):
+        example.list_records(path, [])
+
+
+def test_a_file_that_lacks_a_class_is_pointed_out(example, tmp_path, capsys):
+    example.list_records(pack(tmp_path / "a.rec", [(0, b""), (1, b"")]), ["0", "1", "2"])
+    assert "lacks some classes" in capsys.readouterr().out
+
+
+def test_a_damaged_photo_is_named_by_its_position(example, tmp_path):
+    noise(8, 8).save(photo := io.BytesIO(), "JPEG")
+    path = pack(tmp_path / "a.rec", [(0, bytes(100)), (0, photo.getvalue()[:300])])
+    with pytest.raises(example.BadPhoto, match=f"Cannot read {path}/132"):
+        example.read_photo(path, "132")
+
+
+def test_numbers_are_not_matched_with_names(example, flags, tmp_path):
+    args = flags("--train-dir", tmp_path, "--rec-val", pack(tmp_path / "a.rec", [(0, b"")]))
+    with pytest.raises(SystemExit, match="Pack both, or neither"):
+        example.load_data(args)
