@@ -378,6 +378,8 @@ def train(
             log_step(param.epoch, step, len(batches), param.eval_metric.get()[1])
         if step < len(batches):
             optimizer.set_learning_rate(lr(param.epoch + step / len(batches)))
+        else:
+            mx.nd.waitall()  # or fit() may copy BatchNorm's statistics before their last update
 
     last = saved["metrics"]
     for epoch in range(last["epoch"], args.epochs):

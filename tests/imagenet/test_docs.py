@@ -35,8 +35,8 @@ def test_packing_record_io_that_three_ranks_share_equally(script, tmp_path):
     commands = block("im2rec").replace("hvdbook exec mxnet -- ", "")
     hvdbook("exec", "mxnet", "--", "sh", "-ec", commands, cwd=tmp_path).ok()
     flags = [*photos.small(script), "--batch-size", 17, "--epochs", 2]  # 34, 33 and 33 photos
-    flags += ["--rec-train", tmp_path / "train.rec", "--rec-val", tmp_path / "val.rec"]
-    run = train(script.path, tmp_path / "run", *flags, ranks=3).ok()
+    flags += ["--rec-train", "packed/train.rec", "--rec-val", "packed/val.rec"]
+    run = train(script.path, tmp_path / "run", *flags, ranks=3, cwd=tmp_path).ok()
     assert "4 classes; samples: 100 in" in run.output
     count = len(list(tmp_path.glob("val/*/*")))
     assert [(line["step"], line["val_samples"]) for line in run.metrics] == [(1, count), (2, count)]
