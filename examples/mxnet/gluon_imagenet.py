@@ -95,13 +95,9 @@ def parse_args() -> Namespace:
     add("--no-cuda", action="store_true", help="train on the CPU")
     args = parser.parse_args()
     for name, value in vars(args).items():
-        bound = (
-            "at least"
-            if name in ("warmup_epochs", "momentum", "wd", "seed", "workers")
-            else "above"
-        )
-        if type(value) in (int, float) and not (value > 0 if bound == "above" else value >= 0):
-            parser.error(f"--{name.replace('_', '-')} must be {bound} 0")
+        zero = name in ("warmup_epochs", "momentum", "wd", "seed", "workers")
+        if type(value) in (int, float) and not (value >= 0 if zero else value > 0):
+            parser.error(f"--{name.replace('_', '-')} must be {'at least' if zero else 'above'} 0")
     if args.momentum >= 1 or args.seed >= 2**31:
         parser.error("--momentum must be below 1, and --seed below 2**31")
     if args.evaluate and (args.resume or not args.weights):
@@ -131,7 +127,7 @@ def list_records(source: Path, classes: list[str]) -> tuple[list[str], Batch]:
     """As list_photos, with a record's position for its name, and numbers for classes."""
     names: list[int] = []
     labels, end = [], source.stat().st_size
-    with source.open("rb") as file:
+    with source.open("rb", buffering=4096) as file:  # a network disk's default is megabytes
         while (start := file.tell()) < end or not names:
             try:
                 label = np.asarray(read_record(file, limit=64)[0].label).item()
@@ -141,13 +137,13 @@ def list_records(source: Path, classes: list[str]) -> tuple[list[str], Batch]:
                 raise ValueError(f"at byte {start}: {error}. Make it anew.") from None
             names.append(start)
             labels.append(int(label))
-    if len(set(labels)) < len(classes := classes or list(map(str, range(max(labels) + 1)))):
-        log(f"{source} lacks some classes. Check that both lists number them alike.")
+    if max(labels) + 1 < len(classes := classes or [f"label {n}" for n in range(max(labels) + 1)]):
+        raise ValueError(f"it has fewer than {len(classes)} classes. Pack it with all of them.")
     return classes, (np.array(names).astype(bytes), np.array(labels))
 
 
 def open_record(source: Path, position: str) -> BinaryIO:
-    with source.open("rb") as file:
+    with source.open("rb", buffering=4096) as file:
         file.seek(int(position))
         return io.BytesIO(read_record(file)[1])
 
@@ -253,8 +249,10 @@ class Photos:
 
 def load_data(args: Namespace) -> tuple[list[str], Data]:
     """The classes, and the photos. Horovod: rank 0 alone lists them, so all ranks have one list."""
-    if args.train_dir and args.train_dir.is_dir() and args.val_dir.is_file():
-        sys.exit("RecordIO has no class names to match a folder's. Pack both, or neither.")
+    if args.train_dir and args.train_dir.is_file() != args.val_dir.is_file():
+        sys.exit(
+            f"RecordIO for both or neither: one of {args.train_dir}, {args.val_dir} is no file."
+        )
     classes: list[str] = []
     if args.weights:
         own = on_rank_0("classes", args.weights, lambda: read_model(args.weights).get("classes"))
@@ -321,7 +319,7 @@ def build_model(name: str, classes: int) -> Block:
     name += "_v1b" * bool(re.fullmatch(r"resnet\d+", name))  # the variant of the paper
     if name not in (known := sorted(gluoncv.model_zoo.get_model_list())):
         sys.exit(f"There is no --model {name}. Choose a classifier from: {', '.join(known)}.")
-    options = {"last_gamma": True} if re.match("(se_)?resnet", name) else {}  # zero, that is
+    options = {"last_gamma": True} if re.match("(se_)?resnet|resnest", name) else {}  # at zero
     model = gluoncv.model_zoo.get_model(name, classes=classes, **options)
     *_, head = model.collect_params(".*weight").values()
     head.init = mx.init.Normal(0.01)
@@ -591,6 +589,21 @@ def check_gpus(seats: list[tuple]) -> None:
             sys.exit(f"{seat[0]} has more ranks than GPUs. Lower -np, or pass --no-cuda.")
 
 
+@contextlib.contextmanager
+def check_model(args: Namespace) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        cause = str(error).strip().rpartition("\n")[2]
+        sys.exit(f"Cannot run --model {args.model} at --image-size {args.image_size}: {cause}")
+
+
+def check_photos(photos: Photos) -> None:
+    """Read the validation photos once now, so that a bad one does not cost an epoch's work."""
+    for _ in load(photos, val_plan(photos), None):
+        pass
+
+
 def check_finite(loss: float) -> None:
     if not math.isfinite(loss):
         sys.exit(f"The loss is {loss} on rank {hvd.rank()}. Lower --lr, or raise --warmup-epochs.")
@@ -623,11 +636,12 @@ def main() -> None:
     classes, data = load_data(args)
     log_start(args, data, len(classes), gpu, threads)
     mx.random.seed(args.seed + hvd.rank())
-    model = build_model(args.model, len(classes))
-    model.initialize(mx.init.Xavier("gaussian", "in", magnitude=2), device)
-    model.hybridize()
-    with mx.autograd.record():  # Gluon makes the weights when it first sees a batch
-        model(mx.nd.zeros((2, 3, args.image_size, args.image_size), device))
+    with check_model(args):
+        model = build_model(args.model, len(classes))
+        model.initialize(mx.init.Xavier("gaussian", "in", magnitude=2), device)
+        model.hybridize()
+        with mx.autograd.record():  # Gluon makes the weights when it first sees a batch
+            model(mx.nd.zeros((2, 3, args.image_size, args.image_size), device))
     weights = {name: weight.data() for name, weight in model.collect_params().items()}
     if args.weights:
         task = partial(load_weights, model, weights, len(classes), args)
@@ -658,6 +672,7 @@ def main() -> None:
     if args.evaluate:
         log_epoch(args.output_dir, evaluate(model, data["val"]))
     else:
+        check_photos(data["val"])
         train(model, trainer, schedule, data, saved, args)
     check_replicas(weight.data().asnumpy() for weight in model.collect_params().values())
 

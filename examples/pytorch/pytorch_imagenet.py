@@ -76,13 +76,9 @@ def parse_args() -> Namespace:
     add("--no-cuda", action="store_true", help="train on the CPU")
     args = parser.parse_args()
     for name, value in vars(args).items():
-        bound = (
-            "at least"
-            if name in ("warmup_epochs", "momentum", "wd", "seed", "workers")
-            else "above"
-        )
-        if type(value) in (int, float) and not (value > 0 if bound == "above" else value >= 0):
-            parser.error(f"--{name.replace('_', '-')} must be {bound} 0")
+        zero = name in ("warmup_epochs", "momentum", "wd", "seed", "workers")
+        if type(value) in (int, float) and not (value >= 0 if zero else value > 0):
+            parser.error(f"--{name.replace('_', '-')} must be {'at least' if zero else 'above'} 0")
     if args.momentum >= 1 or args.seed >= 2**31:
         parser.error("--momentum must be below 1, and --seed below 2**31")
     if args.evaluate and (args.resume or not args.weights):
@@ -516,6 +512,21 @@ def check_gpus(seats: list[tuple]) -> None:
             sys.exit(f"{seat[0]} has more ranks than GPUs. Lower -np, or pass --no-cuda.")
 
 
+@contextlib.contextmanager
+def check_model(args: Namespace) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        cause = str(error).strip().rpartition("\n")[2]
+        sys.exit(f"Cannot run --model {args.model} at --image-size {args.image_size}: {cause}")
+
+
+def check_photos(photos: Photos) -> None:
+    """Read the validation photos once now, so that a bad one does not cost an epoch's work."""
+    for _ in load(photos, val_plan(photos), None):
+        pass
+
+
 def check_finite(loss: float) -> None:
     if not math.isfinite(loss):
         sys.exit(f"The loss is {loss} on rank {hvd.rank()}. Lower --lr, or raise --warmup-epochs.")
@@ -547,6 +558,8 @@ def main() -> None:
     log_start(args, data, len(classes), gpu, threads)
     torch.manual_seed(args.seed + hvd.rank())
     model = build_model(args.model, len(classes)).to("cpu" if gpu is None else "cuda")
+    with check_model(args), torch.no_grad():
+        forward(model.eval(), torch.zeros(1, args.image_size, args.image_size, 3), half=False)
     if args.weights:
         on_rank_0("weights", args.weights, partial(load_weights, model, len(classes), args))
 
@@ -555,14 +568,15 @@ def main() -> None:
     schedule = partial(learning_rate, args, args.lr * hvd.size() * args.batches_per_allreduce)
 
     # Horovod 4/5: average gradients. Every rank then takes the step of one global batch.
-    decayed = {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": args.wd}
-    spared = {"params": [p for p in model.parameters() if p.ndim <= 1]}  # BatchNorm and biases
+    size = math.ceil(len(weights := list(model.parameters())) / GROUPS)
+    decayed = {"params": [w for w in weights if w.ndim > 1], "weight_decay": args.wd}
+    spared = {"params": [w for w in weights if w.ndim <= 1]}  # BatchNorm and biases
     optimizer = hvd.DistributedOptimizer(
         SGD([decayed, spared], lr=args.lr, momentum=args.momentum),
         model.named_parameters(),
         compression=hvd.Compression.fp16 if args.fp16_allreduce else hvd.Compression.none,
         backward_passes_per_step=args.batches_per_allreduce,
-        groups=GROUPS,
+        groups=[weights[start : start + size] for start in range(0, len(weights), size)],
     )
 
     # Horovod 5/5: broadcast. Equal steps keep the ranks equal only if they start equal.
@@ -574,6 +588,7 @@ def main() -> None:
     if args.evaluate:
         log_epoch(args.output_dir, evaluate(model, data["val"]))
     else:
+        check_photos(data["val"])
         train(model, optimizer, schedule, data, saved, args)
     check_replicas(array.cpu().numpy() for array in model.state_dict().values())
 

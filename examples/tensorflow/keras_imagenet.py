@@ -84,13 +84,9 @@ def parse_args() -> Namespace:
     add("--no-cuda", action="store_true", help="train on the CPU")
     args = parser.parse_args()
     for name, value in vars(args).items():
-        bound = (
-            "at least"
-            if name in ("warmup_epochs", "momentum", "wd", "seed", "workers")
-            else "above"
-        )
-        if type(value) in (int, float) and not (value > 0 if bound == "above" else value >= 0):
-            parser.error(f"--{name.replace('_', '-')} must be {bound} 0")
+        zero = name in ("warmup_epochs", "momentum", "wd", "seed", "workers")
+        if type(value) in (int, float) and not (value >= 0 if zero else value > 0):
+            parser.error(f"--{name.replace('_', '-')} must be {'at least' if zero else 'above'} 0")
     if args.momentum >= 1 or args.seed >= 2**31:
         parser.error("--momentum must be below 1, and --seed below 2**31")
     if args.evaluate and (args.resume or not args.weights):
@@ -569,6 +565,21 @@ def check_gpus(seats: list[tuple]) -> None:
             sys.exit(f"{seat[0]} has more ranks than GPUs. Lower -np, or pass --no-cuda.")
 
 
+@contextlib.contextmanager
+def check_model(args: Namespace) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        cause = str(error).strip().rpartition("\n")[2]
+        sys.exit(f"Cannot run --model {args.model} at --image-size {args.image_size}: {cause}")
+
+
+def check_photos(photos: Photos) -> None:
+    """Read the validation photos once now, so that a bad one does not cost an epoch's work."""
+    for _ in load(photos, val_plan(photos), None):
+        pass
+
+
 def check_finite(loss: float) -> None:
     if not math.isfinite(loss):
         sys.exit(f"The loss is {loss} on rank {hvd.rank()}. Lower --lr, or raise --warmup-epochs.")
@@ -602,7 +613,8 @@ def main() -> None:
     log_start(args, data, len(classes), gpu, threads)
     keras.utils.set_random_seed(args.seed + hvd.rank())
     keras.config.set_dtype_policy("mixed_float16" if args.use_mixed_precision else "float32")
-    model = build_model(args.model, len(classes), args.image_size)
+    with check_model(args):
+        model = build_model(args.model, len(classes), args.image_size)
     if args.weights:
         on_rank_0("weights", args.weights, partial(load_weights, model, len(classes), args))
 
@@ -625,6 +637,7 @@ def main() -> None:
     if args.evaluate:
         log_epoch(args.output_dir, evaluate(model, data["val"]))
     else:
+        check_photos(data["val"])
         train(model, schedule, data, saved, args)
     check_replicas(model.get_weights())
 

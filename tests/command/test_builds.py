@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 
 import pytest
 
@@ -28,7 +29,8 @@ def new_gcc():
     found = filter(None, (shutil.which(f"g++-{version}") for version in range(20, 14, -1)))
     if not (cxx := os.environ.get("NEW_CXX") or next(found, None)):
         pytest.skip("no gcc 15 or later: name its g++ in NEW_CXX")
-    return {"CXX": cxx, "CC": cxx.replace("g++", "gcc")}
+    library = subprocess.check_output([cxx, "-print-file-name=libstdc++.so.6"], text=True).strip()
+    return {"CXX": cxx, "CC": cxx.replace("g++", "gcc"), "LD_PRELOAD": library}
 
 
 def assert_builds_and_trains(name, tmp_path, env):

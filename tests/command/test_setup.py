@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from hvdbook import install, machine, recipes
+from hvdbook import install, machine, recipes, steps
 from hvdbook.environments import Environment
 from hvdbook.errors import UserError
 from hvdbook.recipes import FRAMEWORKS, RECIPES
@@ -111,6 +111,11 @@ def test_a_disk_that_fills_midway(clone, home):
     run = hvdbook("setup", "tools", root=clone, env={"PIP_REPORT": "/dev/full"})
     run.fails_with(os.strerror(errno.ENOSPC), "The disk is full", "HVDBOOK_HOME", "tools.log")
     assert not any(home.glob("tools-*"))
+
+
+def test_a_compiler_that_is_newer_than_the_systems_library_gets_its_cure(tmp_path):
+    output = "NotFoundError: libstdc++.so.6: version `GLIBCXX_3.4.32' not found (required by x.so)"
+    assert "export LD_PRELOAD" in steps.explain(steps.Step("prove", [], "other"), output, tmp_path)
 
 
 @pytest.mark.parametrize("name", ["a file/home", "file/home"])

@@ -22,7 +22,7 @@ RECORD_IO = {
     r' "--rec-\w+",': "",
     r"; or RecordIO": "",
     r"open_record\(source, name\) if source.is_file\(\) else ": "",
-    r'    if .*is_file\(\):\n +(return list_records|sys.exit\("RecordIO).*\n': "",
+    r'    if .*is_file\(\):\n +(return list_records|sys.exit\(f"RecordIO).*\n': "",
 }
 LESSONS = ["init", "pin the device", "scale the learning rate", "average gradients", "broadcast"]
 each_script = pytest.mark.parametrize("name", SOURCES)

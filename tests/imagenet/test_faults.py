@@ -15,8 +15,8 @@ def test_a_damaged_photo_is_named(script, tmp_path, split):
     data = photos.write_digits(tmp_path / "data", train=63, val=5)
     photos.save(data / "train/one/good.png")
     write(bad := data / split / "one" / ("good.png" if split == "train" else "bad.jpg"), "<html>")
-    run = train(script.path, tmp_path / "run", *photos.small(script, data), timeout=200)
-    assert run.status != 0, run.output
+    run = train(script.path, tmp_path / "run", *photos.small(script, data), "--log-interval", 1)
+    assert run.status != 0 and "epoch 1" not in run.output, run.output
     assert re.search(rf"<stderr>:Cannot read {re.escape(str(bad))}: .* remove it\.\n", run.output)
 
 

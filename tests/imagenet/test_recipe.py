@@ -43,6 +43,14 @@ def test_a_step_of_the_default_resnet_50(script, tmp_path):
     assert sorted(map(round, gammas)) == [0] * 16 + [1] * 37, "zero at the end of each block"
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("script", IMAGENET.keys() & {"module_imagenet"}, indirect=True)
+def test_a_model_with_more_arrays_than_mxnet_can_update_at_once(script, two_steps):
+    assert two_steps(
+        script, "--model", "densenet121", "--image-size", 224, "--batch-size", 1
+    ).metrics
+
+
 @only_one_in_ci("module_imagenet")
 def test_two_ranks_match_one_that_accumulates_two_batches(script, two_steps):
     """They see the same crops in the same batches. Only BatchNorm's statistics may differ."""

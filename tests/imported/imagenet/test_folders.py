@@ -63,7 +63,10 @@ def test_a_class_from_a_mac_matches_its_usual_spelling(example, tmp_path):
     ("files", "message"),
     [
         (["val/a/1.jpg", "val/c/1.jpg"], "val: training has no class 'c'. Rename or remove"),
-        (["val/ILSVRC2012_val_00000001.JPEG"], "val: it has no class folders.*Move each photo into"),
+        (
+            ["val/ILSVRC2012_val_00000001.JPEG"],
+            "val: it has no class folders.*Move each photo into",
+        ),
         (["val/n01440764.tar"], "val: it has no class folders.*Unpack"),
         ([], "No such file or directory: .*val"),
     ],

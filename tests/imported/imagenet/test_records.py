@@ -29,7 +29,7 @@ def test_every_record_comes_back_whole(example, tmp_path):
     labels = [rng.randrange(7) for _ in blobs]
     path = pack(tmp_path / "a.rec", zip([[n] if n % 2 else n for n in labels], blobs))
     classes, (names, found) = example.list_records(path, [])
-    assert (classes, found.tolist()) == (list("0123456"), labels)
+    assert (classes, found.tolist()) == ([f"label {n}" for n in range(7)], labels)
     assert [example.open_record(path, name).read() for name in names] == blobs
 
 
@@ -60,9 +60,10 @@ def test_an_index_or_a_list_is_not_taken_for_records(example, tmp_path):
         example.list_records(path, [])
 
 
-def test_a_file_that_lacks_a_class_is_pointed_out(example, tmp_path, capsys):
-    example.list_records(pack(tmp_path / "a.rec", [(0, b""), (1, b"")]), ["0", "1", "2"])
-    assert "lacks some classes" in capsys.readouterr().out
+def test_a_file_whose_labels_may_have_shifted_is_refused(example, tmp_path):
+    example.list_records(pack(tmp_path / "gap.rec", [(0, b""), (2, b"")]), list("abc"))
+    with pytest.raises(ValueError, match="fewer than 3 classes"):
+        example.list_records(pack(tmp_path / "short.rec", [(0, b""), (1, b"")]), list("abc"))
 
 
 def test_a_damaged_photo_is_named_by_its_position(example, tmp_path):
@@ -72,7 +73,8 @@ def test_a_damaged_photo_is_named_by_its_position(example, tmp_path):
         example.read_photo(path, "132")
 
 
-def test_numbers_are_not_matched_with_names(example, flags, tmp_path):
-    args = flags("--train-dir", tmp_path, "--rec-val", pack(tmp_path / "a.rec", [(0, b"")]))
-    with pytest.raises(SystemExit, match="Pack both, or neither"):
+@pytest.mark.parametrize("pair", [("--train-dir", "--rec-val"), ("--val-dir", "--rec-train")])
+def test_numbers_are_not_matched_with_names(example, flags, tmp_path, pair):
+    args = flags(pair[0], tmp_path, pair[1], pack(tmp_path / "a.rec", [(0, b"")]))
+    with pytest.raises(SystemExit, match="RecordIO for both or neither"):
         example.load_data(args)

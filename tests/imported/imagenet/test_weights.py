@@ -105,6 +105,12 @@ def test_an_unknown_model_gets_the_zoos_names(evaluate):
         evaluate(KINDS[0], "--model", "resnet51")
 
 
+def test_a_size_that_the_model_cannot_take_is_named(evaluate):
+    model = "inception_v3" if FRAMEWORK == "pytorch" else "inceptionv3"
+    with pytest.raises(SystemExit, match=f"Cannot run --model {model} at --image-size 32: ."):
+        evaluate(KINDS[0], "--model", model)
+
+
 @pytest.mark.parametrize("fault", ["missing", "cut off", "code"])
 def test_an_unfit_file_is_named_and_runs_no_code(evaluate, files, tmp_path, fault):
     class Payload:
