@@ -225,6 +225,8 @@ def main() -> int:
     raise_on_signals()
     try:
         return int(args.action(args))
+    except BrokenPipeError:  # as in `hvdbook list | head`
+        return 128 + signal.SIGPIPE
     except (UserError, OSError) as error:
         print(f"hvdbook: {error}", file=sys.stderr)
         return 1

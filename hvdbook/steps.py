@@ -17,12 +17,15 @@ from hvdbook.errors import UserError
 from hvdbook.processes import supervised
 
 DISK_FULL = "The disk is full. Make room, or set HVDBOOK_HOME to a folder on a larger disk."
+OLD_LIBRARY = (
+    "Python loads an older C++ library than the compiler's. For set-up and for every run: "
+    "export LD_PRELOAD=$(${CXX:-c++} -print-file-name=libstdc++.so.6)"
+)
 # Causes that any step can meet, by what they leave in the log.
 COMMON_CURES = {
     "No space left on device|Disk quota exceeded": DISK_FULL,
     "Killed signal terminated program": "The compiler ran out of memory. Free some, and try again.",
-    r"GLIBCXX_[\d.]+' not found": "Python loads an older C++ library than the compiler's. For set-up "
-    "and for every run: export LD_PRELOAD=$(${CXX:-c++} -print-file-name=libstdc++.so.6)",
+    r"GLIBCXX_[\d.]+' not found": OLD_LIBRARY,
 }
 PROGRESS = re.compile(r"^\s*(?:\[ *(\d+%)\]|(Collecting [\w.-]+|Installing collected))", re.M)
 
