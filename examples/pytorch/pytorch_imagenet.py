@@ -28,6 +28,7 @@ import horovod.torch as hvd
 import numpy as np
 import torch
 import torchvision
+from horovod.common.exceptions import HorovodInternalError
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
@@ -594,4 +595,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except HorovodInternalError as error:  # a traceback from each rank would bury the cause
+        sys.exit(f"Look for another rank's message. {error}")

@@ -25,6 +25,7 @@ from pathlib import Path
 import horovod.torch as hvd
 import numpy as np
 import torch
+from horovod.common.exceptions import HorovodInternalError
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.optim import SGD, Optimizer
@@ -352,4 +353,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except HorovodInternalError as error:  # a traceback from each rank would bury the cause
+        sys.exit(f"Look for another rank's message. {error}")

@@ -56,6 +56,8 @@ def two_steps(digits, tmp_path_factory):
     def run(script, *more, ranks=2):
         flags = [*photos.small(script, digits), "--model", photos.WITHOUT_DROPOUT[script.framework]]
         flags += ["--epochs", 1, "--steps-per-epoch", 2, "--warmup-epochs", 0, "--lr", 1e-3]
-        return train(script.path, tmp_path_factory.mktemp("two"), *flags, *more, ranks=ranks).ok()
+        # One rank would take more threads, which round differently; BatchNorm blows that up.
+        folder, env = tmp_path_factory.mktemp("two"), {"OMP_NUM_THREADS": 1}
+        return train(script.path, folder, *flags, *more, ranks=ranks, env=env).ok()
 
     return run

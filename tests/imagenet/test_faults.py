@@ -18,6 +18,7 @@ def test_a_damaged_photo_is_named(script, tmp_path, split):
     run = train(script.path, tmp_path / "run", *photos.small(script, data), "--log-interval", 1)
     assert run.status != 0 and "epoch 1" not in run.output, run.output
     assert re.search(rf"<stderr>:Cannot read {re.escape(str(bad))}: .* remove it\.\n", run.output)
+    assert script.framework != "pytorch" or "Traceback" not in run.output, run.output
 
 
 @pytest.mark.full
@@ -25,13 +26,15 @@ def test_workers_add_no_threads_and_end_with_a_killed_rank(script, digits, tmp_p
     """Under a bare horovodrun, without hvdbook's clean-up."""
     command = ["horovodrun", "-np", 2, "--gloo", "python", script.path, "--output-dir", tmp_path]
     flags = [*photos.small(script, digits), "--workers", 3, "--batch-size", 4, "--log-interval", 1]
-    with started("exec", script.framework, "--", *command, *flags) as process:
-        next(line for line in process.stdout if b"step 2/" in line)
+    env = {"OMP_NUM_THREADS": 4}
+    with started("exec", script.framework, "--", *command, *flags, env=env) as process:
+        next(line for line in process.stdout if b"step 30/" in line)
         processes = family(process)
         pythons = [p for p in processes if p.cmdline()[:2] == ["python", str(script.path)]]
         workers = [p for p in pythons if p.parent() in pythons]
         assert len(workers) == (6 if script.framework == "pytorch" else 0)
-        assert all(worker.num_threads() <= 2 for worker in workers), "its own, and its queue's"
+        for worker in workers:  # one thread reads, two pass batches on, and PyTorch's pool sleeps
+            assert 1 <= sum(thread.user_time > 0 for thread in worker.threads()) <= 3
         pythons[0].kill()
         assert finish(process, 60).status != 0
     wait_until(lambda: not alive(processes), timeout=15)
