@@ -254,9 +254,7 @@ class Photos:
 def load_data(args: Namespace) -> tuple[list[str], Data]:
     """The classes, and the photos. Horovod: rank 0 alone lists them, so all ranks have one list."""
     if args.train_dir and args.train_dir.is_file() != args.val_dir.is_file():
-        sys.exit(
-            f"RecordIO for both or neither: one of {args.train_dir}, {args.val_dir} is no file."
-        )
+        sys.exit(f"RecordIO for both or neither: {args.train_dir} or {args.val_dir} is no file.")
     classes: list[str] = []
     if args.weights:
         own = on_rank_0("classes", args.weights, lambda: read_model(args.weights).get("classes"))

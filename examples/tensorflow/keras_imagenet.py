@@ -284,7 +284,7 @@ class DistributedModel(keras.Model):
 
     def add_batch(self, sums: list, batch: Batch) -> list:
         with tf.GradientTape() as tape:
-            loss = self.loss(batch[1], self.predict_step(batch, training=True))
+            loss = self.compute_loss(*batch, self.predict_step(batch, training=True))
             scaled = self.optimizer.scale_loss(loss)
         return [a + b for a, b in zip(sums, [loss, *tape.gradient(scaled, self.trainable_weights)])]
 

@@ -1,6 +1,7 @@
 """What each patch to Horovod is for.
 
-test_run.py covers exit-status and signals-reach-mpirun, and test_builds.py the compile fixes.
+test_run.py covers exit-status, signals-reach-mpirun and quiet-stop, and test_builds.py the
+compile fixes.
 """
 
 import os
