@@ -587,7 +587,9 @@ def main() -> None:
     hvd.broadcast_parameters(model.state_dict(), root_rank=0)
 
     if args.evaluate:
-        log_epoch(args.output_dir, evaluate(model, data["val"]))
+        scores = evaluate(model, data["val"])
+        if hvd.rank() == 0:
+            log_epoch(args.output_dir, scores)
     else:
         check_photos(data["val"])
         train(model, optimizer, schedule, data, saved, args)

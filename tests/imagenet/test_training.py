@@ -8,7 +8,7 @@ import pytest
 
 from tests.imagenet.conftest import EPOCHS, train_and_keep
 from tests.support import photos
-from tests.support.jobs import train
+from tests.support.jobs import hvdbook, train
 from tests.support.weights import checkpoint, differing, is_statistic, weights
 
 STEPS = photos.TRAIN // 64
@@ -71,10 +71,12 @@ def test_the_saved_model_scores_what_was_reported(script, learned, digits, tmp_p
     """Without the training folder, and on three ranks, which get 60, 41 and no photos."""
     flags = [*photos.small(script), "--val-dir", digits / "val", "--val-batch-size", 60]
     flags += ["--evaluate", "--weights", checkpoint(learned.folder)]
-    (line,) = train(script.path, tmp_path, *flags, ranks=3).ok().metrics
+    run = hvdbook("run", script.path, "-np", 3, "--no-cuda", *flags, cwd=tmp_path).ok()
+    (run.folder,) = (tmp_path / "runs").iterdir()  # each rank has another default: one may write
+    (line,) = run.metrics
     reported = {key: value for key, value in learned.metrics[-1].items() if key.startswith("val_")}
     assert line == pytest.approx(reported, rel=1e-5)
-    assert not list(tmp_path.glob("checkpoint.*"))
+    assert not list(run.folder.glob("checkpoint.*"))
 
 
 def test_fine_tuning_on_noise_with_weight_decay_alone(script, learned, tmp_path):
