@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -45,9 +46,9 @@ class Result:
 
     def lines(self, rank):
         """What one rank wrote to stdout, under Gloo or Open MPI."""
-        tags = f"[{rank}]<stdout>:", f"[1,{rank}]<stdout>:"
-        lines = [line for line in self.output.split("\n") if line.startswith(tags)]
-        return [line.split(":", 1)[1].replace(tags[1], "") for line in lines]  # mpirun tags writes
+        # mpirun tags each write, so one line of the output can hold pieces from several ranks.
+        pieces = re.findall(rf"\[(?:1,)?{rank}\]<stdout>:(.*?(?:\n|(?=\[1,\d+\]<)))", self.output)
+        return "".join(pieces).split("\n")[:-1]
 
     @property
     def metrics(self):
