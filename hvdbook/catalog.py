@@ -1,19 +1,22 @@
-"""The scripts that can be run: the shipped examples, and the user's own."""
+"""What can be run: the shipped examples and notebooks, and the user's own."""
 
 from __future__ import annotations
 
 import ast
+import contextlib
 import difflib
+import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hvdbook.errors import UserError
 from hvdbook.recipes import FRAMEWORKS
 
 PACKAGE = Path(__file__).resolve().parent
-# A wheel carries the examples and the sample in share/; in a clone they lie beside the package.
-ROOT = PACKAGE / "share" if (PACKAGE / "share").is_dir() else PACKAGE.parent
+# A wheel carries examples, notebooks and sample in share/; in a clone they lie beside the package.
+INSTALLED = (PACKAGE / "share").is_dir()
+ROOT = PACKAGE / "share" if INSTALLED else PACKAGE.parent
 SAMPLE = Path("data", "mnist-sample")
 FRAMEWORK_OF_MODULE = {recipe.module: name for name, recipe in FRAMEWORKS.items()}
 FRAMEWORK_OF_MODULE["keras"] = "tensorflow"
@@ -34,6 +37,30 @@ class Script:
         return SAMPLE.name.encode() in self.path.read_bytes()
 
 
+class Notebook(Script):
+    @property
+    def summary(self) -> str:
+        """Its title."""
+        return cells(self.path, "markdown").partition("\n")[0].lstrip("# ")
+
+    @property
+    def starts_ranks(self) -> bool:
+        """Such a notebook must not itself run under horovodrun."""
+        return bool(re.search(r"(?m)^[^#\n]*\bhorovod\.run\(", cells(self.path, "code")))
+
+
+def cells(path: Path, kind: str) -> str:
+    """The text of all of a notebook's cells of one kind."""
+    try:
+        found = json.loads(path.read_bytes())["cells"]
+        return "\n".join("".join(cell["source"]) for cell in found if cell["cell_type"] == kind)
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise UserError(
+            f"{path} is no notebook of format 4 ({type(error).__name__}: {error}). "
+            "Look for a merge conflict in it, or save it again from Jupyter."
+        ) from None
+
+
 def examples() -> dict[str, Script]:
     return {
         path.stem: Script(path, framework)
@@ -42,10 +69,26 @@ def examples() -> dict[str, Script]:
     }
 
 
+def notebooks() -> dict[str, Notebook]:
+    found = {}
+    for path in sorted((ROOT / "notebooks").glob("*.ipynb")):
+        # One that a user has added or broken must not stop the rest.
+        with contextlib.suppress(UserError):
+            found[path.stem] = Notebook(path, detect_framework(path))
+    return found
+
+
+def everything() -> dict[str, Script]:
+    scripts = examples()
+    return {**scripts, **{name: n for name, n in notebooks().items() if name not in scripts}}
+
+
 def find_example(name: str) -> Script:
-    known = examples()
-    if script := known.get(name.removesuffix(".py")):
+    known = everything()
+    if script := known.get(name.removesuffix(".py").removesuffix(".ipynb")):
         return script
+    if (unfit := ROOT / "notebooks" / f"{name}.ipynb").is_file():
+        detect_framework(unfit)  # which says what is wrong with it
     close = difflib.get_close_matches(name, known, n=1)
     hint = f"Did you mean {close[0]}?" if close else "`hvdbook list` shows them all."
     raise UserError(f"there is no example named {name!r}. {hint}")
@@ -56,7 +99,8 @@ def detect_framework(path: Path) -> str:
 
     The text is searched, not parsed: it may be written for a newer Python than this one.
     """
-    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    notebook = path.suffix == ".ipynb"
+    text = cells(path, "code") if notebook else path.read_text("utf-8-sig", errors="replace")
     start = r"(?m)(?:^|;)[ \t]*(?:import|from)\s+"
     for pattern in (start + r"horovod(?:\.|\s+import\s+)(\w+)", start + r"(\w+)"):
         modules = set(re.findall(pattern, text)) & FRAMEWORK_OF_MODULE.keys()
@@ -72,10 +116,11 @@ def detect_framework(path: Path) -> str:
 def find_script(name: str, framework: str | None = None) -> Script:
     """A bare stem means an example; anything that looks like a path is the user's own file."""
     path = Path(name)
-    if name not in examples() and path.is_file():
-        return Script(path, framework or detect_framework(path))
-    if "/" in name or name.endswith(".py"):
-        hint = f" For the example, say {path.stem}." if path.stem in examples() else ""
+    if name not in everything() and path.is_file():
+        kind = Notebook if path.suffix == ".ipynb" else Script
+        return kind(path, framework or detect_framework(path))
+    if "/" in name or name.endswith((".py", ".ipynb")):
+        hint = f" For the example, say {path.stem}." if path.stem in everything() else ""
         raise UserError(f"there is no file {name}.{hint}")
     example = find_example(name)
-    return Script(example.path, framework or example.framework)
+    return replace(example, framework=framework or example.framework)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from hvdbook import __version__, catalog, install, launch, mnist, scaffold
+from hvdbook import __version__, catalog, install, lab, launch, mnist, notebooks, scaffold
 from hvdbook.environments import Environment
 from hvdbook.errors import Interrupted, UserError
 from hvdbook.processes import raise_on_signals
@@ -27,11 +27,12 @@ def program_name() -> str:
 
 
 def list_examples(_args: argparse.Namespace) -> int:
-    """Show every example, a line each."""
-    examples = catalog.examples()
+    """Show every example and notebook, a line each."""
+    examples = catalog.everything()
     width = max(map(len, examples))
     for name, script in examples.items():
-        print(f"{name:{width}}  {script.framework:10}  {script.summary}")
+        kind = "Notebook. " * isinstance(script, catalog.Notebook)
+        print(f"{name:{width}}  {script.framework:10}  {kind}{script.summary}")
     return 0
 
 
@@ -52,11 +53,11 @@ def set_up(args: argparse.Namespace) -> int:
 
 
 def run(args: argparse.Namespace) -> int:
-    """Train with an example, or with your own script, under horovodrun.
+    """Run an example or a notebook, or one of your own, under horovodrun.
 
     Prints the exact horovodrun line, then runs it, and exits with the job's status. Flags other
     than those below go to the script unchanged, as does everything after `--`. With a NAME,
-    --help shows the script's flags too.
+    --help shows the script's flags too. A notebook is saved, with its outputs, under runs/.
 
     A rank that keeps the others waiting is named after 60 s, and ends the job after 30 minutes.
     To change that, set HOROVOD_STALL_CHECK_TIME_SECONDS and HOROVOD_STALL_SHUTDOWN_TIME_SECONDS.
@@ -64,6 +65,7 @@ def run(args: argparse.Namespace) -> int:
     examples:
       hvdbook run pytorch_mnist --no-cuda
       hvdbook run keras_mnist -np 4 --epochs 2 --data-dir data/mnist
+      hvdbook run collectives -np 3 --no-cuda
       hvdbook run ./train.py -np 8 -H node1:4,node2:4
     """
     if args.help:
@@ -76,6 +78,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def script_help(script: catalog.Script) -> int:
+    if isinstance(script, catalog.Notebook):
+        print(f"\n{notebooks.build_parser().format_help()}", end="")
+        return 0
     environment = Environment.locate(FRAMEWORKS[script.framework])
     if not environment.ready:
         print(
@@ -99,6 +104,22 @@ def execute(args: argparse.Namespace) -> int:
     become(args.passed_on, install.ensure(RECIPES[args.framework]))
 
 
+def open_lab(args: argparse.Namespace) -> int:
+    """Open the notebooks in JupyterLab.
+
+    Each notebook gets its framework's kernel, and is one rank there; live_ranks starts two of
+    its own. Flags other than --no-cuda go to JupyterLab.
+
+    examples:
+      hvdbook lab pytorch --no-cuda
+      hvdbook lab mxnet --no-browser --port 8890
+    """
+    install.ensure(FRAMEWORKS[args.framework])
+    jupyter = install.ensure(RECIPES["jupyter"])
+    os.environ.update(notebooks.HIDE_GPUS if args.no_cuda else {})
+    become([*lab.command(args.framework, jupyter), *args.passed_on], jupyter)
+
+
 def become(command: list[str], environment: Environment) -> NoReturn:
     """Replace this process, so that terminal, signals and status are the command's own."""
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
@@ -112,10 +133,11 @@ def become(command: list[str], environment: Environment) -> NoReturn:
 def new(args: argparse.Namespace) -> int:
     """Copy a skeleton to start your own training from.
 
-    The script goes to DIR, and for MNIST the digit sample to DIR/data. Nothing is overwritten.
+    A script goes to DIR, a notebook to DIR/notebooks, and the digit sample, if it is needed, to
+    DIR/data. Nothing is overwritten.
     """
     path = scaffold.copy_skeleton(script := catalog.find_example(args.name), args.folder)
-    flags = "--no-cuda" + " --synthetic --epochs 1 --batch-size 4" * (not script.uses_sample)
+    flags = "--no-cuda" + " --synthetic --epochs 1 --batch-size 4" * path.stem.endswith("_imagenet")
     print(f"Copied {path}{' and the digit sample' * script.uses_sample}. Edit it, and run it with:")
     print(f"  {program_name()} run {shlex.quote(str(path.absolute()))} {flags}")
     return 0
@@ -167,7 +189,7 @@ def build_parser() -> argparse.ArgumentParser:
         sub.set_defaults(action=action, parser=sub)
         return sub.add_argument
 
-    environments = f"{', '.join(FRAMEWORKS)}; or tools, for tests and linting"
+    environments = f"{', '.join(FRAMEWORKS)}; jupyter, for lab; or tools, for tests and docs"
     command("list", list_examples)
 
     add = command("setup", set_up)
@@ -175,7 +197,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--force", action="store_true", help="make it anew even if it is ready")
 
     add = command("run", run, "NAME [-np N] [-H HOSTS] [--mpi] [script's flags]")
-    add("name", nargs="?", metavar="NAME", help="an example's name, or the path of a script")
+    add("name", nargs="?", metavar="NAME", help="a name that `list` shows, or a path")
     add("-h", "--help", action="store_true", help="show this help message and exit")
     add("-np", dest="ranks", type=positive, default=2, metavar="N", help="processes (default: 2)")
     add("-H", dest="hosts", help="HOST:SLOTS pairs, with commas (default: this machine)")
@@ -185,8 +207,12 @@ def build_parser() -> argparse.ArgumentParser:
     add = command("exec", execute, "FRAMEWORK -- COMMAND...")
     add("framework", choices=RECIPES, metavar="FRAMEWORK", help=environments)
 
+    add = command("lab", open_lab, "FRAMEWORK [--no-cuda] [JupyterLab's flags]")
+    add("framework", choices=FRAMEWORKS, metavar="FRAMEWORK", help=", ".join(FRAMEWORKS))
+    add("--no-cuda", action="store_true", help="hide the GPUs from the kernels")
+
     add = command("new", new)
-    add("name", metavar="NAME", help="an example's name")
+    add("name", metavar="NAME", help="a name that `list` shows")
     add("folder", type=Path, metavar="DIR", help="made if it is missing")
 
     add = command("data", data, "mnist [DIR] [--from FILE | --mirror URL]")
@@ -202,6 +228,9 @@ def split(words: Sequence[str]) -> tuple[list[str], list[str]]:
     ours, rest = list(words[:1]), list(words[1:])
     if ours == ["exec"]:
         return ours + rest[:1], rest[2:] if rest[1:2] == ["--"] else rest[1:]
+    if ours == ["lab"]:
+        mine = [word for word in rest if word in (*FRAMEWORKS, "--no-cuda", "-h", "--help")]
+        return (ours + mine, [w for w in rest if w not in mine]) if mine else (ours + rest, [])
     if ours != ["run"]:
         return ours + rest, []
     passed_on: list[str] = []

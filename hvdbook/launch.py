@@ -9,8 +9,8 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hvdbook import install, machine
-from hvdbook.catalog import Script
+from hvdbook import install, machine, notebooks
+from hvdbook.catalog import Notebook, Script
 from hvdbook.environments import Environment
 from hvdbook.errors import UserError
 from hvdbook.processes import exit_status, supervised
@@ -67,24 +67,37 @@ def launcher_flags(job: Job) -> list[str]:
 
 
 def rank_command(job: Job, environment: Environment) -> list[str]:
+    before: list[str] = []
+    after = [str(job.script.path), *job.arguments]
+    if isinstance(job.script, Notebook):
+        before, after = notebooks.plan(job.script, job.arguments, job.ranks)
     # Without the --, horovodrun would take a script's --log for an abbreviation of its own flags.
-    command = [environment.program("python"), "--", str(job.script.path), *job.arguments]
+    command = [*before, environment.program("python"), "--", *after]
     # mpirun takes a few words for its own wherever they stand, so it must not see them as words.
-    if job.mpi and any(re.fullmatch(r":|--?g?mca|--?am|--?tune|", word) for word in job.arguments):
+    if job.mpi and any(re.fullmatch(r":|--?g?mca|--?am|--?tune|", word) for word in after):
         return ["sh", "-c", f"exec {shlex.join(command)}"]
     return command
 
 
+def whole_command(job: Job, environment: Environment) -> list[str]:
+    if not (isinstance(job.script, Notebook) and job.script.starts_ranks):
+        launcher = [environment.program("horovodrun"), *launcher_flags(job)]
+        return [*launcher, *rank_command(job, environment)]
+    if job.mpi or job.hosts is not None:
+        raise UserError(f"{job.script.path.name} starts its own ranks. Leave out -H and --mpi.")
+    return rank_command(job, environment)
+
+
 def run(job: Job) -> int:
     """Set up if need be, print the line, run it, and return the job's exit status."""
-    flags = launcher_flags(job)
     if job.mpi and not machine.find_mpi():
         raise UserError(
             "--mpi needs mpirun, mpicxx and MPI's headers (sudo apt install openmpi-bin "
             "libopenmpi-dev), and HOROVOD_WITHOUT_MPI unset. Or leave out --mpi, for Gloo."
         )
-    environment = install.ensure(FRAMEWORKS[job.script.framework])
-    command = [environment.program("horovodrun"), *flags, *rank_command(job, environment)]
+    environment = Environment.locate(FRAMEWORKS[job.script.framework])
+    command = whole_command(job, environment)  # first, so that a bad word costs no set-up
+    install.ensure(environment.recipe)
     variables = environment.variables()
     if sys.stdout.isatty():  # the ranks write to pipes, and cannot tell
         variables.setdefault("TTY_INTERACTIVE", "1")

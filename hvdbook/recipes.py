@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,9 +31,10 @@ class Recipe:
 
     def inputs(self) -> list[Path]:
         """Every file that decides what the environment holds."""
-        files = [self.wanted, self.pins]
+        included = re.findall(r"(?m)^-r (\S+)", self.wanted.read_text())
+        files = [self.wanted, self.pins, *(PINS / name for name in included)]
         if self.module:
-            files += [PINS / "common.in", PINS / "horovod.txt", *patches()]
+            files += [PINS / "horovod.txt", *patches()]
         return files
 
 
@@ -48,4 +50,8 @@ FRAMEWORKS = {
         Recipe("tensorflow", ("3.11", "3.12"), gigabytes=3, module="tensorflow"),
     )
 }
-RECIPES = {**FRAMEWORKS, "tools": Recipe("tools", ("3.11", "3.12"), gigabytes=0.5)}
+RECIPES = {
+    **FRAMEWORKS,
+    "jupyter": Recipe("jupyter", ("3.11", "3.12"), gigabytes=0.5),
+    "tools": Recipe("tools", ("3.11", "3.12"), gigabytes=1),
+}

@@ -8,18 +8,21 @@ import pytest
 from hvdbook import catalog, cli
 from hvdbook.errors import UserError
 from tests.support.jobs import ALL_IMAGENET, ALL_SCRIPTS, SAMPLE, SCRIPTS, hvdbook, write
+from tests.support.notebooks import ALL_NOTEBOOKS
 
 
 def test_list_gives_a_line_an_example():
     lines = hvdbook("list").ok().output.splitlines()
-    assert sorted(line.split()[:4] for line in lines) == sorted(
+    notebooks = [line.split()[:2] for line in lines if "Notebook. " in line]
+    assert notebooks == [[name, notebook.framework] for name, notebook in ALL_NOTEBOOKS.items()]
+    assert sorted(line.split()[:4] for line in lines[: -len(notebooks)]) == sorted(
         [name, script.framework, data, "in"]
         for data, scripts in (("MNIST", ALL_SCRIPTS), ("ImageNet", ALL_IMAGENET))
         for name, script in scripts.items()
     )
 
 
-@pytest.mark.parametrize("command", ["list", "setup", "run", "exec", "new", "data"])
+@pytest.mark.parametrize("command", ["list", "setup", "run", "exec", "lab", "new", "data"])
 def test_help(command):
     usage, description = hvdbook(command, "--help").ok().output.split("\n\n")[:2]
     assert f"hvdbook {command}" in usage
@@ -114,6 +117,13 @@ def test_new_makes_a_folder_that_trains_by_the_line_it_prints(any_framework, tmp
 def test_new_gives_imagenet_no_digits_and_a_line_that_needs_no_photos(tmp_path):
     assert "--synthetic" in hvdbook("new", "keras_imagenet", tmp_path).ok().output
     assert list(tmp_path.iterdir()) == [tmp_path / "keras_imagenet.py"]
+
+
+def test_new_puts_a_notebook_where_it_finds_the_sample(tmp_path):
+    assert "--synthetic" not in hvdbook("new", "collectives", tmp_path).ok().output
+    hvdbook("new", "keras_tutorial", tmp_path).ok()
+    assert "../data/mnist-sample/" in (tmp_path / "notebooks/keras_tutorial.ipynb").read_text()
+    assert (tmp_path / "notebooks/../data/mnist-sample/t10k-labels-idx1-ubyte.gz").exists()
 
 
 def test_new_overwrites_nothing(tmp_path):

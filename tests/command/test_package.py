@@ -6,7 +6,8 @@ import sys
 import pytest
 
 from tests.support.equivalence import assert_same_training, train_exactly
-from tests.support.jobs import SCRIPTS, TIMEOUT, copy_project, hvdbook
+from tests.support.jobs import SCRIPTS, TIMEOUT, copy_project, hvdbook, write
+from tests.support.notebooks import ALL_NOTEBOOKS
 
 
 def call(*command, **options):
@@ -32,3 +33,8 @@ def test_installed(any_framework, tmp_path, source):
     assert_same_training(run.metrics, train_exactly(name, tmp_path / "ours").ok().metrics, rel=0)
     assert hvdbook("list", **outside).ok().output == hvdbook("list").output
     hvdbook("new", name, "mine", **outside).ok()
+
+    edited = write(tmp_path / "hvdbook-notebooks/notebooks/collectives.ipynb", "edited")
+    hvdbook("lab", any_framework, "--version", **outside).ok()
+    assert {path.stem for path in edited.parent.iterdir()} == ALL_NOTEBOOKS.keys()
+    assert edited.read_text() == "edited" and (edited.parents[1] / "data/mnist-sample").is_dir()

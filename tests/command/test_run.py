@@ -8,7 +8,16 @@ import signal
 
 import pytest
 
-from tests.support.jobs import alive, family, finish, hvdbook, started, wait_until, write
+from tests.support.jobs import (
+    alive,
+    as_in_a_terminal,
+    family,
+    finish,
+    hvdbook,
+    started,
+    wait_until,
+    write,
+)
 
 RANK = """
 import json, os, signal, subprocess, sys, time
@@ -65,9 +74,6 @@ def test_a_failing_rank_ends_the_job_with_its_status(job):
     ids=["ctrl-c", "sigterm", "stubborn ranks"],
 )
 def test_a_signal_leaves_no_process(job, tmp_path, signum, code):
-    def as_in_a_terminal():  # a shell's background jobs, perhaps this pytest, ignore SIGINT
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
     with started(*job(code), cwd=tmp_path, preexec_fn=as_in_a_terminal) as process:
         wait_until(lambda: len(list(tmp_path.glob("ready*"))) == 2)
         processes = family(process)

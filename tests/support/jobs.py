@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -75,6 +76,11 @@ def started(*words, env=None, root=ROOT, command=(sys.executable, "-m", "hvdbook
         process.wait(30)
 
 
+def as_in_a_terminal():
+    """For preexec_fn. A shell's background jobs, perhaps this pytest, ignore SIGINT."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def finish(process, timeout=TIMEOUT):
     output = process.communicate(timeout=timeout)[0]
     return Result(process.returncode, output.decode(errors="replace"))
@@ -100,7 +106,7 @@ def write(path, text):
 
 def copy_project(folder):
     """What a clone holds, uncommitted work included."""
-    for name in ("hvdbook", "examples", "data/mnist-sample"):
+    for name in ("hvdbook", "examples", "notebooks", "data/mnist-sample"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, folder)

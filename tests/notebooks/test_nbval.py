@@ -1,0 +1,52 @@
+"""Every notebook gives its stored outputs, on both ranks. Nothing is sanitised."""
+
+import nbformat
+import pytest
+from nbformat.v4 import new_output
+
+from tests.support.notebooks import code_cells, make, nbval, printed
+
+# The libraries' oldest code paths round differently, as another processor would.
+OLD_PROCESSOR = {
+    "ATEN_CPU_CAPABILITY": "default",
+    "MKL_CBWR": "COMPATIBLE",
+    "ONEDNN_MAX_CPU_ISA": "SSE41",
+    "DNNL_MAX_CPU_ISA": "SSE41",
+    "OPENBLAS_CORETYPE": "Nehalem",
+}
+PROCESSORS = [
+    pytest.param({}, id="this"),
+    pytest.param(OLD_PROCESSOR, id="old", marks=pytest.mark.full),
+]
+
+
+@pytest.mark.parametrize("processor", PROCESSORS)
+def test_the_stored_outputs_come_again(notebook, processor):
+    assert "This notebook is running on 2 rank(s).\n" in printed(notebook.path)
+    ranks = None if notebook.starts_ranks else 2
+    run = nbval(notebook.path, notebook.framework, ranks, env=processor).ok()
+    reports = [run.lines(0), run.lines(1)] if ranks else [run.output.splitlines()]
+    for lines in reports:
+        assert f"= {len(code_cells(notebook.path))} passed" in lines[-1], run.output
+
+
+@pytest.mark.parametrize(
+    ("rank", "fault", "message"),
+    [(0, "1 / 0", "ZeroDivisionError"), (1, "print('drifted')", "drifted")],
+)
+def test_a_fault_on_one_rank_ends_both(any_framework, tmp_path, rank, fault, message):
+    # The other rank would wait for ever, so only a prompt end stays within the timeout.
+    cell = f"if hvd.rank() == {rank}:\n    {fault}"
+    path = make(tmp_path / "a.ipynb", any_framework, cell, "import time\ntime.sleep(3600)")
+    run = nbval(path, any_framework, timeout=120)
+    assert run.status == 1 and message in "\n".join(run.lines(rank)), run.output
+
+
+def test_one_rank_does_not_pass_for_two(any_framework, tmp_path):
+    stored = nbformat.read(
+        path := make(tmp_path / "a.ipynb", any_framework, "print(hvd.size())"), 4
+    )
+    stored.cells[1].update(outputs=[new_output("stream", text="2\n")], execution_count=2)
+    nbformat.write(stored, path)
+    run = nbval(path, any_framework, ranks=1)
+    assert run.status == 1 and "1 failed, 1 passed" in run.output, run.output

@@ -1,0 +1,40 @@
+"""Makes small notebooks, reads stored ones, and runs them under nbval."""
+
+import nbformat
+from nbformat.v4 import new_code_cell, new_notebook
+
+from hvdbook import catalog
+from tests.support.jobs import CHOSEN, hvdbook
+
+ALL_NOTEBOOKS = catalog.notebooks()
+NOTEBOOKS = {name: n for name, n in ALL_NOTEBOOKS.items() if n.framework in CHOSEN}
+HOROVOD = {"mxnet": "mxnet", "pytorch": "torch", "tensorflow": "tensorflow"}
+
+
+def make(path, framework, *sources):
+    """A notebook that starts Horovod, and then has these cells."""
+    start = f"import horovod.{HOROVOD[framework]} as hvd\nhvd.init()"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # nbval compares only the cells that have been run.
+    cells = [new_code_cell(text, execution_count=1) for text in (start, *sources)]
+    nbformat.write(new_notebook(cells=cells), path)
+    return path
+
+
+def code_cells(path):
+    return [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
+
+
+def printed(path):
+    return "".join(out.get("text", "") for cell in code_cells(path) for out in cell.outputs)
+
+
+def nbval(path, framework, ranks=2, env=None, **options):
+    """Without -x, a rank whose cell has failed would go on, and leave the other waiting."""
+    launcher = ["horovodrun", "-np", ranks, "--gloo"] if ranks else []
+    pytest = ["python", "-m", "pytest", "-x", "--color=no", "-p", "no:cacheprovider"]
+    command = [*launcher, *pytest, "--nbval", "--nbval-current-env", path]
+    # A slow first import of Matplotlib prints a notice, which is no output of the notebook's.
+    hvdbook("exec", framework, "--", "python", "-c", "import matplotlib.font_manager").ok()
+    env = {"CUDA_VISIBLE_DEVICES": "", **(env or {})}
+    return hvdbook("exec", framework, "--", *command, env=env, **options)
