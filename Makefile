@@ -5,7 +5,7 @@ PYTHON ?= python3
 HVDBOOK = $(PYTHON) -m hvdbook
 TOOLS = $(HVDBOOK) exec tools --
 
-.PHONY: test test-cluster test-full lint setup
+.PHONY: test test-cluster test-full lint docs notebooks setup
 
 test: setup  # needs no root and no MPI
 	for name in $(FRAMEWORKS); do $(HVDBOOK) exec $$name -- pytest -q tests/imported || exit; done
@@ -22,5 +22,12 @@ lint:
 	$(TOOLS) ruff format --check
 	$(TOOLS) mypy
 
+docs:  # the site, in build/site. Needs no framework
+	$(TOOLS) sphinx-build --fresh-env --fail-on-warning --quiet -d build/doctrees . build/site
+	@echo "Open build/site/index.html"
+
+notebooks:  # pairs and stored outputs. Only some: make notebooks NOTEBOOKS=collectives
+	$(TOOLS) python scripts/refresh_notebooks.py $(NOTEBOOKS)
+
 setup:
-	$(HVDBOOK) setup tools $(FRAMEWORKS)
+	$(HVDBOOK) setup tools jupyter $(FRAMEWORKS)

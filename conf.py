@@ -1,0 +1,35 @@
+"""Sphinx's settings. They lie at the root, so that every README is rendered where it is."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent / "docs" / "_ext"))
+
+project = html_title = "Horovod Cookbook"
+extensions = ["myst_nb", "sphinx_copybutton", "sphinx_design", "each_api", "script_pages"]
+
+# An example is a page too (see script_pages), so a README's link to it works in both places.
+source_suffix = {".md": "myst-nb", ".ipynb": "myst-nb", ".py": "myst-nb"}
+include_patterns = [
+    "index.md",
+    "README.md",
+    "docs/*.md",
+    "examples/**README.md",
+    "examples/**.py",
+    "notebooks/README.md",
+    "notebooks/*.ipynb",
+    "data/mnist-sample/README.md",
+]
+exclude_patterns = ["build", "runs", "**/.*", ".*"]
+
+myst_enable_extensions = ["colon_fence"]
+myst_heading_anchors = 3
+smartquotes_action = "qe"  # not dashes: --flag must stay as it is
+nb_execution_mode = "off"  # the stored outputs are from two ranks, and the tests compare them
+nb_merge_streams = True
+
+html_theme = "furo"
+html_static_path = ["docs/_static"]
+html_css_files = ["site.css"]
+html_show_copyright = False
+html_sourcelink_suffix = ""  # so that a notebook's source is a notebook

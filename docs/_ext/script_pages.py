@@ -1,0 +1,86 @@
+"""Turns each example into a page: its docstring, its flags, and the whole file.
+
+The script is parsed and never run, so the site needs no framework.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+
+from sphinx.application import Sphinx
+from sphinx.errors import ExtensionError
+
+# Defaults that a script works out as it starts, by the name of the variable that holds them.
+COMPUTED = {
+    "sample": "`data/mnist-sample`",
+    "run": "a new folder under `runs/`",
+    "workers": "4, or the cores if fewer",
+}
+
+
+def escape(text: str) -> str:
+    """Plain text as Markdown, with its flags as code."""
+    return re.sub(r"--[a-z][a-z0-9-]*", r"`\g<0>`", re.sub(r"[\\`*_<>|\[\]{}#]", r"\\\g<0>", text))
+
+
+def default_of(node: ast.expr | None) -> str:
+    if node is None:
+        return ""
+    if isinstance(node, ast.Name) and node.id in COMPUTED:
+        return COMPUTED[node.id]
+    try:
+        return f"`{ast.literal_eval(node)}`"
+    except ValueError:
+        raise ExtensionError(f"Describe the default {ast.unparse(node)} in COMPUTED.") from None
+
+
+def flag_rows(tree: ast.Module) -> Iterator[str]:
+    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call) and node.args]
+    for call in sorted(calls, key=lambda call: call.lineno):
+        names = [str(arg.value) for arg in call.args if isinstance(arg, ast.Constant)]
+        adds = ast.unparse(call.func).rpartition(".")[2] in ("add", "add_argument")
+        if adds and names and names[0].startswith("--"):
+            options = {keyword.arg: keyword.value for keyword in call.keywords}
+            meaning = escape(ast.literal_eval(options["help"]))
+            if "choices" in options:
+                meaning += ": " + ", ".join(f"`{c}`" for c in ast.literal_eval(options["choices"]))
+            flags = ", ".join(f"`{name}`" for name in names)
+            yield f"| {flags} | {default_of(options.get('default'))} | {meaning} |"
+
+
+def paragraphs(docstring: str) -> Iterator[str]:
+    for text in docstring.split("\n\n"):
+        if text.startswith("    "):  # how to launch it
+            mark = "# Not run in CI: needs GPUs.\n"
+            lines = re.sub(r"(?m)^(?=horovodrun .*GPU)", mark, textwrap.dedent(text), count=1)
+            yield f"```sh\n{lines}\n```"
+        else:
+            yield escape(text)
+
+
+def page(path: Path, source: str) -> str:
+    tree = ast.parse(source)
+    parts = [
+        f"# {escape(path.name)}",
+        *paragraphs(ast.get_docstring(tree) or ""),
+        f"{{download}}`Download it <{path.name}>`, or copy it with `hvdbook new {path.stem} DIR`.",
+        "## Flags",
+        "\n".join(["| Flag | Default | Meaning |", "|---|---|---|", *flag_rows(tree)]),
+        "## The script",
+        f"```{{literalinclude}} {path.name}\n:language: python\n```",
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def on_source_read(app: Sphinx, docname: str, source: list[str]) -> None:
+    if (path := Path(app.env.doc2path(docname))).suffix == ".py":
+        source[0] = page(path, source[0])
+
+
+def setup(app: Sphinx) -> dict[str, bool]:
+    app.connect("source-read", on_source_read)
+    return {"parallel_read_safe": True}

@@ -1,0 +1,119 @@
+"""What the built site holds, against the code that it is made from."""
+
+import re
+import subprocess
+from importlib.util import find_spec
+from urllib.parse import unquote, urlsplit
+
+import pytest
+import yaml
+from bs4 import BeautifulSoup
+
+from hvdbook import catalog, install
+from hvdbook.recipes import FRAMEWORKS
+from tests.support.jobs import ALL_SCRIPTS, CHOSEN, ROOT
+from tests.support.notebooks import ALL_NOTEBOOKS, printed
+from tests.support.pages import PAGES
+
+EXAMPLES = catalog.examples()
+
+
+def soup(path):
+    return BeautifulSoup(path.read_text(), "html.parser")
+
+
+def page_of(site, path):
+    return site / path.relative_to(ROOT).with_suffix(".html")
+
+
+def flags_in(script):
+    lines = re.findall(r"(?m)^ +add\((.*?), \w+=", script.path.read_text())
+    return re.findall(r"--[\w-]+", " ".join(lines))
+
+
+def test_it_is_built_without_a_framework():
+    assert not any(map(find_spec, ("horovod", "torch", "mxnet", "tensorflow", "keras")))
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_a_script_is_there_in_full_with_its_flags(site, name):
+    script = EXAMPLES[name]
+    page = soup(path := page_of(site, script.path))
+    assert page.select_one("#the-script pre").text == script.path.read_text()
+    download = path.parent / page.select_one("a.download")["href"]
+    assert download.read_bytes() == script.path.read_bytes()
+    rows = {row.td.text: row("td")[1].text for row in page.select("#flags tbody tr")}
+    assert ", ".join(rows).split(", ") == flags_in(script)
+    assert rows["--batch-size"] == ("64" if name in ALL_SCRIPTS else "32")
+
+
+@pytest.mark.parametrize("name", ALL_NOTEBOOKS)
+def test_a_notebook_is_there_with_its_outputs(site, name):
+    page = soup(page_of(site, ALL_NOTEBOOKS[name].path))
+    shown = "".join(block.text for block in page.select(".cell_output .stream pre"))
+    assert shown == printed(ALL_NOTEBOOKS[name].path) and page.select(".cell_output img")
+    assert f"({name}.ipynb)" in (ROOT / "notebooks/README.md").read_text()
+
+
+def test_each_tab_of_a_lesson_shows_that_lesson_from_its_own_script(site):
+    tab_sets = soup(site / "docs/lessons.html").select(".sd-tab-set")
+    for number, tabs in enumerate(tab_sets[:5], 1):
+        labels = [label.text.strip().lower() for label in tabs("label")]
+        assert sorted(f"{label}_mnist" for label in labels) == sorted(ALL_SCRIPTS)
+        for label, tab in zip(labels, tabs.select(".sd-tab-content")):
+            code = "".join(block.text for block in tab("pre"))
+            assert re.findall(r"Horovod (\d)/5", code) == [str(number)]
+            source = ALL_SCRIPTS[f"{label}_mnist"].path.read_text()
+            assert all(line.strip() in source for line in code.splitlines())
+
+
+def test_every_internal_link_leads_somewhere_and_nothing_comes_from_outside(site):
+    pages = {path: soup(path) for path in site.rglob("*.html") if "_static" not in path.parts}
+    anchors = {path: {tag["id"] for tag in page(id=True)} for path, page in pages.items()}
+    assert len(pages) > 30
+    for path, page in pages.items():
+        assert str(ROOT) + "/" not in str(page)
+        for tag in page.select("[href], [src]"):
+            link = urlsplit(tag.get("href") or tag["src"])
+            if link.scheme:
+                assert tag.name == "a", (path, tag)
+                continue
+            target = (path.parent / unquote(link.path)).resolve() if link.path else path
+            assert target.is_file(), (path, tag)
+            assert not link.fragment or link.fragment in anchors[target], (path, tag)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_work_on_a_git_host_too(page):
+    for link in re.findall(r"\]\((?!https?:)([^)#\s]+)[^)]*\)", (ROOT / page).read_text()):
+        assert not link.startswith("/") and ((ROOT / page).parent / link).is_file(), link
+
+
+def test_the_flags_promised_to_newcomers_from_horovod_exist():
+    text = (ROOT / "docs/from-horovod.md").read_text()
+    kept, table = text.partition("## Flags\n\n")[2].split("\n\n")[:2]
+    ours = kept + " ".join(row.split("|")[2] for row in table.splitlines())
+    promised = set(re.findall(r"`(--[\w-]+)", ours))
+    assert len(promised) > 20 and promised <= {f for s in EXAMPLES.values() for f in flags_in(s)}
+
+
+def test_troubleshooting_quotes_real_messages(any_framework):
+    if set(CHOSEN) != set(FRAMEWORKS):
+        pytest.skip("needs all frameworks")
+    places = [ROOT / "examples"]
+    for recipe in FRAMEWORKS.values():
+        (packages,) = install.ensure(recipe).path.glob("lib/*/site-packages")
+        for pattern in ("horovod", "pip/_internal", "numpy/__init__.py", "mxnet/libmxnet.so"):
+            places += packages.glob(pattern)
+    messages = re.findall(r"(?m)^### `(.*?)`", (ROOT / "docs/troubleshooting.md").read_text())
+    assert len(messages) > 10
+    for part in " … ".join(messages).split(" … "):
+        assert subprocess.run(["grep", "-rqF", "--", part, *places]).returncode == 0, part
+
+
+def test_read_the_docs_gets_our_settings_and_pins():
+    settings = yaml.safe_load((ROOT / ".readthedocs.yaml").read_text())
+    assert settings["sphinx"] == {"configuration": "conf.py", "fail_on_warning": True}
+    requirements = ROOT / settings["python"]["install"][0]["requirements"]
+    included = re.findall(r"(?m)^-[rc] (.*)", requirements.read_text())
+    assert len(included) == 2 and all((requirements.parent / name).is_file() for name in included)
