@@ -71,9 +71,9 @@ def examples() -> dict[str, Script]:
 
 def notebooks() -> dict[str, Notebook]:
     found = {}
-    for path in sorted((ROOT / "notebooks").glob("*.ipynb")):
+    for path in sorted((ROOT / "notebooks").glob("[!.]*.ipynb")):
         # One that a user has added or broken must not stop the rest.
-        with contextlib.suppress(UserError):
+        with contextlib.suppress(UserError, OSError):
             found[path.stem] = Notebook(path, detect_framework(path))
     return found
 

@@ -117,7 +117,7 @@ def open_lab(args: argparse.Namespace) -> int:
     install.ensure(FRAMEWORKS[args.framework])
     jupyter = install.ensure(RECIPES["jupyter"])
     os.environ.update(notebooks.HIDE_GPUS if args.no_cuda else {})
-    become([*lab.command(args.framework, jupyter), *args.passed_on], jupyter)
+    become(lab.command(args.framework, jupyter, args.passed_on), jupyter)
 
 
 def become(command: list[str], environment: Environment) -> NoReturn:

@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from hvdbook import catalog, scaffold
@@ -73,17 +74,25 @@ def workplace() -> Path:
     return COPY.absolute()
 
 
-def command(framework: str, jupyter: Environment) -> list[str]:
+def opening(framework: str) -> list[str]:
     first = next(
         notebook.path.name
         for name, notebook in catalog.notebooks().items()
         if notebook.framework == framework and name.endswith("_tutorial")
     )
     return [
-        jupyter.program("jupyter-lab"),
         f"--ServerApp.root_dir={workplace()}",
         f"--LabApp.default_url=/lab/tree/notebooks/{first}",
+    ]
+
+
+def command(framework: str, jupyter: Environment, words: Sequence[str]) -> list[str]:
+    own_folder = any(word.startswith(("--notebook-dir", "--ServerApp.root_dir")) for word in words)
+    return [
+        jupyter.program("jupyter-lab"),
+        *([] if own_folder else opening(framework)),
         f"--MappingKernelManager.default_kernel_name={kernel_name(framework)}",
         *(f"--KernelSpecManager.allowed_kernelspecs={name}" for name in register_kernels(jupyter)),
         *(["--allow-root"] if os.geteuid() == 0 else []),  # as in a container
+        *words,
     ]

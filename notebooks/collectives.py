@@ -83,9 +83,10 @@ show("the sum", hvd.allreduce(mine, op=hvd.Sum))
 show("from rank 0", hvd.broadcast(mine, root_rank=0))
 
 # %% [markdown]
-# `broadcast_object` sends anything that can be pickled. Always give it a `name`. Horovod pairs
-# the ranks' calls by name, and the default is the object's type, so a `dict` on one rank would
-# wait for ever for a `None` on another.
+# `broadcast_object` sends anything that can be pickled. Horovod pairs the ranks' calls by name,
+# and here the default name is the object's type, so a `dict` on one rank would wait for ever for
+# a `None` on another. Give it a `name` wherever the types may differ. The same holds for
+# `allgather_object`.
 
 # %%
 settings = {"epoch": 7} if hvd.rank() == 0 else None
@@ -193,7 +194,8 @@ for step in range(1, 4):
 
 # %%
 hvd.barrier()
-hvd.shutdown()
+if hvd.size() > 1:  # in JupyterLab, stay ready to run a cell again
+    hvd.shutdown()
 
 # %% [markdown]
 # ## Next

@@ -196,7 +196,7 @@ print(f"{RATE} becomes {rate:g}")
 #
 # `hvd.DistributedTrainer` takes the place of Gluon's trainer, and an allreduce the place of its
 # kvstore. `trainer.step` still gets this rank's batch size: Horovod divides by the number of
-# ranks itself, so the global batch size would shrink every step.
+# ranks itself, so passing the global batch size would make every step N times too small.
 
 # %%
 model = build_model(seed=hvd.rank())
@@ -285,7 +285,8 @@ plt.show()
 # %%
 print("finished:", everyone(hvd.rank(), "the end"))
 mx.nd.waitall()  # MXNet works in the background: let it finish, or fail, before the end
-hvd.shutdown()
+if hvd.size() > 1:  # in JupyterLab, stay ready to run a cell again
+    hvd.shutdown()
 
 # %% [markdown]
 # ## Next

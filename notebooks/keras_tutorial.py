@@ -207,7 +207,8 @@ print(f"{RATE} becomes {rate:g}")
 #
 # One weight shows it. Start at w = 0 with the loss (w - x)² / 2 and a rate of 0.1, and let x be 1
 # on rank 0 and 3 on rank 1. The gradients are -1 and -3, and their mean is -2, so one step should
-# take both ranks to 0.2.
+# take both ranks to 0.2. On a lone rank, as in JupyterLab, it gives 0.1 either way, and the trap
+# stays hidden.
 
 
 # %%
@@ -318,7 +319,8 @@ plt.show()
 
 # %%
 print("finished:", everyone(hvd.rank(), "the end"))
-hvd.shutdown()
+if hvd.size() > 1:  # in JupyterLab, stay ready to run a cell again
+    hvd.shutdown()
 
 # %% [markdown]
 # ## Next

@@ -191,4 +191,5 @@ plt.show()
 
 # %%
 hvd.barrier()
-hvd.shutdown()
+if hvd.size() > 1:  # in JupyterLab, stay ready to run a cell again
+    hvd.shutdown()

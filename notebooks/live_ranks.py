@@ -217,7 +217,8 @@ listening = {socket.laddr.ip for socket in sockets if socket.status == psutil.CO
 print("listening on:", listening)
 
 # %% [markdown]
-# Hanging up ends the ranks, and their launcher with them.
+# Hanging up ends the ranks, and their launcher with them. One small server remains inside this
+# kernel for each call of `horovod.run`, and goes when you shut the kernel down.
 
 # %%
 job = [psutil.Process(ranks.job.pid), *psutil.Process(ranks.job.pid).children(recursive=True)]

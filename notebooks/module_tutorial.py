@@ -295,7 +295,8 @@ plt.show()
 # %%
 print("finished:", everyone(hvd.rank(), "the end"))
 mx.nd.waitall()  # MXNet works in the background: let it finish, or fail, before the end
-hvd.shutdown()
+if hvd.size() > 1:  # in JupyterLab, stay ready to run a cell again
+    hvd.shutdown()
 
 # %% [markdown]
 # ## Next

@@ -280,7 +280,8 @@ plt.show()
 
 # %%
 print("finished:", everyone(hvd.rank(), "the end"))
-hvd.shutdown()
+if hvd.size() > 1:  # in JupyterLab, stay ready to run a cell again
+    hvd.shutdown()
 
 # %% [markdown]
 # ## Next

@@ -169,7 +169,7 @@ for title, batches in (("unsharded", unsharded), ("sharded", shard(0))):  # the 
 # `DistributedSampler` gives every rank the same number of samples, by repeating some. For
 # training that is harmless. For validation it means that the score depends on the number of
 # ranks. The error is at most a sample a rank: small for 1,001 digits on two ranks, and large for
-# a few hundred scans on 64. So we also try a set of nine.
+# a few hundred scans on 64. So we also try a set of eleven.
 #
 # The cure is to deal the samples out without padding. Validation has no collective inside its
 # loop, so the shares may be uneven.
@@ -182,7 +182,7 @@ def accuracy(samples: object) -> str:
     return f"{right:.0f} of {counted:.0f} = {right / counted:.2%}"
 
 
-for count in (len(val_labels), 9):
+for count in (len(val_labels), 11):
     padded = DistributedSampler(range(count), hvd.size(), hvd.rank(), shuffle=False)
     dealt = torch.arange(count)[hvd.rank() :: hvd.size()]  # the cure
     truth = hits(model, slice(count)).mean()
@@ -273,7 +273,8 @@ for tell_the_others in (weights_only, weights_then_optimizer, object_then_weight
 
 # %%
 hvd.barrier()
-hvd.shutdown()
+if hvd.size() > 1:  # in JupyterLab, stay ready to run a cell again
+    hvd.shutdown()
 
 # %% [markdown]
 # ## What to check in your own job

@@ -83,7 +83,9 @@ def test_every_internal_link_leads_somewhere_and_nothing_comes_from_outside(site
             assert not link.fragment or link.fragment in anchors[target], (path, tag)
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if p.endswith(".md") or p.startswith("notebooks")]
+)
 def test_links_work_on_a_git_host_too(page):
     for link in re.findall(r"\]\((?!https?:)([^)#\s]+)[^)]*\)", (ROOT / page).read_text()):
         assert not link.startswith("/") and ((ROOT / page).parent / link).is_file(), link

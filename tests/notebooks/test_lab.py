@@ -10,14 +10,14 @@ import pytest
 
 from hvdbook import install
 from hvdbook.recipes import RECIPES
-from tests.support.jobs import alive, copy_project, family, hvdbook, started, wait_until
+from tests.support.jobs import ROOT, alive, copy_project, family, hvdbook, started, wait_until
 from tests.support.notebooks import NOTEBOOKS, make, printed
 
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @contextlib.contextmanager
-def lab(framework, root, home):
+def lab(framework, root, home, *flags):
     """Yields the server's process, and a function that asks it something."""
     install.ensure(RECIPES["jupyter"])
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -35,7 +35,7 @@ def lab(framework, root, home):
             return ask("/api/status")
 
     env = {f"JUPYTER_{name}_DIR": home for name in ("CONFIG", "DATA", "RUNTIME")}
-    words = ["lab", framework, "--no-cuda", "--no-browser", "--port", port]
+    words = ["lab", framework, "--no-cuda", "--no-browser", "--port", port, *flags]
     env["JUPYTER_TOKEN"] = "secret"
     with (
         (home / "log").open("w") as log,
@@ -70,6 +70,14 @@ def test_it_opens_a_tutorial_in_its_kernel_and_leaves_nothing(any_framework, tmp
     cell += "print(hvd.size(), me.children(), {s.laddr.ip for s in me.net_connections()})"
     path = make(tmp_path / "alone.ipynb", any_framework, cell)
     assert execute(path, f"--kernel_name={kernel}").endswith("1 [] {'127.0.0.1'}\n")
+
+
+def test_it_serves_a_folder_of_yours(any_framework, tmp_path):
+    hvdbook("new", "collectives", mine := tmp_path / "my copy").ok()
+    with lab(any_framework, ROOT, tmp_path, "--notebook-dir", mine) as (_, ask):
+        assert [f["name"] for f in ask("/api/contents/notebooks")["content"]] == [
+            "collectives.ipynb"
+        ]
 
 
 @pytest.mark.full

@@ -11,6 +11,7 @@ import pytest
 from tests.support.jobs import (
     alive,
     as_in_a_terminal,
+    copy_project,
     family,
     finish,
     hvdbook,
@@ -40,6 +41,9 @@ def test_any_number_of_ranks(notebook, ranks, tmp_path):
     assert notebook.path.read_bytes() == before
     if name.endswith("_tutorial"):
         assert re.search(r"are equal: +True\nand equal to the twin: True", printed(saved))
+    if name == "silent_mistakes":
+        padded = re.findall(r"padded \d+ of (\d+)", printed(saved))
+        assert padded == {1: ["1001", "11"], 3: ["1002", "12"]}[ranks]
     if name == "learning_rate":
         assert printed(saved).splitlines()[1:] == printed(notebook.path).splitlines()[1:]
 
@@ -132,3 +136,13 @@ def test_bad_input_is_refused_before_any_set_up(words, message, tmp_path):
     home = tmp_path / "home"
     hvdbook(*shlex.split(words), env={"HVDBOOK_HOME": home}, cwd=tmp_path).fails_with(message)
     assert not home.exists()
+
+
+def test_litter_or_a_broken_notebook_stops_nothing_else(tmp_path):
+    root = copy_project(tmp_path)
+    for name in (".#collectives.ipynb", "gone.ipynb"):  # an editor's lock, and a dead link
+        (root / "notebooks" / name).symlink_to("nowhere")
+    write(root / "notebooks/Untitled.ipynb", '{"cells": []}')
+    assert hvdbook("list", root=root).ok().output == hvdbook("list").output
+    write(root / "notebooks/collectives.ipynb", "<<<<<<< HEAD")
+    hvdbook("run", "collectives", root=root).fails_with("merge conflict")
