@@ -8,6 +8,14 @@ from tests.support.jobs import CHOSEN, SCRIPTS
 collect_ignore = ["imported"]
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        chosen = item.get_closest_marker("ci_only_with")
+        if chosen and item.callspec.params["script"] not in chosen.args:
+            item.add_marker("full")
+
+
 def set_up(name):
     """Before the first launch, so that a build does not count against a job's timeout."""
     install.ensure(FRAMEWORKS[name])

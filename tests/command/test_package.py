@@ -14,7 +14,7 @@ def call(*command, **options):
     subprocess.run(command, check=True, timeout=TIMEOUT, **options)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.full)])
 def test_installed(any_framework, tmp_path, source):
     clone, pip = copy_project(tmp_path / "clone"), [sys.executable, "-m", "pip", "--quiet"]
     who = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]

@@ -109,7 +109,11 @@ def test_troubleshooting_quotes_real_messages(any_framework):
             places += packages.glob(pattern)
     messages = re.findall(r"(?m)^### `(.*?)`", (ROOT / "docs/troubleshooting.md").read_text())
     assert len(messages) > 10
-    for part in " … ".join(messages).split(" … "):
+    # Split where the sources fill in a value, or go on in another string.
+    joints = (
+        r"\n|…|(?<=for) horovod|horovod.torch|'numpy'|'bool'|(?=tasks to)|nan|ALLREDUCE|(?<=than)"
+    )
+    for part in filter(None, map(str.strip, re.split(joints, "\n".join(messages)))):
         assert subprocess.run(["grep", "-rqF", "--", part, *places]).returncode == 0, part
 
 

@@ -69,6 +69,7 @@ def test_a_flag_changes_the_training(script, exact_run, tmp_path, flag):
     assert changed != pytest.approx(exact_run(script, 2, 1).metrics[0]["val_loss"], rel=1e-3)
 
 
+@pytest.mark.ci_only_with("gluon_mnist", "module_mnist")
 def test_fp16_allreduce_rounds_the_gradients_or_is_refused(script, exact_run, tmp_path):
     run = train_exactly(script.path, tmp_path, "--fp16-allreduce")
     if script.path.stem == "module_mnist":

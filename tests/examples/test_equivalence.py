@@ -46,6 +46,7 @@ def test_the_apis_match_each_other(tmp_path):
     assert runs[0][1]["val_accuracy"] > 0.3
 
 
+@pytest.mark.ci_only_with("gluon_mnist")
 def test_metrics_are_exact_even_when_a_rank_has_no_sample(script, tmp_path):
     """At a rate of next to nothing the weights stay as written, so NumPy knows the answer."""
     flags = ["--resume", "--epochs", 2, "--lr", 1e-12, "--batch-size", 2000, "--seed", 7]

@@ -35,6 +35,7 @@ print(json.dumps(results))
 """
 
 
+@pytest.mark.ci_only_with("pytorch_mnist")
 def test_ranks_never_share_a_gpu(script, tmp_path):
     probe = write(tmp_path / "probe.py", GPU_CASES)
     run = hvdbook("run", probe, "--framework", script.framework, script.path).ok()
@@ -50,6 +51,7 @@ def test_ranks_never_share_a_gpu(script, tmp_path):
         }
 
 
+@pytest.mark.ci_only_with("module_mnist")
 def test_a_checkpoint_is_never_overwritten_by_accident(script, halfway):
     before = {path: path.read_bytes() for path in halfway.iterdir()}
     run = train_exactly(script.path, halfway).fails_with("--resume was not given")
@@ -58,6 +60,7 @@ def test_a_checkpoint_is_never_overwritten_by_accident(script, halfway):
 
 
 @pytest.mark.parametrize("interval", [pytest.param(1, marks=pytest.mark.full), 1000])
+@pytest.mark.ci_only_with("gluon_mnist")
 def test_a_loss_that_is_not_finite_ends_the_job_before_it_saves(script, tmp_path, interval):
     flags = ["--lr", 1e38, "--batch-size", 600, "--log-interval", interval]
     run = train(script.path, tmp_path, *flags)

@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from tests.support.equivalence import assert_same_training, train_exactly
 from tests.support.jobs import write
 
@@ -36,6 +38,7 @@ def test_resume_is_exact_when_only_rank_0_sees_the_checkpoint(script, exact_run,
     assert list((tmp_path / "1").iterdir()) == []
 
 
+@pytest.mark.ci_only_with("gluon_mnist")
 def test_a_kill_while_saving_loses_nothing_and_three_ranks_go_on(
     script, exact_run, halfway, tmp_path
 ):
@@ -53,6 +56,7 @@ def test_a_kill_while_saving_loses_nothing_and_three_ranks_go_on(
     assert {path.name for path in halfway.iterdir()} == {checkpoint.name, "metrics.jsonl"}
 
 
+@pytest.mark.ci_only_with("module_mnist")
 def test_resuming_a_finished_run_only_restores_a_lost_line(script, exact_run, halfway):
     (halfway / "metrics.jsonl").write_text("")  # as after a kill between checkpoint and metrics
     run = train_exactly(script.path, halfway, "--resume").ok()

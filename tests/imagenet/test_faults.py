@@ -11,6 +11,7 @@ from tests.support.weights import checkpoint
 
 
 @pytest.mark.parametrize("split", ["train", pytest.param("val", marks=pytest.mark.full)])
+@pytest.mark.ci_only_with("pytorch_imagenet")
 def test_a_damaged_photo_is_named(script, tmp_path, split):
     data = photos.write_digits(tmp_path / "data", train=63, val=5)
     photos.save(data / "train/one/good.png")

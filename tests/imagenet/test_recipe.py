@@ -19,16 +19,11 @@ mx.nd.save(sys.argv[2], renamed)
 """
 
 
-def only_one_in_ci(chosen):
-    cases = [pytest.param(n, marks=() if n == chosen else pytest.mark.full) for n in IMAGENET]
-    return pytest.mark.parametrize("script", cases, indirect=True)
-
-
 def learned_part(arrays):
     return {name: array for name, array in arrays.items() if not is_statistic(name)}
 
 
-@only_one_in_ci("pytorch_imagenet")
+@pytest.mark.ci_only_with("pytorch_imagenet")
 def test_a_step_of_the_default_resnet_50(script, tmp_path):
     flags = ["--synthetic", "--epochs", 1, "--steps-per-epoch", 1, "--batch-size", 2]
     run = train(script.path, tmp_path, *flags, "--val-batch-size", 8).ok()
@@ -51,7 +46,7 @@ def test_a_model_with_more_arrays_than_mxnet_can_update_at_once(script, two_step
     ).metrics
 
 
-@only_one_in_ci("module_imagenet")
+@pytest.mark.ci_only_with("module_imagenet")
 def test_two_ranks_match_one_that_accumulates_two_batches(script, two_steps):
     """They see the same crops in the same batches. Only BatchNorm's statistics may differ."""
     two, one = two_steps(script), two_steps(script, "--batches-per-allreduce", 2, ranks=1)

@@ -56,6 +56,7 @@ def assert_resume_is_exact(script, unbroken, ranks):
     assert differing(weights(script, run.folder), weights(script, unbroken.folder)) == []
 
 
+@pytest.mark.ci_only_with("pytorch_imagenet")
 def test_a_resumed_run_equals_an_unbroken_one_to_the_bit(script, learned):
     assert_resume_is_exact(script, learned, ranks=2)
 
@@ -67,6 +68,7 @@ def test_so_it_does_on_three_ranks_that_accumulate(script, digits, tmp_path):
     assert_resume_is_exact(script, train_and_keep(script, tmp_path, flags, 2, ranks=3), ranks=3)
 
 
+@pytest.mark.ci_only_with("module_imagenet")
 def test_the_saved_model_scores_what_was_reported(script, learned, digits, tmp_path):
     """Without the training folder, and on three ranks, which get 60, 41 and no photos."""
     flags = [*photos.small(script), "--val-dir", digits / "val", "--val-batch-size", 60]
@@ -79,6 +81,7 @@ def test_the_saved_model_scores_what_was_reported(script, learned, digits, tmp_p
     assert not list(run.folder.glob("checkpoint.*"))
 
 
+@pytest.mark.ci_only_with("gluon_imagenet")
 def test_fine_tuning_on_noise_with_weight_decay_alone(script, learned, tmp_path):
     """The rate is too small for gradients to count, and the decay so large that it does."""
     flags = [*photos.small(script), "--synthetic", "--weights", checkpoint(learned.folder)]

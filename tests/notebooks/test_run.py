@@ -21,7 +21,7 @@ from tests.support.jobs import (
 )
 from tests.support.notebooks import NOTEBOOKS, code_cells, make, printed
 
-IN_CI = {("collectives", 1), ("silent_mistakes", 3)}
+IN_CI = {("collectives", 1), ("collectives", 3)}
 CASES = [
     pytest.param(name, ranks, marks=() if (name, ranks) in IN_CI else pytest.mark.full)
     for name in NOTEBOOKS
