@@ -229,8 +229,9 @@ def split(words: Sequence[str]) -> tuple[list[str], list[str]]:
     if ours == ["exec"]:
         return ours + rest[:1], rest[2:] if rest[1:2] == ["--"] else rest[1:]
     if ours == ["lab"]:
-        mine = [word for word in rest if word in (*FRAMEWORKS, "--no-cuda", "-h", "--help")]
-        return (ours + mine, [w for w in rest if w not in mine]) if mine else (ours + rest, [])
+        flags = [word for word in rest if word in ("--no-cuda", "-h", "--help")]
+        rest = [word for word in rest if word not in flags]
+        return ours + flags + rest[:1], rest[1:]
     if ours != ["run"]:
         return ours + rest, []
     passed_on: list[str] = []

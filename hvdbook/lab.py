@@ -75,14 +75,14 @@ def workplace() -> Path:
 
 
 def opening(framework: str) -> list[str]:
-    first = next(
+    tutorials = (
         notebook.path.name
         for name, notebook in catalog.notebooks().items()
         if notebook.framework == framework and name.endswith("_tutorial")
     )
     return [
         f"--ServerApp.root_dir={workplace()}",
-        f"--LabApp.default_url=/lab/tree/notebooks/{first}",
+        f"--LabApp.default_url=/lab/tree/notebooks/{next(tutorials, '')}",
     ]
 
 

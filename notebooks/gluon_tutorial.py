@@ -207,8 +207,8 @@ trainer = hvd.DistributedTrainer(model.collect_params(), "sgd", dict(settings))
 # ## Lesson 5: broadcast
 #
 # Equal steps keep the ranks equal only if they start equal. Each has just drawn its own random
-# weights, so rank 0 sends its own to the rest. The same call hands out a checkpoint that only
-# rank 0 has read.
+# weights, so rank 0 sends its own to the rest. After a resume it must send the optimizer's state
+# as well.
 
 
 # %%

@@ -214,13 +214,13 @@ optimizer = hvd.DistributedOptimizer(sgd)
 # ## Lesson 5: broadcast
 #
 # Equal steps keep the ranks equal only if they start equal. Each has just drawn its own random
-# weights, so rank 0 sends its own to the rest. The same call hands out a checkpoint that only
-# rank 0 has read.
+# weights, so rank 0 sends its own to the rest. After a resume it must send the optimizer's state
+# as well.
 
 
 # %%
 def show_a_weight(when: str) -> None:
-    values = everyone(weights(model)[6], when)
+    values = everyone(weights(model)[-1], when)
     print(f"one weight on each rank, {when}:", *(f"{value:+.4f}" for value in values))
 
 

@@ -203,8 +203,8 @@ optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
 # ## Lesson 5: broadcast
 #
 # Equal steps keep the ranks equal only if they start equal. Each has just drawn its own random
-# weights, so rank 0 sends its own to the rest. The same call hands out a checkpoint that only
-# rank 0 has read.
+# weights, so rank 0 sends its own to the rest. After a resume it must send the optimizer's state
+# as well.
 
 
 # %%

@@ -72,6 +72,7 @@ def test_bad_words_are_refused_before_any_set_up(words, message, tmp_path):
         ("run -np=3 --no-cuda x y", "run x -np=3", "--no-cuda y"),
         ("run x -Hello --mp -- -np 9 -- --help", "run x", "-Hello --mp -np 9 -- --help"),
         ("exec mxnet -- git log -- a", "exec mxnet", "git log -- a"),
+        ("lab mxnet --notebook-dir mxnet", "lab mxnet", "--notebook-dir mxnet"),
         ("exec mxnet python --help", "exec mxnet", "python --help"),
     ],
 )
