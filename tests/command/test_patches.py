@@ -6,6 +6,7 @@ compile fixes.
 
 import os
 import re
+import sys
 
 import pytest
 
@@ -81,6 +82,19 @@ def test_a_remote_rank_starts_in_our_folder_and_can_reach_us(any_framework, tmp_
     command += ["--network-interface", "lo", "python", "-c", code]
     env = {"PATH": f"{ssh.parent}:{os.environ['PATH']}"}
     assert sockets_of(any_framework, command, folder, env=env)["LISTEN"] == ["0.0.0.0"]
+
+
+@pytest.mark.cluster
+def test_ranks_get_their_sigterm_where_sh_is_bash(any_framework, tmp_path):
+    code = "import signal; signal.signal(15, lambda *_: exit(print('time to save', flush=True)))"
+    path = write(tmp_path / "saves.py", code + WAIT)
+    swap = 'mount --bind /bin/bash /bin/sh && exec "$@"'  # for this job alone
+    command = ["unshare", "-rm", "bash", "-c", swap, "-", sys.executable, "-m", "hvdbook"]
+    with started("run", path, "--framework", any_framework, command=command, cwd=tmp_path) as job:
+        wait_until(lambda: len(list(tmp_path.glob("ready*"))) == 2 or job.poll() is not None)
+        job.terminate()
+        run = finish(job)
+    assert run.output.count("time to save") == 2, run.output
 
 
 def test_the_launcher_imports_no_framework(framework, controller):
