@@ -13,7 +13,7 @@ source_suffix = {".md": "myst-nb", ".ipynb": "myst-nb", ".py": "myst-nb"}
 include_patterns = [
     "index.md",
     "README.md",
-    "docs/*.md",
+    "docs/**.md",
     "examples/**README.md",
     "examples/**.py",
     "notebooks/README.md",

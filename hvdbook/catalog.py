@@ -33,8 +33,27 @@ class Script:
         return (ast.get_docstring(ast.parse(self.path.read_bytes())) or "").partition("\n")[0]
 
     @property
+    def is_recipe(self) -> bool:
+        return self.path.parent.name == "recipes"
+
+    @property
     def uses_sample(self) -> bool:
         return SAMPLE.name.encode() in self.path.read_bytes()
+
+    def mentions(self, pattern: str) -> bool:
+        """In a script, and outside its comments."""
+        text = self.path.read_text("utf-8-sig", errors="replace")
+        return self.path.suffix != ".ipynb" and bool(re.search(rf"(?m)^[^#\n]*({pattern})", text))
+
+    @property
+    def is_elastic(self) -> bool:
+        return self.mentions(r"\belastic\.run\b")
+
+    @property
+    def uses_torchrun(self) -> bool:
+        """It sets up torch.distributed, and not from what horovodrun or mpirun would tell it."""
+        ours = r"(import|from)\s+(horovod|mpi4py)|(HOROVOD|COMM_WORLD|PMI)_RANK|[\"']mpi[\"']"
+        return self.mentions(r"\binit_process_group\(") and not self.mentions(ours)
 
 
 class Notebook(Script):
@@ -65,7 +84,8 @@ def examples() -> dict[str, Script]:
     return {
         path.stem: Script(path, framework)
         for framework in FRAMEWORKS
-        for path in sorted((ROOT / "examples" / framework).rglob("*.py"))
+        for pattern in ("*.py", "recipes/*.py")
+        for path in sorted((ROOT / "examples" / framework).glob(pattern))
     }
 
 

@@ -19,7 +19,10 @@ from hvdbook.processes import raise_on_signals
 from hvdbook.recipes import FRAMEWORKS, RECIPES
 
 # The flags of `run`, and how many values each takes. Any other word is the script's.
-RUN_FLAGS = {"-np": 1, "-H": 1, "--mpi": 0, "--framework": 1, "-h": 0, "--help": 0}
+RUN_FLAGS = {
+    **dict.fromkeys(["-np", "-H", "--framework", "--min-np", "--hosts-from"], 1),
+    **dict.fromkeys(["--mpi", "-h", "--help"], 0),
+}
 
 
 def program_name() -> str:
@@ -31,7 +34,7 @@ def list_examples(_args: argparse.Namespace) -> int:
     examples = catalog.everything()
     width = max(map(len, examples))
     for name, script in examples.items():
-        kind = "Notebook. " * isinstance(script, catalog.Notebook)
+        kind = "Notebook. " * isinstance(script, catalog.Notebook) or "Recipe. " * script.is_recipe
         print(f"{name:{width}}  {script.framework:10}  {kind}{script.summary}")
     return 0
 
@@ -59,6 +62,9 @@ def run(args: argparse.Namespace) -> int:
     than those below go to the script unchanged, as does everything after `--`. With a NAME,
     --help shows the script's flags too. A notebook is saved, with its outputs, under runs/.
 
+    A script that uses hvd.elastic.run is launched as an elastic job, and one that uses
+    torch.distributed in Horovod's place is launched with torchrun.
+
     A rank that keeps the others waiting is named after 60 s, and ends the job after 30 minutes.
     To change that, set HOROVOD_STALL_CHECK_TIME_SECONDS and HOROVOD_STALL_SHUTDOWN_TIME_SECONDS.
 
@@ -74,7 +80,8 @@ def run(args: argparse.Namespace) -> int:
     if not args.name:
         args.parser.error("give a NAME: an example that `list` shows, or the path of a script")
     script = catalog.find_script(args.name, args.framework)
-    return launch.run(launch.Job(script, args.passed_on, args.ranks, args.hosts, args.mpi))
+    where = args.ranks, args.hosts, args.mpi, args.min_np, args.hosts_from
+    return launch.run(launch.Job(script, args.passed_on, *where))
 
 
 def script_help(script: catalog.Script) -> int:
@@ -202,6 +209,8 @@ def build_parser() -> argparse.ArgumentParser:
     add("-np", dest="ranks", type=positive, default=2, metavar="N", help="processes (default: 2)")
     add("-H", dest="hosts", help="HOST:SLOTS pairs, with commas (default: this machine)")
     add("--mpi", action="store_true", help="launch with MPI instead of Gloo")
+    add("--min-np", type=positive, metavar="N", help="elastic: the fewest to go on with (1)")
+    add("--hosts-from", type=Path, metavar="FILE", help="elastic: as -H, but read every second")
     add("--framework", choices=FRAMEWORKS, help="for a script whose imports do not tell")
 
     add = command("exec", execute, "FRAMEWORK -- COMMAND...")

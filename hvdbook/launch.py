@@ -1,4 +1,4 @@
-"""Builds the horovodrun line for a job, and runs it."""
+"""Builds the launcher's line for a job, and runs it."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-from hvdbook import install, machine, notebooks
+from hvdbook import elastic, hosts, install, machine, notebooks
 from hvdbook.catalog import Notebook, Script
 from hvdbook.environments import Environment
 from hvdbook.errors import UserError
@@ -27,17 +28,16 @@ class Job:
     ranks: int
     hosts: str | None = None
     mpi: bool = False
+    min_ranks: int | None = None
+    hosts_file: Path | None = None
 
-
-def check_hosts(hosts: str, ranks: int) -> None:
-    """Horovod pastes host names into shell commands, so they must be names and no more."""
-    slots = 0
-    for entry in hosts.split(","):
-        if not (match := re.fullmatch(r"\w[\w.-]*:([1-9][0-9]*)", entry, re.ASCII)):
-            raise UserError(f"-H takes HOST:SLOTS pairs, such as node1:4,node2:4, not {entry!r}.")
-        slots += int(match[1])
-    if slots < ranks:
-        raise UserError(f"-np asks for {ranks} processes, and -H has slots for only {slots}.")
+    @property
+    def elastic(self) -> bool:
+        """If asked for; or if the script is written for it, and a worker could be spared."""
+        if self.min_ranks or self.hosts_file:
+            return True
+        several = self.ranks > 1 if self.hosts is None else "," in self.hosts
+        return self.script.is_elastic and several and not self.mpi
 
 
 def seconds(variable: str, default: int) -> int:
@@ -58,12 +58,38 @@ def stall_flags() -> list[str]:
     ]
 
 
-def launcher_flags(job: Job) -> list[str]:
-    flags = ["-np", str(job.ranks)]
-    if job.hosts is not None:
-        check_hosts(job.hosts, job.ranks)
-        flags += ["-H", job.hosts]
-    return [*flags, "--mpi" if job.mpi else "--gloo", *stall_flags()]
+def share_cores(ranks: int) -> list[str]:
+    """For launchers under which a script cannot work out its own share."""
+    if "OMP_NUM_THREADS" in os.environ:
+        return []
+    return ["env", f"OMP_NUM_THREADS={max(len(os.sched_getaffinity(0)) // ranks, 1)}"]
+
+
+def horovodrun(job: Job, environment: Environment) -> list[str]:
+    before: list[str] = []
+    where: list[str] = []
+    if job.elastic:
+        if job.mpi:
+            raise UserError("an elastic job needs Gloo. Leave out --mpi.")
+        where, local = elastic.plan(job.ranks, job.min_ranks, job.hosts, job.hosts_file)
+        before = share_cores(job.ranks) if local else []
+    elif job.hosts is not None:
+        hosts.parse(job.hosts, job.ranks)
+        where = ["-H", job.hosts]
+    flags = ["-np", str(job.ranks), *where, "--mpi" if job.mpi else "--gloo", *stall_flags()]
+    return [*before, environment.program("horovodrun"), *flags]
+
+
+def torchrun(job: Job, environment: Environment) -> list[str]:
+    if job.mpi or job.hosts is not None or job.elastic:
+        raise UserError(
+            f"{job.script.path.name} uses torch.distributed, which `run` starts with torchrun on "
+            "this machine alone. Give only -np. For several hosts, start torchrun on each."
+        )
+    flags = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={job.ranks}"]
+    # torchrun would give each rank one thread, however many cores there are.
+    launcher = [*share_cores(job.ranks), environment.program("torchrun"), *flags]
+    return [*launcher, "--", str(job.script.path), *job.arguments]
 
 
 def rank_command(job: Job, environment: Environment) -> list[str]:
@@ -80,9 +106,12 @@ def rank_command(job: Job, environment: Environment) -> list[str]:
 
 
 def whole_command(job: Job, environment: Environment) -> list[str]:
+    if isinstance(job.script, Notebook) and job.elastic:
+        raise UserError("a notebook cannot be elastic. Leave out --min-np and --hosts-from.")
+    if job.script.uses_torchrun:
+        return torchrun(job, environment)
     if not (isinstance(job.script, Notebook) and job.script.starts_ranks):
-        launcher = [environment.program("horovodrun"), *launcher_flags(job)]
-        return [*launcher, *rank_command(job, environment)]
+        return [*horovodrun(job, environment), *rank_command(job, environment)]
     if job.mpi or job.hosts is not None:
         raise UserError(f"{job.script.path.name} starts its own ranks. Leave out -H and --mpi.")
     return rank_command(job, environment)

@@ -1,7 +1,10 @@
+import functools
+
 import pytest
 
 from hvdbook import install
 from hvdbook.recipes import FRAMEWORKS
+from tests.support.equivalence import train_exactly
 from tests.support.jobs import CHOSEN, SCRIPTS
 
 # These run inside each framework's environment, where the Makefile names their folder.
@@ -42,3 +45,15 @@ def script(request):
 @pytest.fixture(params=["gloo", pytest.param("mpi", marks=pytest.mark.cluster)])
 def controller(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def exact_run(tmp_path_factory):
+    """Each run is made once, and serves many tests."""
+
+    @functools.cache
+    def run(script, ranks, epochs):
+        folder = tmp_path_factory.mktemp(f"{script.path.stem}-{ranks}-{epochs}-")
+        return train_exactly(script.path, folder, ranks=ranks, epochs=epochs).ok()
+
+    return run

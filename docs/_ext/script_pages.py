@@ -11,6 +11,7 @@ import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
+from docutils import nodes
 from sphinx.application import Sphinx
 from sphinx.errors import ExtensionError
 
@@ -64,9 +65,12 @@ def paragraphs(docstring: str) -> Iterator[str]:
 
 def page(path: Path, source: str) -> str:
     tree = ast.parse(source)
+    recipe = path.parent.name == "recipes"  # reached from its own page, and not from the menu
     parts = [
+        *["---\norphan: true\n---"] * recipe,
         f"# {escape(path.name)}",
         *paragraphs(ast.get_docstring(tree) or ""),
+        *[f"[The recipe's page](/docs/recipes/{path.stem}.md) explains it."] * recipe,
         f"{{download}}`Download it <{path.name}>`, or copy it with `hvdbook new {path.stem} DIR`.",
         "## Flags",
         "\n".join(["| Flag | Default | Meaning |", "|---|---|---|", *flag_rows(tree)]),
@@ -81,6 +85,15 @@ def on_source_read(app: Sphinx, docname: str, source: list[str]) -> None:
         source[0] = page(path, source[0])
 
 
+def on_doctree_read(app: Sphinx, tree: nodes.document) -> None:
+    """Sphinx heads a diff of two scripts with their paths on the machine that builds the site."""
+    for block in tree.findall(nodes.literal_block):
+        if block.get("language") == "udiff":
+            block.rawsource = block.rawsource.replace(f"{app.srcdir}/", "")
+            block[:] = [nodes.Text(block.rawsource)]
+
+
 def setup(app: Sphinx) -> dict[str, bool]:
     app.connect("source-read", on_source_read)
+    app.connect("doctree-read", on_doctree_read)
     return {"parallel_read_safe": True}

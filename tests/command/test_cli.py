@@ -7,7 +7,7 @@ import pytest
 
 from hvdbook import catalog, cli
 from hvdbook.errors import UserError
-from tests.support.jobs import ALL_IMAGENET, ALL_SCRIPTS, SAMPLE, SCRIPTS, hvdbook, write
+from tests.support.jobs import ALL_IMAGENET, ALL_SCRIPTS, RECIPES, SAMPLE, SCRIPTS, hvdbook, write
 from tests.support.notebooks import ALL_NOTEBOOKS
 
 
@@ -15,7 +15,10 @@ def test_list_gives_a_line_an_example():
     lines = hvdbook("list").ok().output.splitlines()
     notebooks = [line.split()[:2] for line in lines if "Notebook. " in line]
     assert notebooks == [[name, notebook.framework] for name, notebook in ALL_NOTEBOOKS.items()]
-    assert sorted(line.split()[:4] for line in lines[: -len(notebooks)]) == sorted(
+    recipes = [line.split()[:2] for line in lines if "Recipe. " in line]
+    assert recipes == [[name, recipe.framework] for name, recipe in RECIPES.items()]
+    paired = [line.split()[:4] for line in lines[: -len(notebooks)] if "Recipe. " not in line]
+    assert sorted(paired) == sorted(
         [name, script.framework, data, "in"]
         for data, scripts in (("MNIST", ALL_SCRIPTS), ("ImageNet", ALL_IMAGENET))
         for name, script in scripts.items()
@@ -54,6 +57,13 @@ def test_the_command_needs_only_the_standard_library():
         ("run pytorch_mnist -H localhost", "HOST:SLOTS"),
         ("run pytorch_mnist -H localhost:1", "slots for only 1"),
         ("run pytorch_mnist --mpi", "--mpi needs mpirun"),
+        ("run pytorch_elastic --min-np 3", "more than the 2 processes"),
+        ("run pytorch_elastic --min-np 1 -H a:2", "two hosts or more"),
+        ("run pytorch_elastic --hosts-from nothing", "No such file or directory: 'nothing'"),
+        ("run pytorch_elastic --hosts-from /dev/zero", "no list of hosts"),
+        ("run pytorch_elastic --hosts-from nothing -H a:1,b:1", "not both"),
+        ("run collectives --min-np 1", "cannot be elastic"),
+        ("run pytorch_ddp_mnist -H a:1,b:1", "start torchrun on each"),
         ("exec pytorch", "give a COMMAND"),
         ("setup jax", "invalid choice"),
         ("new nothing here", "`hvdbook list` shows them all"),

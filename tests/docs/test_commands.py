@@ -27,8 +27,9 @@ def commands(page):
 
 
 def case(page):
-    # The command in a script or a notebook launches that file, which other tests do in CI.
-    slow = page.endswith(".py")
+    # The command in a script, a notebook or a recipe's page launches that file, which other
+    # tests do in CI.
+    slow = page.endswith(".py") or (page.startswith("docs/recipes/") and "README" not in page)
     return pytest.param(page, marks=[pytest.mark.full] * slow)
 
 

@@ -11,7 +11,7 @@ from bs4 import BeautifulSoup
 
 from hvdbook import catalog, install
 from hvdbook.recipes import FRAMEWORKS
-from tests.support.jobs import ALL_SCRIPTS, CHOSEN, ROOT
+from tests.support.jobs import ALL_SCRIPTS, CHOSEN, RECIPES, ROOT
 from tests.support.notebooks import ALL_NOTEBOOKS, printed
 from tests.support.pages import PAGES
 
@@ -44,7 +44,8 @@ def test_a_script_is_there_in_full_with_its_flags(site, name):
     assert download.read_bytes() == script.path.read_bytes()
     rows = {row.td.text: row("td")[1].text for row in page.select("#flags tbody tr")}
     assert ", ".join(rows).split(", ") == flags_in(script)
-    assert rows["--batch-size"] == ("64" if name in ALL_SCRIPTS else "32")
+    assert rows["--batch-size"] == ("32" if name.endswith(("_imagenet", "_gan")) else "64")
+    assert {"--no-cuda", "--epochs", "--output-dir"} <= set(flags_in(script))
 
 
 @pytest.mark.parametrize("name", ALL_NOTEBOOKS)
@@ -65,6 +66,17 @@ def test_each_tab_of_a_lesson_shows_that_lesson_from_its_own_script(site):
             assert re.findall(r"Horovod (\d)/5", code) == [str(number)]
             source = ALL_SCRIPTS[f"{label}_mnist"].path.read_text()
             assert all(line.strip() in source for line in code.splitlines())
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipes_page_shows_code_from_its_script(site, name):
+    blocks = soup(site / f"docs/recipes/{name}.html").select("#the-pattern pre")
+    source = RECIPES[name].path.read_text()
+    if name == "pytorch_ddp_mnist":
+        added = re.findall(r"(?m)^\+(?!\+)(.*)", blocks[0].text)
+        assert len(added) > 20 and all(line in source for line in added)
+    else:
+        assert blocks[0].text.count("\n") > 5 and blocks[0].text in source
 
 
 def test_every_internal_link_leads_somewhere_and_nothing_comes_from_outside(site):

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from tests.support.jobs import ALL_IMAGENET, ALL_SCRIPTS
+from tests.support.sources import definitions
 
 SOURCES = {name: script.path.read_text() for name, script in (ALL_SCRIPTS | ALL_IMAGENET).items()}
 # Any other function or class of PyTorch's script must be the same, to the letter, in its siblings.
@@ -32,8 +33,7 @@ def parts(name):
     source = SOURCES[name]
     for pattern, replacement in RECORD_IO.items():
         source = re.sub(pattern, replacement, source)
-    nodes = [n for n in ast.parse(source).body if isinstance(n, ast.FunctionDef | ast.ClassDef)]
-    return {node.name: ast.get_source_segment(source, node) for node in nodes}
+    return definitions(source)
 
 
 def with_pytorchs(name):

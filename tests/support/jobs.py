@@ -21,9 +21,11 @@ from hvdbook.recipes import FRAMEWORKS
 ROOT = Path(__file__).resolve().parents[2]
 SAMPLE = ROOT / "data/mnist-sample"
 CHOSEN = os.environ.get("FRAMEWORKS", "").split() or list(FRAMEWORKS)
-ALL_SCRIPTS = {name: s for name, s in catalog.examples().items() if name.endswith("_mnist")}
+RECIPES = {name: s for name, s in catalog.examples().items() if s.is_recipe}
+PAIRED = {name: s for name, s in catalog.examples().items() if not s.is_recipe}
+ALL_SCRIPTS = {name: s for name, s in PAIRED.items() if name.endswith("_mnist")}
 SCRIPTS = {name: s for name, s in ALL_SCRIPTS.items() if s.framework in CHOSEN}
-ALL_IMAGENET = {name: s for name, s in catalog.examples().items() if name.endswith("_imagenet")}
+ALL_IMAGENET = {name: s for name, s in PAIRED.items() if name.endswith("_imagenet")}
 IMAGENET = {name: s for name, s in ALL_IMAGENET.items() if s.framework in CHOSEN}
 TIMEOUT = 300
 

@@ -10,7 +10,7 @@ from docs._ext import script_pages
 from tests.support import photos
 from tests.support.jobs import ALL_IMAGENET, ROOT, hvdbook, write
 
-PATTERNS = ("*.md", "docs/*.md", "examples/*/*.md", "examples/**/*.py", "notebooks/*.[mp][dy]")
+PATTERNS = ("*.md", "docs/**/*.md", "examples/*/*.md", "examples/**/*.py", "notebooks/*.[mp][dy]")
 PAGES = [str(path.relative_to(ROOT)) for pattern in PATTERNS for path in sorted(ROOT.glob(pattern))]
 MARK = r"(?ms)^# Not run in CI: \w.*"
 
@@ -38,6 +38,8 @@ def shortening(words):
         return ["--version"]
     if command == "run" and name.endswith(("_mnist", "_mnist.py")):
         return [] if "--epochs" in words else ["--epochs", "1", "--batch-size", "500"]
+    if command == "run" and name == "pytorch_gan":
+        return ["--epochs", "1"]
     if command == "run" and name in ALL_IMAGENET:
         model = photos.SMALL_MODEL[ALL_IMAGENET[name].framework]
         flags = ["--image-size", "32", "--batch-size", "4", "--workers", "0", "--epochs", "1"]

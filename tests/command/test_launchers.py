@@ -1,0 +1,70 @@
+"""Which launcher a script gets, and with which flags."""
+
+import shlex
+import subprocess
+
+import pytest
+
+from hvdbook import catalog, elastic, launch
+from hvdbook.environments import Environment
+from hvdbook.errors import UserError
+from hvdbook.recipes import FRAMEWORKS
+from tests.support.jobs import hvdbook, write
+
+ELASTIC = "import horovod.torch as hvd\n@hvd.elastic.run\ndef train(state): pass"
+DDP = "import torch.distributed as dist\ndist.init_process_group('gloo')"
+
+
+def line(text, folder, ranks=2, **options):
+    script = catalog.find_script(str(write(folder / "mine.py", text)))
+    job = launch.Job(script, [], ranks, **options)
+    return shlex.join(launch.whole_command(job, Environment.locate(FRAMEWORKS["pytorch"])))
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "expected"),
+    [
+        (ELASTIC, {"ranks": 3}, "--max-np 3 -H localhost:1,127.0.0.1:1,127.0.0.01:1 --network"),
+        (ELASTIC, {"hosts": "a:2,b:2", "min_ranks": 2}, "--min-np 2 --max-np 2 -H a:2,b:2 --gloo"),
+        (ELASTIC, {"ranks": 1}, "horovodrun -np 1 --gloo"),
+        (ELASTIC, {"hosts": "localhost:2"}, "horovodrun -np 2 -H localhost:2 --gloo"),
+        (ELASTIC, {"mpi": True}, "horovodrun -np 2 --mpi"),
+        ("import horovod.torch  # no hvd.elastic.run", {}, "horovodrun -np 2 --gloo"),
+        (DDP, {"ranks": 3}, "torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=3"),
+        (DDP + "\nimport horovod.torch", {}, "horovodrun -np 2 --gloo"),
+        (DDP + "\nos.environ['OMPI_COMM_WORLD_RANK']", {"mpi": True}, "horovodrun -np 2 --mpi"),
+    ],
+)
+def test_the_script_decides_the_launcher(text, options, expected, tmp_path):
+    assert expected in line(text, tmp_path, **options)
+
+
+@pytest.mark.parametrize("text", [ELASTIC, DDP])
+def test_ranks_that_cannot_tell_their_share_of_the_cores_are_told(text, tmp_path, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(12))
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    assert line(text, tmp_path, ranks=3).startswith("env OMP_NUM_THREADS=4 ")
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    assert "OMP_NUM_THREADS" not in line(text, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "text", ["a:1\nb-2.c:4", "\ufeffa:1\r\n\r\nb-2.c:4\r\n", "# d:8\n  a:1, b-2.c:4  # é\n"]
+)
+def test_a_file_of_hosts_reads_the_same_at_the_start_and_later(text, tmp_path):
+    path = write(tmp_path / "it's $a file", text)
+    assert elastic.read_hosts(path, 5) == {"a": 1, "b-2.c": 4}
+    command = elastic.discovery_command(path)
+    assert subprocess.check_output(command, shell=True, text=True) == "a:1\nb-2.c:4\n"
+
+
+@pytest.mark.parametrize("text", ["", "a slots=2", "a:1", "a:2\nb;id:2"])
+def test_an_unfit_file_of_hosts_is_named(text, tmp_path):
+    with pytest.raises(UserError, match="my-hosts"):
+        elastic.read_hosts(write(tmp_path / "my-hosts", text), 2)
+
+
+def test_an_elastic_job_whose_workers_all_fail_ends_with_their_status(any_framework, tmp_path):
+    path = write(tmp_path / "fails.py", "raise SystemExit(7)")
+    run = hvdbook("run", path, "--framework", any_framework, "--min-np", 1, timeout=60)
+    assert run.fails_with().status == 7

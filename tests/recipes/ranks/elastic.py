@@ -1,0 +1,44 @@
+"""The recipe, with workers that die and arrive at chosen steps: `PLAN FLAGS...`.
+
+The plan maps "EPOCH:SAMPLES DONE:SIZE" to a rank that is killed there, or to a host that is added.
+Each worker logs its steps and commits as it makes them, since it may be dead in a moment.
+"""
+
+import json
+import os
+import pickle
+import signal
+import time
+
+from tests.recipes.ranks.common import FOLDER, REST, Torch, after, hvd, main
+
+plan, seen, states = json.loads(REST[0]), Torch(), []
+after("check_workers", lambda _, state, device: states.append(state) or log("begin"))
+
+
+def log(event, **more):
+    state = states[-1]
+    momentum = [each["momentum_buffer"].numpy().copy() for each in state.momentum.values()]
+    where = {"at": (len(state.history), state.done), "rank": hvd.rank(), "size": hvd.size()}
+    more = more or {"weights": seen.weights(), "momentum": momentum}
+    with (FOLDER / f"{os.getpid()}.log").open("ab") as file:
+        pickle.dump(
+            {"event": event, "time": time.time(), "start": seen.start, **where, **more}, file
+        )
+
+
+def stepped(*_):
+    log("step", samples=seen.batches[-1], start=None)
+    action = plan.get(f"{len(states[-1].history)}:{states[-1].done}:{hvd.size()}")
+    if action == hvd.rank():
+        os.kill(os.getpid(), signal.SIGKILL)
+    if isinstance(action, str) and hvd.rank() == 0:
+        with (FOLDER / "my hosts; $x").open("a") as file:
+            file.write(f"$(touch pwned)\n{action}:1\n")
+        while states[-1]._host_messages.empty():  # so that the next commit lets it in
+            time.sleep(0.05)
+
+
+after("take_step", stepped)
+main("run", *REST[1:])
+log("end")

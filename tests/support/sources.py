@@ -1,0 +1,9 @@
+"""Takes the examples' source apart."""
+
+import ast
+
+
+def definitions(source):
+    """The text of each function and class, by name."""
+    nodes = [n for n in ast.parse(source).body if isinstance(n, ast.FunctionDef | ast.ClassDef)]
+    return {node.name: ast.get_source_segment(source, node) for node in nodes}
