@@ -47,12 +47,12 @@ class Script:
 
     @property
     def is_elastic(self) -> bool:
-        return self.mentions(r"\belastic\.run\b")
+        return self.mentions(r"@[\w.]*elastic\.run\b|\belastic\.run\(")
 
     @property
     def uses_torchrun(self) -> bool:
         """It sets up torch.distributed, and not from what horovodrun or mpirun would tell it."""
-        ours = r"(import|from)\s+(horovod|mpi4py)|(HOROVOD|COMM_WORLD|PMI)_RANK|[\"']mpi[\"']"
+        ours = r"(import|from)\s+(horovod|mpi4py)|(HOROVOD|COMM_WORLD|PMI)_RANK|group\([^)]*\bmpi\b"
         return self.mentions(r"\binit_process_group\(") and not self.mentions(ours)
 
 

@@ -43,6 +43,5 @@ def test_all_stop_in_the_same_epoch_though_their_own_losses_disagree(run):
     logged = [line["val_loss"] * 1001 for line in metrics(run.folder / "dealt")]
     assert logged == pytest.approx([30, 28, 27, 28, 30])
     for rank in run.notes["dealt"]:
-        assert_identical([rank["end"], rank["epochs"][2]])
+        assert_identical([rank["end"], rank["saved"], rank["epochs"][2]])
     assert run.lines(0)[-1] == "Stopped after epoch 5, and saved the weights of epoch 3."
-    assert (run.folder / "dealt/model.weights.h5").stat().st_size > 4 * 784 * 128

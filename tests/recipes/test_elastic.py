@@ -33,9 +33,11 @@ def run(recipe, tmp_path_factory):
     return follow_the_plan(recipe, tmp_path_factory.mktemp("elastic"))
 
 
-def follow_the_plan(recipe, folder):
+def follow_the_plan(recipe, folder, *flags, plan=PLAN):
     file = write(folder / "my hosts; $x", "\ufefflocalhost:1\r\n\r\n127.0.0.1:1 # gpu9:4\r\n")
-    launch = words("elastic", recipe, folder, json.dumps(PLAN), *FLAGS, "--hosts-from", file)
+    launch = words(
+        "elastic", recipe, folder, json.dumps(plan), *FLAGS, *flags, "--hosts-from", file
+    )
     run = hvdbook(*launch, cwd=folder).ok()
     events = [event for path in folder.glob("*.log") for event in read(path)]
     run.folder, run.events = folder, sorted(events, key=lambda event: event["time"])
@@ -90,7 +92,7 @@ def test_the_whole_job_matches_a_single_process(run):
         for _, size, samples in steps:
             network.step(network.gradients(samples, divisor=200 * size), 0.02 * size, wd=0.05)
         assert_metrics(line, network, 6001)
-    (end,) = of_kind(run, "end")
+    end = of_kind(run, "end")[-1]
     assert network.distance(end["weights"]) < CLOSE
 
 
@@ -101,7 +103,17 @@ def test_without_the_first_save_a_newcomer_falls_back_to_its_random_weights(reci
         test_the_whole_job_matches_a_single_process(run)
 
 
-@pytest.mark.parametrize("victim", [0, pytest.param(1, marks=pytest.mark.full)])
+@pytest.mark.full
+def test_a_host_is_replaced_while_the_job_waits_for_its_minimum(recipe, tmp_path):
+    run = follow_the_plan(recipe, tmp_path, "--min-np", 2, plan={"0:1600:2": "-127.0.0.1"})
+    begins = [(event["at"], event["size"]) for event in of_kind(run, "begin")]
+    assert begins == [((0, 0), 2)] * 2 + [((0, 2400), 2)] * 2
+    test_no_committed_sample_is_lost_or_repeated(run)
+    test_the_whole_job_matches_a_single_process(run)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("victim", [0, 1])
 def test_the_plain_command_outlives_a_kill(recipe, tmp_path, victim):
     launch = ["run", RECIPE, "--no-cuda", "--epochs", 6, "--output-dir", tmp_path / "run"]
     with (log := tmp_path / "log").open("wb") as file, started(*launch, stdout=file) as process:

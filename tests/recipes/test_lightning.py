@@ -48,6 +48,10 @@ def test_a_toy_gives_the_value_worked_out_by_hand(run, name, weights):
     assert toys(run, name, "idle_grad") == [None, None], "or weight decay would move it"
 
 
+def test_masks_bfloat16_and_channels_last_are_sent_too(run):
+    assert toys(run, "plain", "odd") == [[True, pytest.approx(0.4, rel=0.01)]] * 2
+
+
 def test_sync_dist_and_torchmetrics_cover_all_ranks(run):
     logged = {"sum": 4, "mean": 2, "max": 3, "min": 1, "statistic": 2}  # the last is rank 0's
     assert toys(run, "plain", "logged") == [logged] * 2

@@ -84,3 +84,13 @@ def test_without_the_join_the_job_ends_and_names_the_missing_rank(recipe, tmp_pa
     # Rank 0 has gone on, and is missed in the step. Rank 1 is in turn missed where rank 0 waits.
     assert re.search(r":0!?: \[allreduce.0.bias", run.output), run.output
     assert re.search(r":1!: \[allgather.counts", run.output), run.output
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("recipe", [RECIPE], indirect=True)
+def test_the_patch_keeps_a_join_within_its_memory(recipe, tmp_path):
+    """glibc's checking allocator notices one byte too many. The recipe's own guard is cut out."""
+    cut = without(recipe, tmp_path, "hvd.allreduce(weight.detach(), name=name)")
+    env = {"LD_PRELOAD": "libc_malloc_debug.so.0", "MALLOC_CHECK_": 3}
+    run = train(cut.path, tmp_path / "run", "--file-sizes", 0, 64, "--epochs", 1, env=env).ok()
+    assert "cannot be preloaded" not in run.output and run.metrics[0]["samples"] == 64

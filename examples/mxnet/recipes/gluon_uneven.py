@@ -21,7 +21,8 @@ from pathlib import Path
 
 # Horovod: MXNet fixes its threads at import, too early for hvd.local_size(). Ask the launcher.
 local_ranks = int(os.getenv("HOROVOD_LOCAL_SIZE") or os.getenv("OMPI_COMM_WORLD_LOCAL_SIZE") or 1)
-os.environ.setdefault("OMP_NUM_THREADS", str(max(len(os.sched_getaffinity(0)) // local_ranks, 1)))
+share = min((os.cpu_count() or 1) // local_ranks, len(os.sched_getaffinity(0)))
+os.environ.setdefault("OMP_NUM_THREADS", str(max(share, 1)))
 
 # ruff: noqa: E402
 import horovod.mxnet as hvd
@@ -161,7 +162,7 @@ def build_model() -> Block:
 
 
 def score(model: Block, device: mx.Context) -> dict:
-    """One rank does this alone, as the sample is small. The skeletons share it out."""
+    """On all the validation data, as the sample is small. The skeletons share it out."""
     images, labels = (mx.nd.array(array, device) for array in load_digits("t10k"))
     loss = SoftmaxCrossEntropyLoss()(logits := model(images), labels).mean().asscalar()
     right = int((logits.argmax(1) == labels).sum().asscalar())

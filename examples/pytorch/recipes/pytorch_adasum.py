@@ -95,7 +95,8 @@ def start(no_cuda: bool) -> torch.device:
     if hvd.size() == 1 and any(int(os.getenv(name) or 1) > 1 for name in counts):
         sys.exit("Several processes were started, but Horovod sees 1. Launch with horovodrun.")
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(len(os.sched_getaffinity(0)) // hvd.local_size(), 1))
+        share = min((os.cpu_count() or 1) // hvd.local_size(), len(os.sched_getaffinity(0)))
+        torch.set_num_threads(max(share, 1))
     torch.manual_seed(hvd.rank())  # so that it takes the broadcast to make the ranks equal
     if no_cuda or not (hvd.cuda_built() and torch.cuda.is_available()):
         return torch.device("cpu")
@@ -130,7 +131,7 @@ def build_model() -> nn.Module:
 
 @torch.no_grad()
 def score(model: nn.Module, device: torch.device) -> dict:
-    """One rank does this alone, as the sample is small. The skeletons share it out."""
+    """On all the validation data, as the sample is small. The skeletons share it out."""
     images, labels = (torch.from_numpy(array).to(device) for array in load_digits("t10k"))
     logits = model.eval()(images)
     model.train()

@@ -23,6 +23,7 @@ from pathlib import Path
 import horovod.torch as hvd
 import numpy as np
 import torch
+from horovod.common.exceptions import HostsUpdatedInterrupt
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.optim import SGD, Optimizer
@@ -55,7 +56,10 @@ def train(state: hvd.elastic.TorchState, optimizer: Optimizer, data: list, args:
             # A new list: the last commit holds the old one itself, not a copy.
             state.history, state.done, state.loss = [*state.history, metrics], 0, 0.0
         state.momentum = momentum_of(optimizer)
-        state.commit()  # Horovod: where a failure falls back to, and where new workers come in
+        try:
+            state.commit()  # Horovod: where a failure falls back to, and where new workers come in
+        except HostsUpdatedInterrupt:  # always sync: one may come in the place of one that left
+            raise HostsUpdatedInterrupt(skip_sync=False) from None
         if ended:
             write_results(state)
     check_replicas(weight.detach().cpu().numpy() for weight in state.model.parameters())
@@ -76,7 +80,8 @@ def check_workers(state: hvd.elastic.TorchState, device: torch.device) -> None:
     """A worker that exits alone is simply left out, so all must agree to end the job."""
     used = not state.history and (state.folder / "metrics.jsonl").exists()
     if any(hvd.allgather_object(used, name="used")):
-        sys.exit(f"{state.folder} holds a run already. Change --output-dir.")
+        why = "an earlier job's, or this one's if all who held its state have gone"
+        sys.exit(f"{state.folder} holds a run already: {why}. Change --output-dir.")
     seat = os.uname().nodename, os.getenv("CUDA_VISIBLE_DEVICES"), device.index
     if len(set(hvd.allgather_object(seat, name="seat"))) < hvd.size() and device.type == "cuda":
         sys.exit("Two workers share a GPU. On one machine, pass --no-cuda.")
@@ -150,7 +155,8 @@ def start(no_cuda: bool) -> torch.device:
     if hvd.size() == 1 and any(int(os.getenv(name) or 1) > 1 for name in counts):
         sys.exit("Several processes were started, but Horovod sees 1. Launch with horovodrun.")
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(len(os.sched_getaffinity(0)) // hvd.local_size(), 1))
+        share = min((os.cpu_count() or 1) // hvd.local_size(), len(os.sched_getaffinity(0)))
+        torch.set_num_threads(max(share, 1))
     torch.manual_seed(hvd.rank())  # so that it takes the broadcast to make the ranks equal
     if no_cuda or not (hvd.cuda_built() and torch.cuda.is_available()):
         return torch.device("cpu")
@@ -177,7 +183,7 @@ def build_model() -> nn.Module:
 
 @torch.no_grad()
 def score(model: nn.Module, device: torch.device) -> dict:
-    """One rank does this alone, as the sample is small. The skeletons share it out."""
+    """On all the validation data, as the sample is small. The skeletons share it out."""
     images, labels = (torch.from_numpy(array).to(device) for array in load_digits("t10k"))
     logits = model.eval()(images)
     model.train()

@@ -125,7 +125,8 @@ def start(no_cuda: bool) -> torch.device:
     if hvd.size() == 1 and any(int(os.getenv(name) or 1) > 1 for name in counts):
         sys.exit("Several processes were started, but Horovod sees 1. Launch with horovodrun.")
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(len(os.sched_getaffinity(0)) // hvd.local_size(), 1))
+        share = min((os.cpu_count() or 1) // hvd.local_size(), len(os.sched_getaffinity(0)))
+        torch.set_num_threads(max(share, 1))
     torch.manual_seed(hvd.rank())  # so that it takes the broadcast to make the ranks equal
     if no_cuda or not (hvd.cuda_built() and torch.cuda.is_available()):
         return torch.device("cpu")

@@ -4,7 +4,7 @@
     hvdbook run pytorch_lightning_mnist --no-cuda --batches-per-allreduce 2 --clip 1
 
 Under horovodrun or mpirun it uses Horovod; started with plain python, it is plain Lightning.
-Expect about 90% on the shipped sample. Copy the two Horovod classes as they are.
+Expect about 90% on the shipped sample. Copy all down to build_trainer as it is.
 """
 
 from __future__ import annotations
@@ -91,7 +91,7 @@ class HorovodStrategy(ParallelStrategy):
 
     def setup(self, trainer: lightning.Trainer) -> None:
         super().setup(trainer)
-        hvd.broadcast_parameters(self.model.state_dict(), root_rank=0)
+        copy_from_rank_0([*self.model.parameters(), *self.model.buffers()])
         # Horovod: torchmetrics looks for torch.distributed, and without it covers one rank.
         for metric in self.model.modules():
             if isinstance(metric, Metric):
@@ -108,14 +108,15 @@ class HorovodStrategy(ParallelStrategy):
         handles = []
         for name, weight in compress(module.named_parameters(), used):
             grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            grad = grad.float() if grad.dtype == torch.bfloat16 else grad  # which it cannot reduce
             handles.append((weight, hvd.allreduce_async(grad.contiguous(), name=name)))
         for weight, handle in handles:
-            weight.grad = hvd.synchronize(handle)
+            weight.grad = torch.empty_like(weight).copy_(hvd.synchronize(handle))
 
     def on_validation_start(self) -> None:
         """BatchNorm's statistics differ by rank. Score those that are saved, which are rank 0's."""
         super().on_validation_start()
-        hvd.broadcast_parameters(dict(self.model.named_buffers()), root_rank=0)
+        copy_from_rank_0(self.model.buffers())
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict:
         """Rank 0 alone reads it, so no shared disk is needed."""
@@ -144,6 +145,14 @@ class HorovodStrategy(ParallelStrategy):
 
     def barrier(self, name: str | None = None) -> None:
         hvd.barrier()
+
+
+def copy_from_rank_0(tensors: Iterable[torch.Tensor]) -> None:
+    """As bytes, since Horovod refuses bool, bfloat16 and channels_last."""
+    for number, tensor in enumerate(tensors):
+        flat = tensor.detach().reshape(-1).contiguous()
+        received = hvd.broadcast(flat.view(torch.uint8), 0, name=f"state.{number}")
+        tensor.detach().copy_(received.view(tensor.dtype).view(tensor.shape))
 
 
 def gather(tensor: torch.Tensor, group: Any = None) -> list[torch.Tensor]:
@@ -227,7 +236,8 @@ def main() -> None:
     if size == 1 and any(int(os.getenv(name) or 1) > 1 for name in counts):
         sys.exit("Several processes were started, but Lightning sees 1. Launch with horovodrun.")
     if launched() and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(len(os.sched_getaffinity(0)) // hvd.local_size(), 1))
+        share = min((os.cpu_count() or 1) // hvd.local_size(), len(os.sched_getaffinity(0)))
+        torch.set_num_threads(max(share, 1))
 
     data, held = (TensorDataset(*map(torch.from_numpy, load_digits(s))) for s in ("train", "t10k"))
     if size * args.batch_size > len(data):
@@ -240,6 +250,8 @@ def main() -> None:
     torch.manual_seed(rank)  # so that it takes the broadcast to make the ranks equal
     model, path = Classifier(args.lr, args.output_dir), args.output_dir / CHECKPOINT
     path = trainer.strategy.broadcast(path if path.exists() else None)  # Horovod: as rank 0 sees it
+    if args.resume and not path:
+        trainer.print(f"No checkpoint in {args.output_dir}, so starting afresh.")
     try:
         trainer.fit(model, training, validation, ckpt_path=path, weights_only=True)
     except SIGTERMException:

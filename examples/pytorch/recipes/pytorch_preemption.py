@@ -41,30 +41,33 @@ def train(model: nn.Module, optimizer: Optimizer, at: dict, args: Namespace) -> 
     signal.signal(signal.SIGTERM, lambda number, frame: signalled.append(number))
 
     while (epoch := len(at["history"])) < args.epochs:
-        mine, taken = next_batch(len(data[1]), args.batch_size, epoch, at["done"])
-        loss = take_step(model, optimizer, [array[mine] for array in data], args.batch_size)
-        # Horovod: vote at every step. A signal to any one rank stops them all at this one.
-        votes = torch.tensor([loss, len(signalled)], dtype=torch.float64)
-        loss, stop = hvd.allreduce(votes, op=hvd.Sum, name="votes").tolist()
-        at.update(done=at["done"] + taken, loss=at["loss"] + loss)
+        while at["done"] < len(data[1]):
+            mine, taken = next_batch(len(data[1]), args.batch_size, epoch, at["done"])
+            loss = take_step(model, optimizer, [array[mine] for array in data], args.batch_size)
+            # Horovod: vote at every step. A signal to any one rank stops them all at this one.
+            votes = torch.tensor([loss, len(signalled)], dtype=torch.float64)
+            loss, stop = hvd.allreduce(votes, op=hvd.Sum, name="votes").tolist()
+            at.update(done=at["done"] + taken, loss=at["loss"] + loss)
+            if stop:
+                save_checkpoint(args.output_dir, model, optimizer, at)
+                if hvd.rank() == 0:
+                    print(f"Saved {at['done']} samples into epoch {epoch + 1}.", flush=True)
+                hvd.barrier()  # Horovod: when one rank exits, the launcher soon kills the rest
+                sys.exit(128 + signal.SIGTERM)  # not 0, or the job would look finished
 
-        if ended := at["done"] == len(data[1]):
-            metrics = {"epoch": epoch + 1, "world_size": hvd.size()}
-            metrics |= {"train_loss": at["loss"] / at["done"]} | score(model, device)
-            at.update(history=[*at["history"], metrics], done=0, loss=0.0)
-        if (stop or ended) and hvd.rank() == 0:
-            save_checkpoint(args.output_dir, model, optimizer, at)
-        if stop and len(at["history"]) < args.epochs:
-            if hvd.rank() == 0:
-                print(f"Saved {at['done']} samples into epoch {len(at['history']) + 1}.")
-            hvd.barrier()  # Horovod: when one rank exits, the launcher soon kills the rest
-            sys.exit(128 + signal.SIGTERM)  # not 0, or the job would look finished
+        save_checkpoint(args.output_dir, model, optimizer, at)  # scoring may outlast a warning
+        metrics = {"epoch": epoch + 1, "world_size": hvd.size()}
+        metrics |= {"train_loss": at["loss"] / at["done"]} | score(model, device)
+        at.update(history=[*at["history"], metrics], done=0, loss=0.0)
+        save_checkpoint(args.output_dir, model, optimizer, at)
 
 
 def save_checkpoint(folder: Path, model: nn.Module, optimizer: Optimizer, at: dict) -> None:
     """Written aside, then renamed: a kill at any moment leaves a whole checkpoint."""
     if not all(weight.isfinite().all() for weight in model.parameters()):
         sys.exit("The weights are not finite. The last checkpoint stands. Lower --lr.")
+    if hvd.rank() != 0:  # Horovod: the ranks are equal, so one saves for all
+        return
     state = {"model": model.state_dict(), "optimizer": momentum_of(optimizer), "at": at}
     with (draft := folder / f"partial-{CHECKPOINT}").open("wb") as file:
         torch.save({"format": FORMAT, **state}, file)
@@ -102,7 +105,7 @@ def main() -> None:
     optimizer = SGD(model.parameters(), lr=args.lr * hvd.size(), momentum=0.9)
     optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
 
-    # Horovod: rank 0 alone reads the checkpoint, so no shared disk is needed.
+    # Horovod: rank 0 alone reads the checkpoint, so only its host needs the folder.
     saved = load_checkpoint(args.output_dir, model) if hvd.rank() == 0 else None
     momentum, at = hvd.broadcast_object(saved, root_rank=0, name="saved")
     optimizer.load_state_dict({**optimizer.state_dict(), "state": momentum})
@@ -163,7 +166,8 @@ def start(no_cuda: bool) -> torch.device:
     if hvd.size() == 1 and any(int(os.getenv(name) or 1) > 1 for name in counts):
         sys.exit("Several processes were started, but Horovod sees 1. Launch with horovodrun.")
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(len(os.sched_getaffinity(0)) // hvd.local_size(), 1))
+        share = min((os.cpu_count() or 1) // hvd.local_size(), len(os.sched_getaffinity(0)))
+        torch.set_num_threads(max(share, 1))
     torch.manual_seed(hvd.rank())  # so that it takes the broadcast to make the ranks equal
     if no_cuda or not (hvd.cuda_built() and torch.cuda.is_available()):
         return torch.device("cpu")
@@ -190,7 +194,7 @@ def build_model() -> nn.Module:
 
 @torch.no_grad()
 def score(model: nn.Module, device: torch.device) -> dict:
-    """One rank does this alone, as the sample is small. The skeletons share it out."""
+    """On all the validation data, as the sample is small. The skeletons share it out."""
     images, labels = (torch.from_numpy(array).to(device) for array in load_digits("t10k"))
     logits = model.eval()(images)
     model.train()

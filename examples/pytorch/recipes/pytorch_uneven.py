@@ -50,12 +50,16 @@ def train_epoch(
 
 def catch_up(model: nn.Module, optimizer: Optimizer, root: int) -> None:
     """A joined rank has missed updates, to its momentum as well as to its weights."""
-    state = optimizer.state_dict()
-    on_cpu = {n: {k: v.cpu() for k, v in each.items()} for n, each in state["state"].items()}
     # Horovod: hvd.broadcast_optimizer_state would take a stray step on a rank without a file.
-    state["state"] = hvd.broadcast_object(on_cpu, root, name="optimizer")
-    optimizer.load_state_dict(state)
-    hvd.broadcast_parameters(model.state_dict(), root)
+    # Such a rank has no state yet, so it first learns what to make room for.
+    states = [optimizer.state[weight] for weight in model.parameters()]
+    forms = [{k: (v.shape, v.dtype, v.device.type) for k, v in state.items()} for state in states]
+    tensors = model.state_dict()
+    for number, form in enumerate(hvd.broadcast_object(forms, root, name="forms")):
+        for key, (shape, dtype, device) in form.items():
+            room = torch.empty(shape, dtype=dtype, device=device)
+            tensors[f"optimizer.{number}.{key}"] = states[number].setdefault(key, room)
+    hvd.broadcast_parameters(tensors, root)
 
 
 def main() -> None:
@@ -67,6 +71,9 @@ def main() -> None:
     optimizer = SGD(model.parameters(), lr=args.lr * hvd.size(), momentum=0.9)
     optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
     hvd.broadcast_parameters(model.state_dict(), root_rank=0)
+    # Horovod: a stock build corrupts memory if it first meets a name while a rank is joined.
+    for name, weight in model.named_parameters():
+        hvd.allreduce(weight.detach(), name=name)
 
     for epoch in range(args.epochs):
         batches = read_batches(paths, args.batch_size, epoch)
@@ -134,7 +141,8 @@ def start(no_cuda: bool) -> torch.device:
     if hvd.size() == 1 and any(int(os.getenv(name) or 1) > 1 for name in counts):
         sys.exit("Several processes were started, but Horovod sees 1. Launch with horovodrun.")
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(len(os.sched_getaffinity(0)) // hvd.local_size(), 1))
+        share = min((os.cpu_count() or 1) // hvd.local_size(), len(os.sched_getaffinity(0)))
+        torch.set_num_threads(max(share, 1))
     torch.manual_seed(hvd.rank())  # so that it takes the broadcast to make the ranks equal
     if no_cuda or not (hvd.cuda_built() and torch.cuda.is_available()):
         return torch.device("cpu")
@@ -161,7 +169,7 @@ def build_model() -> nn.Module:
 
 @torch.no_grad()
 def score(model: nn.Module, device: torch.device) -> dict:
-    """One rank does this alone, as the sample is small. The skeletons share it out."""
+    """On all the validation data, as the sample is small. The skeletons share it out."""
     images, labels = (torch.from_numpy(array).to(device) for array in load_digits("t10k"))
     logits = model.eval()(images)
     model.train()

@@ -43,6 +43,7 @@ def make_step(model: keras.Model, optimizer: keras.Optimizer) -> Callable:
     def step(images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean(cross_entropy(labels, model(images, training=True)))
+            loss += sum(model.losses)  # of regularizers, which fit would add
         # Horovod: this tape averages the gradients, so the optimizer is a plain one.
         gradients = hvd.DistributedGradientTape(tape).gradient(loss, weights)
         optimizer.apply(gradients, model.trainable_variables)
@@ -122,8 +123,8 @@ def start(no_cuda: bool) -> None:
     counts = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
     if hvd.size() == 1 and any(int(os.getenv(name) or 1) > 1 for name in counts):
         sys.exit("Several processes were started, but Horovod sees 1. Launch with horovodrun.")
-    share = max(len(os.sched_getaffinity(0)) // hvd.local_size(), 1)
-    threads = int(os.getenv("OMP_NUM_THREADS", "").partition(",")[0] or share)
+    share = min((os.cpu_count() or 1) // hvd.local_size(), len(os.sched_getaffinity(0)))
+    threads = int(os.getenv("OMP_NUM_THREADS", "").partition(",")[0] or max(share, 1))
     tf.config.threading.set_intra_op_parallelism_threads(threads)
     tf.config.threading.set_inter_op_parallelism_threads(threads)
     gpus = tf.config.list_physical_devices("GPU") if hvd.cuda_built() and not no_cuda else []

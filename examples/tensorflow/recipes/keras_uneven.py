@@ -87,7 +87,7 @@ class DistributedSGD(keras.optimizers.SGD):
 
 
 def score(model: keras.Model) -> dict:
-    """One rank does this alone, as the sample is small. The skeletons share it out."""
+    """On all the validation data, as the sample is small. The skeletons share it out."""
     images, labels = load_digits("t10k")
     logits = model(images).numpy()
     accuracy = float((logits.argmax(1) == labels).mean())
@@ -145,8 +145,8 @@ def start(no_cuda: bool) -> None:
     counts = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
     if hvd.size() == 1 and any(int(os.getenv(name) or 1) > 1 for name in counts):
         sys.exit("Several processes were started, but Horovod sees 1. Launch with horovodrun.")
-    share = max(len(os.sched_getaffinity(0)) // hvd.local_size(), 1)
-    threads = int(os.getenv("OMP_NUM_THREADS", "").partition(",")[0] or share)
+    share = min((os.cpu_count() or 1) // hvd.local_size(), len(os.sched_getaffinity(0)))
+    threads = int(os.getenv("OMP_NUM_THREADS", "").partition(",")[0] or max(share, 1))
     tf.config.threading.set_intra_op_parallelism_threads(threads)
     tf.config.threading.set_inter_op_parallelism_threads(threads)
     gpus = tf.config.list_physical_devices("GPU") if hvd.cuda_built() and not no_cuda else []

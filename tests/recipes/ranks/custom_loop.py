@@ -2,7 +2,7 @@
 
 import json
 
-from tests.recipes.ranks.common import REST, after, hvd, main, note, script
+from tests.recipes.ranks.common import FOLDER, REST, after, hvd, main, note, script
 from tests.support.mlp import identify
 
 make_step, evaluate, seen = script.make_step, script.evaluate, {}
@@ -35,4 +35,7 @@ note("plain", end=weights(), **seen)
 
 script.evaluate = dealt
 main("dealt", "--epochs", 9, "--batch-size", 1000, "--patience", 2)
-note("dealt", end=weights(), **seen)
+end = weights()
+hvd.allgather_object(None)  # rank 0 has saved
+model.load_weights(FOLDER / "dealt/model.weights.h5")
+note("dealt", end=end, saved=weights(), **seen)

@@ -1,6 +1,7 @@
 """The recipe, with workers that die and arrive at chosen steps: `PLAN FLAGS...`.
 
-The plan maps "EPOCH:SAMPLES DONE:SIZE" to a rank that is killed there, or to a host that is added.
+The plan maps "EPOCH:SAMPLES DONE:SIZE" to a rank that is killed there, or to a host that is added
+or, after a minus, replaced.
 Each worker logs its steps and commits as it makes them, since it may be dead in a moment.
 """
 
@@ -8,17 +9,20 @@ import json
 import os
 import pickle
 import signal
+import threading
 import time
 
-from tests.recipes.ranks.common import FOLDER, REST, Torch, after, hvd, main
+from tests.recipes.ranks.common import FOLDER, REST, Torch, after, hvd, main, script
 
-plan, seen, states = json.loads(REST[0]), Torch(), []
+plan, seen, states, optimizers = json.loads(REST[0]), Torch(), [], []
+train = script.train
+script.train = lambda *words: optimizers.append(words[1]) or train(*words)
 after("check_workers", lambda _, state, device: states.append(state) or log("begin"))
 
 
 def log(event, **more):
     state = states[-1]
-    momentum = [each["momentum_buffer"].numpy().copy() for each in state.momentum.values()]
+    momentum = [each["momentum_buffer"].numpy().copy() for each in optimizers[0].state.values()]
     where = {"at": (len(state.history), state.done), "rank": hvd.rank(), "size": hvd.size()}
     more = more or {"weights": seen.weights(), "momentum": momentum}
     with (FOLDER / f"{os.getpid()}.log").open("ab") as file:
@@ -33,8 +37,12 @@ def stepped(*_):
     if action == hvd.rank():
         os.kill(os.getpid(), signal.SIGKILL)
     if isinstance(action, str) and hvd.rank() == 0:
-        with (FOLDER / "my hosts; $x").open("a") as file:
-            file.write(f"$(touch pwned)\n{action}:1\n")
+        path, lines = FOLDER / "my hosts; $x", f"$(touch pwned)\n{action}:1\n"
+        if action.startswith("-"):  # one host leaves, and a little later another takes its place
+            path.write_text(path.read_text().replace(action[1:], "#"))
+            threading.Timer(5, path.write_text, [path.read_text() + "127.0.0.01:1\n"]).start()
+        else:
+            path.write_text(path.read_text() + lines)
         while states[-1]._host_messages.empty():  # so that the next commit lets it in
             time.sleep(0.05)
 

@@ -22,6 +22,9 @@ class Toy(lightning.LightningModule):
         start = torch.tensor(float(hvd.rank()))  # the broadcast makes it 0
         self.w, self.rare, self.idle = (torch.nn.Parameter(start.clone()) for _ in range(3))
         self.register_buffer("statistic", torch.zeros(()))
+        self.register_buffer("mask", torch.tensor([hvd.rank() == 0]), persistent=False)
+        odd = torch.full((1, 2, 2, 2), float(hvd.rank()), dtype=torch.bfloat16)
+        self.odd = torch.nn.Parameter(odd.to(memory_format=torch.channels_last))
         self.seen = torchmetrics.CatMetric()
 
     def configure_optimizers(self):
@@ -29,7 +32,7 @@ class Toy(lightning.LightningModule):
 
     def training_step(self, x):
         self.statistic += x[0]
-        return (self.w - x[0]) ** 2 / 2 + (-self.rare if x[0] == 3 else 0)
+        return (self.w - x[0]) ** 2 / 2 - (self.odd * x[0]).sum() + (-self.rare if x[0] == 3 else 0)
 
     def on_before_optimizer_step(self, optimizer):
         self.idle_grad = self.idle.grad
@@ -75,7 +78,10 @@ def toy(kind, steps, **options):
     logged = {name: value.item() for name, value in trainer.callback_metrics.items()}
     weights = [model.w.item(), model.rare.item(), model.idle.item()]
     seen = {"early": early, "weights": weights, "logged": logged, "gathered": model.gathered}
-    return seen | {"idle_grad": model.idle_grad}
+    return seen | {
+        "idle_grad": model.idle_grad,
+        "odd": [model.mask.item(), model.odd.mean().item()],
+    }
 
 
 toys = {"plain": toy(Toy, 2), "pair": toy(Pair, 1)}

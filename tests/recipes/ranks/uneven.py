@@ -1,10 +1,11 @@
 """Any of the three uneven recipes. Each further word is one run's --file-sizes."""
 
 import sys
+import time
 
 import numpy as np
 
-from tests.recipes.ranks.common import PATH, REST, arrays, main, note, script
+from tests.recipes.ranks.common import PATH, REST, arrays, hvd, main, note, script
 from tests.support.mlp import identify
 
 API = PATH.stem.partition("_")[0]
@@ -36,6 +37,8 @@ def feed(source, batches):
     for images, labels in source:
         batches.append((identify(images), seen["opened"][-1]))
         yield images, labels
+    if API == "pytorch" and hvd.rank() == 0:  # it has the fewest steps, and is the last to join
+        time.sleep(0.5)
 
 
 script.read_batches = begin
