@@ -11,7 +11,7 @@ test: setup  # needs no root and no MPI
 	for name in $(FRAMEWORKS); do $(HVDBOOK) exec $$name -- pytest -q tests/imported || exit; done
 	$(TOOLS) pytest -m "not cluster and not full"
 
-test-cluster: setup  # needs Open MPI
+test-cluster: setup  # needs root, Open MPI, Slurm and sshd: see .ci/run
 	$(TOOLS) pytest -m cluster
 
 test-full: setup  # what the other two leave out

@@ -1,19 +1,28 @@
-"""The command line: its words, its help, and its exit status."""
+"""The command line: its words, its flags, and its exit status."""
 
 from __future__ import annotations
 
 import argparse
 import inspect
-import os
-import shlex
 import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NoReturn
 
-from hvdbook import __version__, catalog, install, lab, launch, mnist, notebooks, scaffold
-from hvdbook.environments import Environment
+from hvdbook import (
+    __version__,
+)
+from hvdbook.commands import (
+    data,
+    execute,
+    list_examples,
+    new,
+    open_lab,
+    program_name,
+    run,
+    see_doctor,
+    set_up,
+)
 from hvdbook.errors import Interrupted, UserError
 from hvdbook.processes import raise_on_signals
 from hvdbook.recipes import FRAMEWORKS, RECIPES
@@ -21,153 +30,23 @@ from hvdbook.recipes import FRAMEWORKS, RECIPES
 # The flags of `run`, and how many values each takes. Any other word is the script's.
 RUN_FLAGS = {
     **dict.fromkeys(["-np", "-H", "--framework", "--min-np", "--hosts-from"], 1),
+    "--network-interface": 1,
     **dict.fromkeys(["--mpi", "-h", "--help"], 0),
 }
-
-
-def program_name() -> str:
-    return "python3 -m hvdbook" if sys.argv[0].endswith("__main__.py") else "hvdbook"
-
-
-def list_examples(_args: argparse.Namespace) -> int:
-    """Show every example and notebook, a line each."""
-    examples = catalog.everything()
-    width = max(map(len, examples))
-    for name, script in examples.items():
-        kind = "Notebook. " * isinstance(script, catalog.Notebook) or "Recipe. " * script.is_recipe
-        print(f"{name:{width}}  {script.framework:10}  {kind}{script.summary}")
-    return 0
-
-
-def set_up(args: argparse.Namespace) -> int:
-    """Make environments, each with its own build of Horovod.
-
-    `run` and `exec` do this on first use. It takes some minutes a framework, and needs a C++
-    compiler and make, but no root. Horovod gets Gloo, and MPI too where one is installed.
-
-    variables:
-      HVDBOOK_HOME           where environments and logs go (default: ~/.cache/hvdbook)
-      HVDBOOK_PYTHON         the Python to build on (default: the first suitable one)
-      HOROVOD_WITHOUT_MPI=1  leave out MPI even if it is installed
-    """
-    for name in args.frameworks:
-        print(f"{name} is ready: {install.ensure(RECIPES[name], args.force).path}", flush=True)
-    return 0
-
-
-def run(args: argparse.Namespace) -> int:
-    """Run an example or a notebook, or one of your own, under horovodrun.
-
-    Prints the exact horovodrun line, then runs it, and exits with the job's status. Flags other
-    than those below go to the script unchanged, as does everything after `--`. With a NAME,
-    --help shows the script's flags too. A notebook is saved, with its outputs, under runs/.
-
-    A script that uses hvd.elastic.run is launched as an elastic job, and one that uses
-    torch.distributed in Horovod's place is launched with torchrun.
-
-    A rank that keeps the others waiting is named after 60 s, and ends the job after 30 minutes.
-    To change that, set HOROVOD_STALL_CHECK_TIME_SECONDS and HOROVOD_STALL_SHUTDOWN_TIME_SECONDS.
-
-    examples:
-      hvdbook run pytorch_mnist --no-cuda
-      hvdbook run keras_mnist -np 4 --epochs 2 --data-dir data/mnist
-      hvdbook run collectives -np 3 --no-cuda
-      hvdbook run ./train.py -np 8 -H node1:4,node2:4
-    """
-    if args.help:
-        args.parser.print_help()
-        return script_help(catalog.find_script(args.name, args.framework)) if args.name else 0
-    if not args.name:
-        args.parser.error("give a NAME: an example that `list` shows, or the path of a script")
-    script = catalog.find_script(args.name, args.framework)
-    where = args.ranks, args.hosts, args.mpi, args.min_np, args.hosts_from
-    return launch.run(launch.Job(script, args.passed_on, *where))
-
-
-def script_help(script: catalog.Script) -> int:
-    if isinstance(script, catalog.Notebook):
-        print(f"\n{notebooks.build_parser().format_help()}", end="")
-        return 0
-    environment = Environment.locate(FRAMEWORKS[script.framework])
-    if not environment.ready:
-        print(
-            f"\nThe script's flags will show here after: {program_name()} setup {script.framework}"
-        )
-        return 0
-    print(flush=True)
-    become(["python", "--", str(script.path), "--help"], environment)
-
-
-def execute(args: argparse.Namespace) -> int:
-    """Run any command inside an environment.
-
-    examples:
-      hvdbook exec pytorch -- horovodrun --check-build
-      hvdbook exec tensorflow -- pip install matplotlib
-      hvdbook exec mxnet -- bash
-    """
-    if not args.passed_on:
-        args.parser.error("give a COMMAND, as in: exec pytorch -- python")
-    become(args.passed_on, install.ensure(RECIPES[args.framework]))
-
-
-def open_lab(args: argparse.Namespace) -> int:
-    """Open the notebooks in JupyterLab.
-
-    Each notebook gets its framework's kernel, and is one rank there; live_ranks starts two of
-    its own. Flags other than --no-cuda go to JupyterLab.
-
-    examples:
-      hvdbook lab pytorch --no-cuda
-      hvdbook lab mxnet --no-browser --port 8890
-    """
-    install.ensure(FRAMEWORKS[args.framework])
-    jupyter = install.ensure(RECIPES["jupyter"])
-    os.environ.update(notebooks.HIDE_GPUS if args.no_cuda else {})
-    become(lab.command(args.framework, jupyter, args.passed_on), jupyter)
-
-
-def become(command: list[str], environment: Environment) -> NoReturn:
-    """Replace this process, so that terminal, signals and status are the command's own."""
-    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(ignored_by_python, signal.SIG_DFL)
-    try:
-        os.execvpe(command[0], command, environment.variables())
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot run {command[0]!r}: {error}") from None
-
-
-def new(args: argparse.Namespace) -> int:
-    """Copy a skeleton to start your own training from.
-
-    A script goes to DIR, a notebook to DIR/notebooks, and the digit sample, if it is needed, to
-    DIR/data. Nothing is overwritten.
-    """
-    path = scaffold.copy_skeleton(script := catalog.find_example(args.name), args.folder)
-    flags = "--no-cuda" + " --synthetic --epochs 1 --batch-size 4" * path.stem.endswith("_imagenet")
-    print(f"Copied {path}{' and the digit sample' * script.uses_sample}. Edit it, and run it with:")
-    print(f"  {program_name()} run {shlex.quote(str(path.absolute()))} {flags}")
-    return 0
-
-
-def data(args: argparse.Namespace) -> int:
-    """Download the full MNIST, or convert Keras's mnist.npz.
-
-    A download is checked against MNIST's digests. No file is overwritten or left half written.
-    The scripts themselves never touch the network.
-    """
-    if args.source:
-        mnist.convert(args.source, args.folder)
-    else:
-        mnist.download([args.mirror] if args.mirror else mnist.MIRRORS, args.folder)
-    print(f"Ready. Train on it with: --data-dir {shlex.quote(str(args.folder))}")
-    return 0
 
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number from 1, not {text!r}")
     return int(text)
+
+
+def add_placement(add: Callable[..., argparse.Action]) -> None:
+    add("-np", dest="ranks", type=positive, default=2, metavar="N", help="processes (default: 2)")
+    add("-H", dest="hosts", help="HOST:SLOTS pairs, with commas (default: this machine)")
+    add("--mpi", action="store_true", help="launch with MPI instead of Gloo")
+    names = "with commas: those to use, where the hosts' names for them differ"
+    add("--network-interface", dest="interfaces", metavar="NAMES", help=names)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -202,16 +81,26 @@ def build_parser() -> argparse.ArgumentParser:
     add = command("setup", set_up)
     add("frameworks", nargs="+", choices=RECIPES, metavar="FRAMEWORK", help=environments)
     add("--force", action="store_true", help="make it anew even if it is ready")
+    either = commands.choices["setup"].add_mutually_exclusive_group().add_argument
+    either("--gpu", action="store_true", help="build with CUDA and NCCL, and use that from now on")
+    either("--cpu", action="store_true", help="go back to the build for the CPU")
 
     add = command("run", run, "NAME [-np N] [-H HOSTS] [--mpi] [script's flags]")
     add("name", nargs="?", metavar="NAME", help="a name that `list` shows, or a path")
     add("-h", "--help", action="store_true", help="show this help message and exit")
-    add("-np", dest="ranks", type=positive, default=2, metavar="N", help="processes (default: 2)")
-    add("-H", dest="hosts", help="HOST:SLOTS pairs, with commas (default: this machine)")
-    add("--mpi", action="store_true", help="launch with MPI instead of Gloo")
+    add_placement(add)
     add("--min-np", type=positive, metavar="N", help="elastic: the fewest to go on with (1)")
     add("--hosts-from", type=Path, metavar="FILE", help="elastic: as -H, but read every second")
     add("--framework", choices=FRAMEWORKS, help="for a script whose imports do not tell")
+
+    add = command("doctor", see_doctor, "FRAMEWORK [-np N] [-H HOSTS] [--mpi] [flags]")
+    add("framework", nargs="?", choices=FRAMEWORKS, metavar="FRAMEWORK", help=", ".join(FRAMEWORKS))
+    add_placement(add)
+    add("--data-dir", metavar="DIR", help="data that each rank reads some of")
+    add("--no-cuda", action="store_true", help="ignore the GPUs")
+    add("--timeout", type=positive, default=120, metavar="SECONDS", help="to give up after (120)")
+    add("--json", action="store_true", help="print the report as one line of JSON")
+    add("--probe", action="store_true", help="print the probe's source, and start no job")
 
     add = command("exec", execute, "FRAMEWORK -- COMMAND...")
     add("framework", choices=RECIPES, metavar="FRAMEWORK", help=environments)
@@ -223,6 +112,7 @@ def build_parser() -> argparse.ArgumentParser:
     add = command("new", new)
     add("name", metavar="NAME", help="a name that `list` shows")
     add("folder", type=Path, metavar="DIR", help="made if it is missing")
+    add("--slurm", nargs="?", const="cpu", choices=["cpu", "gpu"], help="with a batch script (cpu)")
 
     add = command("data", data, "mnist [DIR] [--from FILE | --mirror URL]")
     add("dataset", choices=["mnist"], metavar="mnist")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from hvdbook import machine
 from hvdbook.errors import UserError
-from hvdbook.recipes import FRAMEWORKS, Recipe
+from hvdbook.recipes import FOR_GPUS, FRAMEWORKS, Recipe
 
 
 def home() -> Path:
@@ -20,6 +20,11 @@ def home() -> Path:
 
 def log_path(recipe: Recipe) -> Path:
     return home() / f"{recipe.name}.log"
+
+
+def gpu_choice(framework: str) -> Path:
+    """While this file exists, the framework's name means its GPU build."""
+    return home() / f"{framework}.use-gpu"
 
 
 @dataclass(frozen=True)
@@ -37,13 +42,15 @@ class Environment:
                 f"Horovod's build cannot handle the {odd[0]!r} in {home()}. "
                 "Set HVDBOOK_HOME to a path of letters, digits and / . _ - @"
             )
+        if recipe.name in FOR_GPUS and gpu_choice(recipe.name).exists():
+            recipe = FOR_GPUS[recipe.name]
         return cls(
             recipe, machine.find_python(recipe), machine.find_mpi() if recipe.module else None
         )
 
     def build_options(self) -> dict[str, str]:
         """The variables that tell Horovod's build what to compile."""
-        wanted = {name: name == self.recipe.name for name in FRAMEWORKS}
+        wanted = {name: name == self.recipe.framework for name in FRAMEWORKS}
         wanted.update(gloo=True, mpi=self.mpi is not None, nvtx=False)
         return {
             f"HOROVOD_{'WITH' if on else 'WITHOUT'}_{name.upper()}": "1"

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from hvdbook import machine
-from hvdbook.environments import Environment, home, log_path
+from hvdbook import cuda, machine
+from hvdbook.environments import Environment, gpu_choice, home, log_path
 from hvdbook.errors import UserError
-from hvdbook.recipes import PINS, Recipe, patches
+from hvdbook.recipes import PINS, RECIPES, Recipe, patches
 from hvdbook.steps import DISK_FULL, Step, clock, run_step, say
 
 SOURCE = "horovod-0.28.1"
@@ -69,18 +69,20 @@ def all_steps(environment: Environment) -> list[Step]:
     without_mpi = " If MPI is at fault, set HOROVOD_WITHOUT_MPI=1." if environment.mpi else ""
     build = [environment.program("pip"), "install", "--verbose", "--no-deps", "--no-cache-dir"]
     launch = [environment.program("horovodrun"), "-np", "2"]
+    gpu = bool(environment.recipe.cuda)
+    prove = [python, str(PROBE), module, *["nccl"] * gpu]
     return [
         *package_steps(environment),
         precompile,
         *source_steps(environment),
         Step(
-            f"compile Horovod with {' and '.join(controllers)}",
-            [[*build, "--no-build-isolation", f"./{SOURCE}"]],
+            f"compile Horovod with {' and '.join(controllers + ['NCCL'] * gpu)}",
+            [*cuda.link_libraries(environment), [*build, "--no-build-isolation", f"./{SOURCE}"]],
             "Name a compiler that is known to work (gcc 12 or 15) in CC and CXX." + without_mpi,
         ),
         Step(
             "prove a two-rank allreduce",
-            [[*launch, f"--{name.lower()}", python, str(PROBE), module] for name in controllers],
+            [[*launch, f"--{name.lower()}", *prove] for name in controllers],
             "Check that processes may connect to each other on 127.0.0.1." + without_mpi,
             timeout=300,
         ),
@@ -93,6 +95,7 @@ def build_variables(environment: Environment, scratch: Path) -> dict[str, str]:
     return {
         **{k: v for k, v in inherited.items() if k not in FOREIGN and not k.startswith("HOROVOD_")},
         **environment.build_options(),
+        **cuda.build_variables(environment),
         "HOROVOD_CMAKE": inherited.get("HOROVOD_CMAKE") or environment.program("cmake"),
         "MAKEFLAGS": f"-j{machine.build_jobs()}",
         "TMPDIR": str(scratch),  # /tmp is often too small for PyTorch's wheels
@@ -106,6 +109,8 @@ def make(environment: Environment, log: TextIO) -> None:
     recipe = environment.recipe
     if recipe.module:
         machine.check_compiler(recipe, log)
+    if recipe.cuda:
+        cuda.find_toolkit(recipe)
     environment.marker.unlink(missing_ok=True)  # first, as the removal may be interrupted
     shutil.rmtree(environment.path, ignore_errors=True)
     machine.check_disk(recipe, home())
@@ -149,6 +154,16 @@ def set_up(environment: Environment) -> None:
     say(f"Set up {recipe.name} in {clock(time.monotonic() - started)}.")
     for other in environment.siblings():
         say(f"Made from other pins, Python or MPI; delete it if you no longer use it: {other}")
+
+
+def choose(name: str, gpu: bool, force: bool = False) -> Environment:
+    """Make a framework's name mean its GPU build, or its CPU build, from now on."""
+    if not gpu:
+        gpu_choice(name).unlink(missing_ok=True)
+        return ensure(RECIPES[name], force)
+    environment = ensure(cuda.recipe_for(name), force)
+    gpu_choice(name).touch()  # only now: a failed build must leave the choice as it was
+    return environment
 
 
 def ensure(recipe: Recipe, force: bool = False) -> Environment:

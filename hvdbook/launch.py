@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from hvdbook import elastic, hosts, install, machine, notebooks
+from hvdbook import elastic, hosts, install, machine, network, notebooks
 from hvdbook.catalog import Notebook, Script
 from hvdbook.environments import Environment
 from hvdbook.errors import UserError
@@ -30,14 +30,11 @@ class Job:
     mpi: bool = False
     min_ranks: int | None = None
     hosts_file: Path | None = None
+    interfaces: str | None = None
 
     @property
-    def elastic(self) -> bool:
-        """If asked for; or if the script is written for it, and a worker could be spared."""
-        if self.min_ranks or self.hosts_file:
-            return True
-        several = self.ranks > 1 if self.hosts is None else "," in self.hosts
-        return self.script.is_elastic and several and not self.mpi
+    def asks_for_elastic(self) -> bool:
+        return bool(self.min_ranks or self.hosts_file)
 
 
 def seconds(variable: str, default: int) -> int:
@@ -68,20 +65,38 @@ def share_cores(ranks: int) -> list[str]:
 def horovodrun(job: Job, environment: Environment) -> list[str]:
     before: list[str] = []
     where: list[str] = []
-    if job.elastic:
+    local = True
+    if is_elastic(job, environment):
         if job.mpi:
             raise UserError("an elastic job needs Gloo. Leave out --mpi.")
-        where, local = elastic.plan(job.ranks, job.min_ranks, job.hosts, job.hosts_file)
-        before = share_cores(job.ranks) if local else []
+        where, workers = elastic.plan(job.ranks, job.min_ranks, job.hosts, job.hosts_file)
+        before = share_cores(workers) if (local := workers > 0) else []
     elif job.hosts is not None:
-        hosts.parse(job.hosts, job.ranks)
+        local = all(map(hosts.is_loopback, hosts.parse(job.hosts, job.ranks)))
         where = ["-H", job.hosts]
+    if not local:
+        before = network.keepalive() if job.mpi else []
+        where += network.launcher_flags(job.interfaces)
+    elif job.interfaces:
+        raise UserError("--network-interface is for a job with other hosts. Name them with -H.")
     flags = ["-np", str(job.ranks), *where, "--mpi" if job.mpi else "--gloo", *stall_flags()]
-    return [*before, environment.program("horovodrun"), *flags]
+    after = network.choose_interface(job.interfaces) if job.interfaces else []
+    return [*before, environment.program("horovodrun"), *flags, *after]
+
+
+def is_elastic(job: Job, environment: Environment) -> bool:
+    """If asked for; or if the script is written for it, and a worker could be spared."""
+    if job.asks_for_elastic:
+        return True
+    if job.hosts is not None:
+        return job.script.is_elastic and "," in job.hosts and not job.mpi
+    # On one machine every elastic worker has local rank 0, and so all would take one GPU.
+    on_gpus = environment.recipe.cuda and "--no-cuda" not in job.arguments
+    return job.script.is_elastic and job.ranks > 1 and not (job.mpi or on_gpus)
 
 
 def torchrun(job: Job, environment: Environment) -> list[str]:
-    if job.mpi or job.hosts is not None or job.elastic:
+    if job.mpi or job.hosts is not None or job.asks_for_elastic or job.interfaces:
         raise UserError(
             f"{job.script.path.name} uses torch.distributed, which `run` starts with torchrun on "
             "this machine alone. Give only -np. For several hosts, start torchrun on each."
@@ -106,7 +121,7 @@ def rank_command(job: Job, environment: Environment) -> list[str]:
 
 
 def whole_command(job: Job, environment: Environment) -> list[str]:
-    if isinstance(job.script, Notebook) and job.elastic:
+    if isinstance(job.script, Notebook) and job.asks_for_elastic:
         raise UserError("a notebook cannot be elastic. Leave out --min-np and --hosts-from.")
     if job.script.uses_torchrun:
         return torchrun(job, environment)
@@ -117,8 +132,8 @@ def whole_command(job: Job, environment: Environment) -> list[str]:
     return rank_command(job, environment)
 
 
-def run(job: Job) -> int:
-    """Set up if need be, print the line, run it, and return the job's exit status."""
+def prepare(job: Job) -> tuple[list[str], Environment]:
+    """The job's line, and its environment, which is set up if need be."""
     if job.mpi and not machine.find_mpi():
         raise UserError(
             "--mpi needs mpirun, mpicxx and MPI's headers (sudo apt install openmpi-bin "
@@ -126,7 +141,12 @@ def run(job: Job) -> int:
         )
     environment = Environment.locate(FRAMEWORKS[job.script.framework])
     command = whole_command(job, environment)  # first, so that a bad word costs no set-up
-    install.ensure(environment.recipe)
+    return command, install.ensure(environment.recipe)
+
+
+def run(job: Job) -> int:
+    """Print the line, run it, and return the job's exit status."""
+    command, environment = prepare(job)
     variables = environment.variables()
     if sys.stdout.isatty():  # the ranks write to pipes, and cannot tell
         variables.setdefault("TTY_INTERACTIVE", "1")

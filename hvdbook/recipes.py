@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 PINS = Path(__file__).resolve().parent / "pins"
@@ -18,16 +18,22 @@ class Recipe:
     module: str | None = None  # the framework's import name; None for no framework, no Horovod
     cxx_standard: int = 17
     bare: tuple[str, ...] = ()  # pinned packages to install without their own requirements
+    cuda: int | None = None  # for a GPU build, the CUDA that the framework's wheels are made with
+    packages: str | None = None  # the name of its pins, if that is not its own
+
+    @property
+    def framework(self) -> str:
+        return self.name.removesuffix("-gpu")
 
     @property
     def wanted(self) -> Path:
         """The packages asked for by name."""
-        return PINS / f"{self.name}.in"
+        return PINS / f"{self.packages or self.name}.in"
 
     @property
     def pins(self) -> Path:
         """The exact version of those, and of all that they bring."""
-        return PINS / f"{self.name}.txt"
+        return PINS / f"{self.packages or self.name}.txt"
 
     def inputs(self) -> list[Path]:
         """Every file that decides what the environment holds."""
@@ -49,6 +55,10 @@ FRAMEWORKS = {
         Recipe("pytorch", ("3.11", "3.12"), gigabytes=9, module="torch", cxx_standard=20),
         Recipe("tensorflow", ("3.11", "3.12"), gigabytes=3, module="tensorflow"),
     )
+}
+FOR_GPUS = {
+    "pytorch": replace(FRAMEWORKS["pytorch"], name="pytorch-gpu", packages="pytorch", cuda=13),
+    "tensorflow": replace(FRAMEWORKS["tensorflow"], name="tensorflow-gpu", gigabytes=10, cuda=12),
 }
 RECIPES = {
     **FRAMEWORKS,

@@ -368,7 +368,8 @@ def main() -> None:
         tf.config.experimental.set_memory_growth(gpus[gpu], True)
     tf.config.threading.set_intra_op_parallelism_threads(threads := thread_count(hvd.local_size()))
     tf.config.threading.set_inter_op_parallelism_threads(threads)
-    check_launch(gpu)
+    with tf.device("CPU"):  # NCCL would fail on a shared GPU before the guard could name it
+        check_launch(gpu)
 
     data = load_mnist(args.data_dir)
     log_start(args, data, gpu, threads)

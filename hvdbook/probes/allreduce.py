@@ -4,13 +4,18 @@ An import is no proof, as horovod.torch only warns when its compiled part is mis
 """
 
 import importlib
+import os
 import sys
 
 
-def main(module: str) -> None:
+def main(module: str, *parts: str) -> None:
+    """The parts, such as nccl, must have been built. The sum is made on the CPU all the same."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     framework = importlib.import_module(module)
     hvd = importlib.import_module(f"horovod.{module}")
     hvd.init()
+    if missing := [part for part in parts if not getattr(hvd, f"{part}_built")()]:
+        sys.exit(f"Error: Horovod was built without {missing}")
     mine = [hvd.rank() + 1.0]
     if module == "mxnet":
         total = hvd.allreduce(framework.nd.array(mine), op=hvd.Sum).asscalar()
@@ -23,4 +28,4 @@ def main(module: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -1,14 +1,15 @@
 """Whole builds, each into an empty home: other Pythons, compilers and CMakes, and failures."""
 
 import os
+import re
 import shutil
 import subprocess
 
 import pytest
 
-from hvdbook import machine
+from hvdbook import cuda, machine
 from hvdbook.errors import UserError
-from hvdbook.recipes import Recipe
+from hvdbook.recipes import FOR_GPUS, Recipe
 from tests.support.jobs import CHOSEN, copy_project, hvdbook, train, write
 
 pytestmark = pytest.mark.full
@@ -49,6 +50,30 @@ def test_python_3_12_and_a_new_gcc(name, home, new_gcc, tmp_path):
         pytest.skip(str(error))
     log = assert_builds_and_trains(name, tmp_path, {"HVDBOOK_PYTHON": python.path, **new_gcc})
     assert "cp312" in log and new_gcc["CXX"] in log
+
+
+# What TensorFlow calls before it lists any GPU. Its status is 1 where all is well.
+LOAD_CUDA = """
+import ctypes, tensorflow as tf
+library = ctypes.CDLL(tf.sysconfig.get_lib() + "/libtensorflow_framework.so.2")
+status = (ctypes.c_uint64 * 1)()
+result = library._ZN3tsl8internal9DsoLoader22TryDlopenCUDALibrariesEv(status)
+assert 1 in (result, status[0])
+"""
+
+
+@pytest.mark.parametrize("name", [name for name in CHOSEN if name != "mxnet"])
+def test_a_build_for_gpus_reports_nccl_and_trains(name, home, tmp_path):
+    try:
+        cuda.find_toolkit(FOR_GPUS[name])
+    except UserError as error:
+        pytest.skip(str(error))
+    hvdbook("setup", name, "--gpu", timeout=3600).ok()
+    assert re.search("Built with .*CUDA, NCCL", hvdbook("doctor", name, "--no-cuda").ok().output)
+    if name == "tensorflow":
+        hvdbook("exec", name, "--", "python", "-c", LOAD_CUDA).ok()
+    run = train(EXAMPLE[name], tmp_path / "run").ok()
+    assert f"/{name}-gpu-" in run.output and run.metrics[-1]["val_accuracy"] >= 0.95
 
 
 @pytest.mark.skipif(not shutil.which("cmake"), reason="this machine has no CMake of its own")

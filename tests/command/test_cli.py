@@ -25,7 +25,9 @@ def test_list_gives_a_line_an_example():
     )
 
 
-@pytest.mark.parametrize("command", ["list", "setup", "run", "exec", "lab", "new", "data"])
+@pytest.mark.parametrize(
+    "command", ["list", "setup", "run", "doctor", "exec", "lab", "new", "data"]
+)
 def test_help(command):
     usage, description = hvdbook(command, "--help").ok().output.split("\n\n")[:2]
     assert f"hvdbook {command}" in usage
@@ -64,6 +66,15 @@ def test_the_command_needs_only_the_standard_library():
         ("run pytorch_elastic --hosts-from nothing -H a:1,b:1", "not both"),
         ("run collectives --min-np 1", "cannot be elastic"),
         ("run pytorch_ddp_mnist -H a:1,b:1", "start torchrun on each"),
+        ("run pytorch_mnist --network-interface lo", "for a job with other hosts"),
+        ("run pytorch_mnist -H a:2 --network-interface 'lo;id'", "takes names such as"),
+        ("run pytorch_mnist -H a:2 --network-interface nope0", "one of this machine's"),
+        ("doctor", "give a FRAMEWORK"),
+        ("doctor pytorch -H 'a;id:2'", "HOST:SLOTS"),
+        ("doctor pytorch --timeout 0", "whole number from 1"),
+        ("setup pytorch --gpu --cpu", "not allowed with"),
+        ("new pytorch_gan here --slurm", "scripts that take --resume"),
+        ("new collectives here --slurm gpu", "scripts that take --resume"),
         ("exec pytorch", "give a COMMAND"),
         ("setup jax", "invalid choice"),
         ("new nothing here", "`hvdbook list` shows them all"),
@@ -135,6 +146,18 @@ def test_new_puts_a_notebook_where_it_finds_the_sample(tmp_path):
     hvdbook("new", "keras_tutorial", tmp_path).ok()
     assert "../data/mnist-sample/" in (tmp_path / "notebooks/keras_tutorial.ipynb").read_text()
     assert (tmp_path / "notebooks/../data/mnist-sample/t10k-labels-idx1-ubyte.gz").exists()
+
+
+@pytest.mark.parametrize(("flags", "kind"), [(["--slurm"], "cpu"), (["--slurm", "gpu"], "gpu")])
+def test_new_puts_a_batch_script_beside_the_skeleton(tmp_path, flags, kind):
+    output = hvdbook("new", "keras_imagenet", tmp_path, *flags).ok().output
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        f"{kind}.sbatch",
+        "keras_imagenet.py",
+    ]
+    assert (
+        f"exec tensorflow -- sbatch {tmp_path}/{kind}.sbatch {tmp_path}/keras_imagenet.py" in output
+    )
 
 
 def test_new_overwrites_nothing(tmp_path):

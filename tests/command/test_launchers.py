@@ -25,12 +25,19 @@ def line(text, folder, ranks=2, **options):
     ("text", "options", "expected"),
     [
         (ELASTIC, {"ranks": 3}, "--max-np 3 -H localhost:1,127.0.0.1:1,127.0.0.01:1 --network"),
-        (ELASTIC, {"hosts": "a:2,b:2", "min_ranks": 2}, "--min-np 2 --max-np 2 -H a:2,b:2 --gloo"),
+        (
+            ELASTIC,
+            {"hosts": "a:2,b:2", "min_ranks": 2},
+            "--min-np 2 --max-np 2 -H a:2,b:2 --disable",
+        ),
         (ELASTIC, {"ranks": 1}, "horovodrun -np 1 --gloo"),
         (ELASTIC, {"hosts": "localhost:2"}, "horovodrun -np 2 -H localhost:2 --gloo"),
         (ELASTIC, {"mpi": True}, "horovodrun -np 2 --mpi"),
         ("import horovod.torch  # no hvd.elastic.run", {}, "horovodrun -np 2 --gloo"),
         (DDP, {"ranks": 3}, "torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=3"),
+        ('"""No hvd.elastic.run."""\nimport horovod.torch', {}, "horovodrun -np 2 --gloo"),
+        (DDP + "\nchoices = ['gloo', 'mpi']", {}, "torchrun"),
+        (DDP.replace("gloo", "mpi"), {"mpi": True}, "horovodrun -np 2 --mpi"),
         (DDP + "\nimport horovod.torch", {}, "horovodrun -np 2 --gloo"),
         (DDP + "\nos.environ['OMPI_COMM_WORLD_RANK']", {"mpi": True}, "horovodrun -np 2 --mpi"),
     ],
@@ -58,7 +65,7 @@ def test_a_file_of_hosts_reads_the_same_at_the_start_and_later(text, tmp_path):
     assert subprocess.check_output(command, shell=True, text=True) == "a:1\nb-2.c:4\n"
 
 
-@pytest.mark.parametrize("text", ["", "a slots=2", "a:1", "a:2\nb;id:2"])
+@pytest.mark.parametrize("text", ["", "a slots=2", "a:1", "a:2\nb;id:2", "a:1\na:1"])
 def test_an_unfit_file_of_hosts_is_named(text, tmp_path):
     with pytest.raises(UserError, match="my-hosts"):
         elastic.read_hosts(write(tmp_path / "my-hosts", text), 2)

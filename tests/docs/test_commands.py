@@ -30,7 +30,8 @@ def case(page):
     # The command in a script, a notebook or a recipe's page launches that file, which other
     # tests do in CI.
     slow = page.endswith(".py") or (page.startswith("docs/recipes/") and "README" not in page)
-    return pytest.param(page, marks=[pytest.mark.full] * slow)
+    marks = [pytest.mark.full] * (slow or page == "docs/doctor.md")
+    return pytest.param(page, marks=marks + [pytest.mark.cluster] * (page == "docs/mpi.md"))
 
 
 @pytest.fixture

@@ -1,0 +1,49 @@
+"""Bare mpirun: Open MPI's with the build here, and MPICH's with a stock Horovod."""
+
+import json
+import os
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.equivalence import GLOBAL_BATCH, GLOBAL_RATE, assert_same_training
+from tests.support.jobs import ROOT, hvdbook
+from tests.support.recipes import metrics
+
+MPIRUN = "mpirun", "--allow-run-as-root", "--use-hwthread-cpus", "-np", 2
+PROBE = ROOT / "hvdbook/probes/doctor.py"
+EXACT = "--batch-size", GLOBAL_BATCH // 2, "--lr", GLOBAL_RATE / 2, "--warmup-epochs", 0
+
+
+@pytest.mark.cluster
+def test_bare_mpirun_equals_horovodrun(skeleton, exact_run, tmp_path):
+    words = ["--bind-to", "none", "python", skeleton.path, *EXACT, "--no-cuda", "--epochs", 1]
+    hvdbook("exec", "pytorch", "--", *MPIRUN, *words, "--output-dir", tmp_path).ok()
+    assert_same_training(metrics(tmp_path), exact_run(skeleton, 2, 1).metrics)
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize(("flags", "bound"), [([], True), (["--bind-to", "none"], False)])
+def test_the_probe_finds_that_mpirun_binds_unless_told_not_to(any_framework, flags, bound):
+    words = [*MPIRUN, *flags, "python", PROBE, any_framework, "--json"]
+    report = json.loads(hvdbook("exec", any_framework, "--", *words).ok().output.splitlines()[-1])
+    assert [len(rank["usable_cores"]) == 1 for rank in report["ranks"]] == [bound] * 2
+    costly = bound and psutil.cpu_count(logical=False) > 1
+    assert ("bound" in [found["name"] for found in report["findings"]]) == costly
+
+
+@pytest.mark.full
+@pytest.mark.skipif(not os.getenv("STOCK_HOROVOD"), reason="STOCK_HOROVOD names no environment")
+def test_the_skeleton_and_the_probe_run_unedited_on_a_stock_horovod(skeleton, exact_run, tmp_path):
+    programs = Path(os.environ["STOCK_HOROVOD"], "bin")
+    mpirun = {"command": [programs / "mpirun", "-np", 2, programs / "python"]}
+    report = json.loads(hvdbook(PROBE, "pytorch", "--json", **mpirun).ok().output.splitlines()[-1])
+    versions = report["ranks"][1]["versions"]
+    assert versions["python"].startswith("3.9.") and versions["pytorch"].startswith("2.1.")
+
+    flags = *EXACT, "--no-cuda", "--output-dir", tmp_path, "--resume", "--epochs"
+    for epochs in (1, 2):
+        run = hvdbook(skeleton.path, *flags, epochs, **mpirun).ok()
+    assert "Resuming" in run.output and "the same weights" in run.output
+    assert_same_training(metrics(tmp_path), exact_run(skeleton, 2, 2).metrics)
