@@ -34,8 +34,8 @@ def discovery_command(path: Path) -> str:
 
 def plan(
     ranks: int, least: int | None, given: str | None, file: Path | None
-) -> tuple[list[str], int]:
-    """horovodrun's flags for the hosts, and the workers if all are on this machine, else 0."""
+) -> tuple[list[str], bool]:
+    """horovodrun's flags for the hosts, and whether all of those are this machine."""
     if least and least > ranks:
         raise UserError(f"--min-np {least} is more than the {ranks} processes of -np.")
     flags = ["--min-np", str(least or 1)]
@@ -52,6 +52,4 @@ def plan(
     local = all(map(hosts.is_loopback, slots))
     if len(slots) < 2 and not (local and file):
         raise UserError("an elastic job must start with two hosts or more.")
-    return flags + ["--network-interface", "lo"] * local, local * (
-        sum(slots.values()) if file else ranks
-    )
+    return flags + ["--network-interface", "lo"] * local, local

@@ -69,8 +69,10 @@ def horovodrun(job: Job, environment: Environment) -> list[str]:
     if is_elastic(job, environment):
         if job.mpi:
             raise UserError("an elastic job needs Gloo. Leave out --mpi.")
-        where, workers = elastic.plan(job.ranks, job.min_ranks, job.hosts, job.hosts_file)
-        before = share_cores(workers) if (local := workers > 0) else []
+        where, local = elastic.plan(job.ranks, job.min_ranks, job.hosts, job.hosts_file)
+        # A file can grow, and workers keep the threads that they started with.
+        most = sys.maxsize if job.hosts_file else job.ranks
+        before = share_cores(most) if local else []
     elif job.hosts is not None:
         local = all(map(hosts.is_loopback, hosts.parse(job.hosts, job.ranks)))
         where = ["-H", job.hosts]

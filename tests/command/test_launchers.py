@@ -75,3 +75,10 @@ def test_an_elastic_job_whose_workers_all_fail_ends_with_their_status(any_framew
     path = write(tmp_path / "fails.py", "raise SystemExit(7)")
     run = hvdbook("run", path, "--framework", any_framework, "--min-np", 1, timeout=60)
     assert run.fails_with().status == 7
+
+
+def test_workers_that_may_become_more_get_one_thread_each(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(12))
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    file = write(tmp_path / "hosts", "localhost:1")
+    assert line(ELASTIC, tmp_path, ranks=1, hosts_file=file).startswith("env OMP_NUM_THREADS=1 ")
