@@ -28,4 +28,7 @@ trap 'scontrol requeue "$SLURM_JOB_ID"' USR1
 export OMP_NUM_THREADS=$SLURM_CPUS_PER_TASK
 srun --mpi=pmix --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit --unbuffered \
     python "$script" --resume --output-dir "runs/slurm-$SLURM_JOB_ID" "$@" &
-wait $! || wait $!  # in the background, as bash runs a trap only while it waits; that ends one wait
+
+# srun is in the background because bash would hold the trap back until it had ended. The signal
+# cuts the first wait short, so wait again. The job's status is srun's.
+wait $! || wait $!

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from tests.support import machines
-from tests.support.equivalence import GLOBAL_BATCH, GLOBAL_RATE, assert_same_training, train_exactly
+from tests.support.equivalence import assert_same_training, exact_flags, train_exactly
 from tests.support.jobs import ROOT, SAMPLE, SCRIPTS, finish, hvdbook, started, wait_until
 from tests.support.recipes import metrics
 
@@ -49,7 +49,7 @@ def test_after_a_cut_link_the_job_ends_and_resumes_to_the_one_host_result(
     quickest, exact_run, pair, alpha, flags
 ):
     name = f"cut{len(flags)}"
-    share = ["--batch-size", GLOBAL_BATCH // 2, "--lr", GLOBAL_RATE / 2, "--warmup-epochs", 0]
+    share = exact_flags(2)
     words = ["run", quickest.path, *BOTH, *flags, *share, "--no-cuda", "--output-dir", name]
     with started(*words, "--epochs", 1000, **alpha.options) as process:
         log = alpha.disk / name / "metrics.jsonl"

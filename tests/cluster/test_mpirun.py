@@ -7,18 +7,26 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.equivalence import GLOBAL_BATCH, GLOBAL_RATE, assert_same_training
+from tests.support.equivalence import assert_same_training, exact_flags
 from tests.support.jobs import ROOT, hvdbook
 from tests.support.recipes import metrics
 
 MPIRUN = "mpirun", "--allow-run-as-root", "--use-hwthread-cpus", "-np", 2
 PROBE = ROOT / "hvdbook/probes/doctor.py"
-EXACT = "--batch-size", GLOBAL_BATCH // 2, "--lr", GLOBAL_RATE / 2, "--warmup-epochs", 0
 
 
 @pytest.mark.cluster
 def test_bare_mpirun_equals_horovodrun(skeleton, exact_run, tmp_path):
-    words = ["--bind-to", "none", "python", skeleton.path, *EXACT, "--no-cuda", "--epochs", 1]
+    words = [
+        "--bind-to",
+        "none",
+        "python",
+        skeleton.path,
+        *exact_flags(2),
+        "--no-cuda",
+        "--epochs",
+        1,
+    ]
     hvdbook("exec", "pytorch", "--", *MPIRUN, *words, "--output-dir", tmp_path).ok()
     assert_same_training(metrics(tmp_path), exact_run(skeleton, 2, 1).metrics)
 
@@ -42,7 +50,7 @@ def test_the_skeleton_and_the_probe_run_unedited_on_a_stock_horovod(skeleton, ex
     versions = report["ranks"][1]["versions"]
     assert versions["python"].startswith("3.9.") and versions["pytorch"].startswith("2.1.")
 
-    flags = *EXACT, "--no-cuda", "--output-dir", tmp_path, "--resume", "--epochs"
+    flags = *exact_flags(2), "--no-cuda", "--output-dir", tmp_path, "--resume", "--epochs"
     for epochs in (1, 2):
         run = hvdbook(skeleton.path, *flags, epochs, **mpirun).ok()
     assert "Resuming" in run.output and "the same weights" in run.output

@@ -7,12 +7,11 @@ import shlex
 import pytest
 
 from tests.support import machines
-from tests.support.equivalence import GLOBAL_BATCH, GLOBAL_RATE, assert_same_training
+from tests.support.equivalence import assert_same_training, exact_flags
 from tests.support.jobs import ROOT, hvdbook, wait_until, write
 from tests.support.recipes import metrics
 
 pytestmark = pytest.mark.cluster
-EXACT = "--batch-size", GLOBAL_BATCH // 2, "--lr", GLOBAL_RATE / 2, "--warmup-epochs", 0
 # The two GPUs are for Slurm to count and hand out. The scripts find none, and use the CPU.
 SETTINGS = """
 ClusterName=test
@@ -67,7 +66,7 @@ def submit(node, kind, *flags, options=()):
     words = shlex.split(made.ok().output.splitlines()[-1])[6:]
     assert words[0] == "sbatch"
     return (
-        inside(node, "sbatch", "--parsable", *options, *words[1:], *EXACT, *flags)
+        inside(node, "sbatch", "--parsable", *options, *words[1:], *exact_flags(2), *flags)
         .ok()
         .output.strip()
     )

@@ -9,11 +9,15 @@ GLOBAL_BATCH = 600  # ten steps an epoch, with one sample left over
 GLOBAL_RATE = 0.012
 
 
-def train_exactly(path, folder, *flags, ranks=2, epochs=1, **options):
+def exact_flags(ranks):
     """The same global batch and rate, whatever the number of ranks."""
     share = ["--batch-size", GLOBAL_BATCH // ranks, "--lr", GLOBAL_RATE / ranks]
-    schedule = ["--warmup-epochs", 0, "--epochs", epochs]
-    return train(path, folder, *share, *schedule, *flags, ranks=ranks, **options)
+    return [*share, "--warmup-epochs", 0]
+
+
+def train_exactly(path, folder, *flags, ranks=2, epochs=1, **options):
+    flags = *exact_flags(ranks), "--epochs", epochs, *flags
+    return train(path, folder, *flags, ranks=ranks, **options)
 
 
 def assert_same_training(ours, theirs, rel=1e-4):

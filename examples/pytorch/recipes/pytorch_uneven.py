@@ -71,7 +71,8 @@ def main() -> None:
     optimizer = SGD(model.parameters(), lr=args.lr * hvd.size(), momentum=0.9)
     optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
     hvd.broadcast_parameters(model.state_dict(), root_rank=0)
-    # Horovod: a stock build corrupts memory if it first meets a name while a rank is joined.
+    # Horovod: send each gradient's name once while all ranks are here, and drop the result. An
+    # unpatched build corrupts memory if a name's first allreduce comes after a rank has joined.
     for name, weight in model.named_parameters():
         hvd.allreduce(weight.detach(), name=name)
 
