@@ -4,6 +4,7 @@ test_run.py covers exit-status, signals-reach-mpirun and quiet-stop, and test_bu
 compile fixes.
 """
 
+import json
 import os
 import re
 import sys
@@ -101,7 +102,7 @@ def test_the_launcher_imports_no_framework(framework, controller):
     command = ["horovodrun", "-np", 2, f"--{controller}", "true"]
     run = hvdbook("exec", framework, "--", "env", "PYTHONPROFILEIMPORTTIME=1", *command).ok()
     imported = set(re.findall(r"import time:.*\| +(\w+)", run.output))
-    assert "horovod" in imported and FRAMEWORKS[framework].module not in imported
+    assert "horovod" in imported and not imported & {FRAMEWORKS[framework].module, "setuptools"}
 
 
 def test_the_build_has_no_debug_information(framework):
@@ -114,3 +115,45 @@ def test_a_cuda_wheel_of_pytorch_gets_a_cpu_build():
     install.ensure(FRAMEWORKS["pytorch"])
     code = "import horovod.torch as hvd; print(hvd.cuda_built())"
     assert hvdbook("exec", "pytorch", "--", "python", "-c", code).ok().output == "False\n"
+
+
+@pytest.mark.skipif("mxnet" not in CHOSEN, reason="FRAMEWORKS leaves it out")
+def test_a_broadcast_may_finish_before_it_has_been_logged(tmp_path):
+    """On one core, the background thread often runs the moment that the tensor is queued."""
+    install.ensure(FRAMEWORKS["mxnet"])
+    code = "import mxnet as mx\nfor _ in range(100):\n"
+    code += "    [hvd.broadcast_(mx.nd.ones(3), 0, name=str(n)) for n in range(200)]\n"
+    code += "    mx.nd.waitall()"
+    path = write(tmp_path / "race.py", init("mxnet") + code)
+    core = [min(os.sched_getaffinity(0))]
+    options = {
+        "env": {"HOROVOD_CYCLE_TIME": 0.05},
+        "preexec_fn": lambda: os.sched_setaffinity(0, core),
+    }
+    hvdbook("run", path, "-np", 1, **options).ok()
+
+
+WAITING = """
+import json, os, resource, sys, time, torch
+def cost(wait):
+    hvd.allreduce(torch.ones(1))
+    before = resource.getrusage(resource.RUSAGE_SELF)
+    wait()
+    after = resource.getrusage(resource.RUSAGE_SELF)
+    return after.ru_nvcsw - before.ru_nvcsw, sum(after[:2]) - sum(before[:2])
+idle = cost(lambda: time.sleep(2))
+late = cost(lambda: (time.sleep(2 * hvd.rank()), hvd.allreduce(torch.ones(1))))
+print(json.dumps({"wakes": idle[0], "busy": late[1]}), flush=True)
+if not os.fork():
+    sys.exit()  # through the C++ destructors, while the parent's background thread is asleep
+assert os.wait()[1] == 0
+"""
+
+
+@pytest.mark.skipif("pytorch" not in CHOSEN, reason="FRAMEWORKS leaves it out")
+def test_a_waiting_rank_neither_polls_nor_spins(tmp_path):
+    """Polling would wake it 2,000 times at least, and spinning would take the whole two seconds."""
+    install.ensure(FRAMEWORKS["pytorch"])
+    run = hvdbook("run", write(tmp_path / "waits.py", init("pytorch") + WAITING), timeout=120).ok()
+    used = json.loads(run.lines(0)[-1])
+    assert used["wakes"] < 1000 and used["busy"] < 0.5
