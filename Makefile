@@ -5,7 +5,7 @@ PYTHON ?= python3
 HVDBOOK = $(PYTHON) -m hvdbook
 TOOLS = $(HVDBOOK) exec tools --
 
-.PHONY: test test-cluster test-full lint docs notebooks setup
+.PHONY: test test-cluster test-full lint docs notebooks bench setup
 
 test: setup  # needs no root and no MPI
 	for name in $(FRAMEWORKS); do $(HVDBOOK) exec $$name -- pytest -q tests/imported || exit; done
@@ -28,6 +28,11 @@ docs:  # the site, in build/site. Needs no framework
 
 notebooks:  # pairs and stored outputs. Only some: make notebooks NOTEBOOKS=collectives
 	$(TOOLS) python scripts/refresh_notebooks.py $(NOTEBOOKS)
+
+ROUNDS ?= 5
+bench:  # on an idle machine: make bench PHOTOS=folder MNIST_DIR=folder. See docs/performance.md
+	for name in training accuracy launcher prediction; do \
+		$(PYTHON) -m benchmarks.$$name --rounds $(ROUNDS) || exit; done
 
 setup:
 	$(HVDBOOK) setup tools jupyter $(FRAMEWORKS)

@@ -18,21 +18,28 @@ from hvdbook.commands import (
     list_examples,
     new,
     open_lab,
+    predict,
     program_name,
     run,
+    scale,
     see_doctor,
     set_up,
 )
 from hvdbook.errors import Interrupted, UserError
+from hvdbook.prediction import SIZES
 from hvdbook.processes import raise_on_signals
 from hvdbook.recipes import FRAMEWORKS, RECIPES
 
-# The flags of `run`, and how many values each takes. Any other word is the script's.
-RUN_FLAGS = {
-    **dict.fromkeys(["-np", "-H", "--framework", "--min-np", "--hosts-from"], 1),
-    "--network-interface": 1,
+# The flags of `run` and `scale`, and how many values each takes. Any other word is the script's.
+JOB_FLAGS = {
+    **dict.fromkeys(["-np", "-H", "--framework", "--network-interface"], 1),
     **dict.fromkeys(["--mpi", "-h", "--help"], 0),
 }
+OWN_FLAGS = {
+    "run": JOB_FLAGS | dict.fromkeys(["--min-np", "--hosts-from", "--timeline-filename"], 1),
+    "scale": JOB_FLAGS | dict.fromkeys(["--ranks", "--rounds", "--output-dir"], 1),
+}
+MOST_RANKS = 1_000_000
 
 
 def positive(text: str) -> int:
@@ -41,8 +48,28 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def sizes(text: str) -> list[int]:
+    found = [positive(word.strip()) for word in text.split(",")]
+    if max(found) > MOST_RANKS:
+        raise argparse.ArgumentTypeError(f"must be at most {MOST_RANKS}")
+    return sorted(set(found))
+
+
+def between(least: float, most: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= float(text) <= most:
+            raise argparse.ArgumentTypeError(f"must be from {least:g} to {most:g}, not {text!r}")
+        return float(text)
+
+    return number
+
+
 def add_placement(add: Callable[..., argparse.Action]) -> None:
     add("-np", dest="ranks", type=positive, default=2, metavar="N", help="processes (default: 2)")
+    add_hosts(add)
+
+
+def add_hosts(add: Callable[..., argparse.Action]) -> None:
     add("-H", dest="hosts", help="HOST:SLOTS pairs, with commas (default: this machine)")
     add("--mpi", action="store_true", help="launch with MPI instead of Gloo")
     names = "with commas: those to use, where the hosts' names for them differ"
@@ -92,6 +119,26 @@ def build_parser() -> argparse.ArgumentParser:
     add("--min-np", type=positive, metavar="N", help="elastic: the fewest to go on with (1)")
     add("--hosts-from", type=Path, metavar="FILE", help="elastic: as -H, but read every second")
     add("--framework", choices=FRAMEWORKS, help="for a script whose imports do not tell")
+    add("--timeline-filename", type=Path, metavar="FILE", help="record Horovod's timeline there")
+
+    add = command("scale", scale, "NAME [--ranks 1,2,4] [-H HOSTS] [--mpi] [script's flags]")
+    add("name", metavar="NAME", help="a script that `list` shows, or a path")
+    default = "default: 1,2,4 as far as there are cores; with -H, doubling up to all slots"
+    add("--ranks", "-np", type=sizes, default=[], metavar="N,N", help=f"the sizes ({default})")
+    add("--rounds", type=positive, default=3, metavar="N", help="runs of each size (default: 3)")
+    add_hosts(add)
+    add("--output-dir", type=Path, metavar="DIR", help="default: a new folder under runs/")
+    add("--framework", choices=FRAMEWORKS, help="for a script whose imports do not tell")
+
+    add = command("predict", predict)
+    amount = {"type": between(1e-6, 1e9), "required": True, "metavar": "X"}
+    add("--step-ms", **amount, help="a step of one rank, as `scale` shows it")
+    add("--gradient-mb", **amount, help="4 bytes a weight, or 2 with --fp16-allreduce")
+    add("--latency-ms", **amount, help="for one number, as `doctor` shows it for two ranks")
+    add("--mb-per-second", **amount, help="for 16 MB, likewise")
+    hidden = "the share of a step that can hide the allreduce: 0 on CPUs, up to 0.6 on GPUs (0)"
+    add("--overlap", type=between(0, 1), default=0, metavar="X", help=hidden)
+    add("--ranks", type=sizes, default=SIZES, metavar="N,N", help="the sizes (default: 8 to 512)")
 
     add = command("doctor", see_doctor, "FRAMEWORK [-np N] [-H HOSTS] [--mpi] [flags]")
     add("framework", nargs="?", choices=FRAMEWORKS, metavar="FRAMEWORK", help=", ".join(FRAMEWORKS))
@@ -131,14 +178,14 @@ def split(words: Sequence[str]) -> tuple[list[str], list[str]]:
         flags = [word for word in rest if word in ("--no-cuda", "-h", "--help")]
         rest = [word for word in rest if word not in flags]
         return ours + flags + rest[:1], rest[1:]
-    if ours != ["run"]:
+    if not (own := OWN_FLAGS.get("".join(ours))):
         return ours + rest, []
     passed_on: list[str] = []
     named = False
     while rest and (word := rest.pop(0)) != "--":
         flag, equals, _ = word.partition("=")
-        if flag in RUN_FLAGS:
-            ours += [word, rest.pop(0)] if RUN_FLAGS[flag] and rest and not equals else [word]
+        if flag in own:
+            ours += [word, rest.pop(0)] if own[flag] and rest and not equals else [word]
         elif not named and not word.startswith("-"):
             ours.insert(1, word)
             named = True

@@ -18,7 +18,9 @@ from hvdbook import (
     launch,
     mnist,
     notebooks,
+    prediction,
     scaffold,
+    scaling,
 )
 from hvdbook.environments import Environment
 from hvdbook.errors import UserError
@@ -82,6 +84,7 @@ def run(args: argparse.Namespace) -> int:
       hvdbook run pytorch_mnist --no-cuda
       hvdbook run keras_mnist -np 4 --epochs 2 --data-dir data/mnist
       hvdbook run collectives -np 3 --no-cuda
+      hvdbook run pytorch_mnist --no-cuda --epochs 1 --timeline-filename timeline.json
       hvdbook run ./train.py -np 8 -H node1:4,node2:4
     """
     if args.help:
@@ -91,7 +94,7 @@ def run(args: argparse.Namespace) -> int:
         args.parser.error("give a NAME: an example that `list` shows, or the path of a script")
     script = catalog.find_script(args.name, args.framework)
     where = args.ranks, args.hosts, args.mpi, args.min_np, args.hosts_from, args.interfaces
-    return launch.run(launch.Job(script, args.passed_on, *where))
+    return launch.run(launch.Job(script, args.passed_on, *where, args.timeline_filename))
 
 
 def script_help(script: catalog.Script) -> int:
@@ -106,6 +109,35 @@ def script_help(script: catalog.Script) -> int:
         return 0
     print(flush=True)
     become(["python", "--", str(script.path), "--help"], environment)
+
+
+def scale(args: argparse.Namespace) -> int:
+    """Measure how a script's speed grows with its ranks.
+
+    Runs it at each size in turn, for several rounds. Then shows images a second, efficiency and
+    where a step's time goes, as a table, a plot and JSON. Other flags go to the script.
+
+    Your own script must write images_per_second, of all ranks, to a metrics.jsonl.
+
+    examples:
+      hvdbook scale pytorch_mnist --no-cuda
+      hvdbook scale keras_imagenet --synthetic --ranks 1,4,8 -H node1:4,node2:4
+      hvdbook scale ./train.py --ranks 1,2,4 --rounds 5 --batch-size 128
+    """
+    script = catalog.find_script(args.name, args.framework)
+    job = launch.Job(script, args.passed_on, 1, args.hosts, args.mpi, interfaces=args.interfaces)
+    return scaling.scale(job, args.ranks, args.rounds, args.output_dir)
+
+
+def predict(args: argparse.Namespace) -> int:
+    """Predict a job's efficiency on more ranks than you can try.
+
+    example:
+      hvdbook predict --step-ms 150 --gradient-mb 102 --latency-ms 0.2 --mb-per-second 1100
+    """
+    facts = args.step_ms, args.gradient_mb, args.latency_ms, args.mb_per_second, args.overlap
+    print(prediction.render(prediction.Model(*facts), args.ranks))
+    return 0
 
 
 def see_doctor(args: argparse.Namespace) -> int:

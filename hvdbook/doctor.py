@@ -34,11 +34,7 @@ def run_job(command: list[str], variables: dict[str, str], seconds: int) -> tupl
 
 
 def reports_in(output: str) -> Iterator[dict]:
-    """A launcher tags each piece of a rank's output, and may put another rank's between them."""
-    pieces = re.split(r"\[(?:\d+,)?(\d+)\]<(stdout|stderr)>:", output)
-    tagged = zip(pieces[1::3], pieces[2::3], pieces[3::3])
-    streams = probe.grouped((rank, text) for rank, kind, text in tagged if kind == "stdout")
-    for text in [*map("".join, streams.values()), pieces[0]]:  # MPICH's tags are not these
+    for text in launch.rank_outputs(output):
         for line in re.findall(r'\{"ranks": .*', text):
             with contextlib.suppress(ValueError):
                 yield json.loads(line)

@@ -19,6 +19,7 @@ from hvdbook.recipes import FRAMEWORKS
 
 STALL_WARNING_SECONDS = 60
 STALL_SHUTDOWN_SECONDS = 1800
+BATCH_POLICY = ["chrt", "--batch", "0"]
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,9 @@ class Job:
     min_ranks: int | None = None
     hosts_file: Path | None = None
     interfaces: str | None = None
+    timeline: Path | None = None
+    runner: Sequence[str] = ()  # a program, and its words, that runs the script in each rank
+    tuned: bool = True  # False leaves the kernel's scheduling as it is
 
     @property
     def asks_for_elastic(self) -> bool:
@@ -62,6 +66,31 @@ def share_cores(ranks: int) -> list[str]:
     return ["env", f"OMP_NUM_THREADS={max(len(os.sched_getaffinity(0)) // ranks, 1)}"]
 
 
+def batch_policy(job: Job, environment: Environment) -> list[str]:
+    """Where training fills the cores, a thread that wakes should not displace one that works."""
+    here = job.hosts is None and job.hosts_file is None  # other hosts may lack chrt
+    wanted = job.tuned and here and not on_gpus(job, environment)
+    untouched = os.sched_getscheduler(0) == os.SCHED_OTHER
+    allowed = wanted and untouched and machine.ask([*BATCH_POLICY, "true"]) is not None
+    return BATCH_POLICY if allowed else []
+
+
+def on_gpus(job: Job, environment: Environment) -> bool:
+    """PyTorch's wheels can use a GPU whatever Horovod was built for."""
+    return (
+        bool(environment.recipe.cuda or job.script.uses_torchrun)
+        and "--no-cuda" not in job.arguments
+    )
+
+
+def timeline_flags(job: Job) -> list[str]:
+    if job.timeline is None:
+        return []
+    if os.path.lexists(job.timeline):
+        raise UserError(f"{job.timeline} exists already. Give the timeline another name.")
+    return [f"--timeline-filename={job.timeline.absolute()}", "--timeline-mark-cycles"]
+
+
 def horovodrun(job: Job, environment: Environment) -> list[str]:
     before: list[str] = []
     where: list[str] = []
@@ -83,39 +112,47 @@ def horovodrun(job: Job, environment: Environment) -> list[str]:
         raise UserError("--network-interface is for a job with other hosts. Name them with -H.")
     flags = ["-np", str(job.ranks), *where, "--mpi" if job.mpi else "--gloo", *stall_flags()]
     after = network.choose_interface(job.interfaces) if job.interfaces else []
-    return [*before, environment.program("horovodrun"), *flags, *after]
+    return [*before, environment.program("horovodrun"), *flags, *timeline_flags(job), *after]
 
 
 def is_elastic(job: Job, environment: Environment) -> bool:
     """If asked for; or if the script is written for it, and a worker could be spared."""
     if job.asks_for_elastic:
         return True
+    if job.runner:  # a measured job must keep its size
+        return False
     if job.hosts is not None:
         return job.script.is_elastic and "," in job.hosts and not job.mpi
     # On one machine every elastic worker has local rank 0, and so all would take one GPU.
-    on_gpus = environment.recipe.cuda and "--no-cuda" not in job.arguments
-    return job.script.is_elastic and job.ranks > 1 and not (job.mpi or on_gpus)
+    return job.script.is_elastic and job.ranks > 1 and not (job.mpi or on_gpus(job, environment))
 
 
 def torchrun(job: Job, environment: Environment) -> list[str]:
-    if job.mpi or job.hosts is not None or job.asks_for_elastic or job.interfaces:
+    if job.mpi or job.hosts is not None or job.asks_for_elastic or job.interfaces or job.timeline:
         raise UserError(
             f"{job.script.path.name} uses torch.distributed, which `run` starts with torchrun on "
             "this machine alone. Give only -np. For several hosts, start torchrun on each."
         )
     flags = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={job.ranks}"]
     # torchrun would give each rank one thread, however many cores there are.
-    launcher = [*share_cores(job.ranks), environment.program("torchrun"), *flags]
-    return [*launcher, "--", str(job.script.path), *job.arguments]
+    threads = [] if job.runner else share_cores(job.ranks)
+    launcher = [*threads, *batch_policy(job, environment), environment.program("torchrun"), *flags]
+    return [*launcher, "--", *job.runner, str(job.script.path), *job.arguments]
 
 
 def rank_command(job: Job, environment: Environment) -> list[str]:
     before: list[str] = []
-    after = [str(job.script.path), *job.arguments]
+    after = [*job.runner, str(job.script.path), *job.arguments]
     if isinstance(job.script, Notebook):
         before, after = notebooks.plan(job.script, job.arguments, job.ranks)
     # Without the --, horovodrun would take a script's --log for an abbreviation of its own flags.
-    command = [*before, environment.program("python"), "--", *after]
+    command = [
+        *batch_policy(job, environment),
+        *before,
+        environment.program("python"),
+        "--",
+        *after,
+    ]
     # mpirun takes a few words for its own wherever they stand, so it must not see them as words.
     if job.mpi and any(re.fullmatch(r":|--?g?mca|--?am|--?tune|", word) for word in after):
         return ["sh", "-c", f"exec {shlex.join(command)}"]
@@ -129,8 +166,11 @@ def whole_command(job: Job, environment: Environment) -> list[str]:
         return torchrun(job, environment)
     if not (isinstance(job.script, Notebook) and job.script.starts_ranks):
         return [*horovodrun(job, environment), *rank_command(job, environment)]
-    if job.mpi or job.hosts is not None:
-        raise UserError(f"{job.script.path.name} starts its own ranks. Leave out -H and --mpi.")
+    if job.mpi or job.hosts is not None or job.timeline:
+        raise UserError(
+            f"{job.script.path.name} starts its own ranks. "
+            "Leave out -H and --mpi, and --timeline-filename."
+        )
     return rank_command(job, environment)
 
 
@@ -152,6 +192,26 @@ def run(job: Job) -> int:
     variables = environment.variables()
     if sys.stdout.isatty():  # the ranks write to pipes, and cannot tell
         variables.setdefault("TTY_INTERACTIVE", "1")
+    if job.timeline:  # Horovod would only log that it cannot write there, and train on
+        job.timeline.parent.mkdir(parents=True, exist_ok=True)
+        job.timeline.touch()
+        job.timeline.unlink()
     print(shlex.join(command), flush=True)
     with supervised(command, env=variables) as process:
-        return exit_status(process.wait())
+        status = exit_status(process.wait())
+    if job.timeline and job.timeline.exists():
+        print(f"Timeline: {job.timeline}. Open it in Perfetto, or in chrome://tracing.")
+    return status
+
+
+def rank_outputs(output: str) -> list[str]:
+    """Each rank's stdout, and last what has no tag that we know, as under MPICH or torchrun.
+
+    A launcher tags each piece of a rank's output, and may put another rank's between them.
+    """
+    pieces = re.split(r"\[(?:\d+,)?(\d+)\]<(stdout|stderr)>:", output)
+    streams: dict[str, list[str]] = {}
+    for rank, kind, text in zip(pieces[1::3], pieces[2::3], pieces[3::3]):
+        if kind == "stdout":
+            streams.setdefault(rank, []).append(text)
+    return [*map("".join, streams.values()), pieces[0]]

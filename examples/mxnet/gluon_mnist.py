@@ -372,9 +372,10 @@ def main() -> None:
     schedule = partial(learning_rate, args.lr, args.lr * hvd.size(), args.warmup_epochs)
 
     # Horovod 4/5: average gradients. Every rank then takes the step of one global batch.
+    # In one group, a small model's gradients cost one allreduce instead of one each.
     compression = hvd.Compression.fp16 if args.fp16_allreduce else hvd.Compression.none
-    optimizer = SGD(momentum=args.momentum)
-    trainer = hvd.DistributedTrainer(model.collect_params(), optimizer, compression=compression)
+    optimizer, weights = SGD(momentum=args.momentum), model.collect_params()
+    trainer = hvd.DistributedTrainer(weights, optimizer, compression=compression, num_groups=1)
 
     # Horovod 5/5: broadcast. Equal steps keep the ranks equal only if they start equal.
     state = training_state(trainer)
@@ -384,8 +385,7 @@ def main() -> None:
     mx.nd.waitall()
 
     train(model, trainer, schedule, data, saved["metrics"], args)
-    weights = model.collect_params().values()
-    check_replicas(weight.data().asnumpy() for weight in weights if weight.grad_req != "null")
+    check_replicas(w.data().asnumpy() for w in weights.values() if w.grad_req != "null")
 
 
 if __name__ == "__main__":

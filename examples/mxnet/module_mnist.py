@@ -389,7 +389,8 @@ def main() -> None:
         rescale_grad=1 / args.batch_size,  # this rank's batch size, not the global one
         param_idx2name=dict(enumerate(names)),
     )
-    optimizer = hvd.DistributedOptimizer(sgd)
+    sgd.aggregate_num = 60  # so many gradients share an allreduce; with more, MXNet crashes
+    optimizer = hvd.DistributedOptimizer(sgd, num_groups=1)
     model.init_optimizer(kvstore=None, optimizer=optimizer)
 
     # Horovod 5/5: broadcast. Equal steps keep the ranks equal only if they start equal.

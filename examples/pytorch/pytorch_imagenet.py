@@ -34,7 +34,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 
 CHECKPOINT, FORMAT = "checkpoint.pt", 1
-GROUPS = 4  # gradients travel in so many parts, the first while the rest are being computed
+LARGE = 2**18  # a gradient of so many numbers travels alone: at once, and without a copy
 MAX_PIXELS = Image.MAX_IMAGE_PIXELS = 120_000_000
 PHOTO = re.compile(r"(?i)\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|avif|heic|p[gp]m)$")
 LITTER = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
@@ -569,7 +569,8 @@ def main() -> None:
     schedule = partial(learning_rate, args, args.lr * hvd.size() * args.batches_per_allreduce)
 
     # Horovod 4/5: average gradients. Every rank then takes the step of one global batch.
-    size = math.ceil(len(weights := list(model.parameters())) / GROUPS)
+    weights = list(model.parameters())
+    small = [w for w in weights if w.numel() < LARGE]  # these share one allreduce
     decayed = {"params": [w for w in weights if w.ndim > 1], "weight_decay": args.wd}
     spared = {"params": [w for w in weights if w.ndim <= 1]}  # BatchNorm and biases
     optimizer = hvd.DistributedOptimizer(
@@ -577,7 +578,7 @@ def main() -> None:
         model.named_parameters(),
         compression=hvd.Compression.fp16 if args.fp16_allreduce else hvd.Compression.none,
         backward_passes_per_step=args.batches_per_allreduce,
-        groups=[weights[start : start + size] for start in range(0, len(weights), size)],
+        groups=[small, *([w] for w in weights if w.numel() >= LARGE)],
     )
 
     # Horovod 5/5: broadcast. Equal steps keep the ranks equal only if they start equal.

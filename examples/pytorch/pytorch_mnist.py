@@ -145,8 +145,9 @@ def train(
         for step, batch in enumerate(batches):
             for group in optimizer.param_groups:
                 group["lr"] = lr(epoch + step / len(batches))
+            x, y = images[batch].to(device), labels[batch].to(device)
             optimizer.zero_grad()
-            loss = cross_entropy(model(images[batch].to(device)), labels[batch].to(device))
+            loss = cross_entropy(model(x), y)
             loss.backward()
             optimizer.step()
             total += loss.detach()
@@ -338,9 +339,10 @@ def main() -> None:
     schedule = partial(learning_rate, args.lr, args.lr * hvd.size(), args.warmup_epochs)
 
     # Horovod 4/5: average gradients. Every rank then takes the step of one global batch.
+    # In one group, a small model's gradients cost one allreduce instead of one each.
     compression = hvd.Compression.fp16 if args.fp16_allreduce else hvd.Compression.none
     optimizer = SGD(model.parameters(), lr=args.lr, momentum=args.momentum)
-    optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters(), compression)
+    optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters(), compression, groups=1)
 
     # Horovod 5/5: broadcast. Equal steps keep the ranks equal only if they start equal.
     # open_run sends the optimizer's state; hvd.broadcast_optimizer_state would take a stray step.

@@ -30,6 +30,9 @@ from typing import Any
 
 os.environ["KERAS_BACKEND"] = "tensorflow"  # whatever ~/.keras says: Horovod's ops are TensorFlow's
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")  # or every rank prints TensorFlow's notices
+os.environ.setdefault(
+    "TF_ENABLE_ONEDNN_OPTS", "1"
+)  # faster convolutions, which many CPUs leave off
 
 import h5py
 import horovod.tensorflow as hvd

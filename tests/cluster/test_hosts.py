@@ -78,6 +78,17 @@ def test_every_api_equals_its_one_host_run(script, exact_run, alpha, flags):
     assert_same_training(metrics(alpha.disk / name), exact_run(script, 2, 1).metrics)
 
 
+def test_scale_measures_ranks_on_both_hosts(quickest, pair, alpha):
+    flags = "--no-cuda --epochs 2 --ranks 2 --rounds 1 --output-dir scaled"
+    hvdbook("scale", quickest.path, *BOTH, *flags.split(), **alpha.options).ok()
+    result = json.loads((alpha.disk / "scaled/scaling.json").read_text())
+    assert [list(run["hosts"]) for run in result["runs"]] == [["alpha", "beta"]] * 2
+    assert result["sizes"][0]["step"]["compute"] > 0
+    assert not [
+        path for host in pair for path in host.disk.rglob("checkpoint.*") if "scaled" in path.parts
+    ]
+
+
 def test_the_doctor_sees_both_hosts_and_the_data_that_one_lacks(any_framework, alpha, controller):
     shutil.copytree(SAMPLE, alpha.disk / "mine", dirs_exist_ok=True)
     flags = ["--mpi"] * (controller == "mpi")

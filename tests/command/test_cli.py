@@ -26,7 +26,7 @@ def test_list_gives_a_line_an_example():
 
 
 @pytest.mark.parametrize(
-    "command", ["list", "setup", "run", "doctor", "exec", "lab", "new", "data"]
+    "command", ["list", "setup", "run", "scale", "predict", "doctor", "exec", "lab", "new", "data"]
 )
 def test_help(command):
     usage, description = hvdbook(command, "--help").ok().output.split("\n\n")[:2]

@@ -15,9 +15,9 @@ ELASTIC = "import horovod.torch as hvd\n@hvd.elastic.run\ndef train(state): pass
 DDP = "import torch.distributed as dist\ndist.init_process_group('gloo')"
 
 
-def line(text, folder, ranks=2, **options):
+def line(text, folder, ranks=2, arguments=(), **options):
     script = catalog.find_script(str(write(folder / "mine.py", text)))
-    job = launch.Job(script, [], ranks, **options)
+    job = launch.Job(script, arguments, ranks, **options)
     return shlex.join(launch.whole_command(job, Environment.locate(FRAMEWORKS["pytorch"])))
 
 
@@ -53,6 +53,15 @@ def test_ranks_that_cannot_tell_their_share_of_the_cores_are_told(text, tmp_path
     assert line(text, tmp_path, ranks=3).startswith("env OMP_NUM_THREADS=4 ")
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     assert "OMP_NUM_THREADS" not in line(text, tmp_path)
+
+
+@pytest.mark.parametrize("text", ["import horovod.torch", DDP])
+def test_local_ranks_on_the_cpu_get_the_batch_policy(text, tmp_path, monkeypatch):
+    assert "chrt --batch 0 /" in line(text, tmp_path, arguments=["--no-cuda"])
+    assert "chrt" not in line(text, tmp_path, **{} if text == DDP else {"hosts": "a:2"})
+    write(tmp_path / "bin/chrt", "#!/bin/sh\nexit 1").chmod(0o755)  # as in some sandboxes
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=":")
+    assert "chrt" not in line(text, tmp_path, arguments=["--no-cuda"])
 
 
 @pytest.mark.parametrize(

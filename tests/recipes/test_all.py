@@ -9,13 +9,14 @@ import pytest
 from tests.support.jobs import RECIPES, ROOT, train
 from tests.support.sources import definitions
 
-SHORT = [name for name in RECIPES if name != "pytorch_ddp_mnist"]  # which has its twin's parts
+# The other two are whole twins of pytorch_mnist.
+SHORT = [name for name in RECIPES if name not in ("pytorch_ddp_mnist", "pytorch_fast_mnist")]
 OF_THE_FRAMEWORK = {"start", "build_model", "score"}
 each = pytest.mark.parametrize("recipe", RECIPES, indirect=True)
 
 
-def test_there_are_twelve():
-    assert len(RECIPES) == 12
+def test_there_are_thirteen():
+    assert len(RECIPES) == 13
 
 
 def test_what_recipes_share_is_identical():

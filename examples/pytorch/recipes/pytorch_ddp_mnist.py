@@ -147,8 +147,9 @@ def train(
         for step, batch in enumerate(batches):
             for group in optimizer.param_groups:
                 group["lr"] = lr(epoch + step / len(batches))
+            x, y = images[batch].to(device), labels[batch].to(device)
             optimizer.zero_grad()
-            loss = cross_entropy(model(images[batch].to(device)), labels[batch].to(device))
+            loss = cross_entropy(model(x), y)
             loss.backward()
             optimizer.step()
             total += loss.detach()
@@ -351,7 +352,7 @@ def main() -> None:
 
     # DDP 4/5: average gradients. The model is wrapped, and the optimizer stays as it is.
     # DDP 5/5: broadcast. The wrapper sends rank 0's weights as it is made, so load them first.
-    model = DistributedDataParallel(model)
+    model = DistributedDataParallel(model, gradient_as_bucket_view=True)
     if args.fp16_allreduce:
         model.register_comm_hook(None, fp16_compress_hook)
 

@@ -1,0 +1,74 @@
+"""`horovodrun -np 2 true`, against the stock launcher.
+
+    python3 -m benchmarks.launcher [FRAMEWORK...] [--rounds 5]
+
+The stock one is a copy of our Horovod with every Python file from the release, which it downloads.
+"""
+
+from __future__ import annotations
+
+import argparse
+import shutil
+import subprocess
+import time
+from pathlib import Path
+from statistics import median
+
+from benchmarks.common import judged, main_with
+from hvdbook import install, trials
+from hvdbook.environments import Environment
+from hvdbook.errors import UserError
+from hvdbook.processes import supervised
+from hvdbook.recipes import FRAMEWORKS
+from hvdbook.scaling_report import ratios, spread, table, with_range
+from hvdbook.steps import run_step
+
+MOST = 0.25
+
+
+def make_stock(environment: Environment, folder: Path) -> Path:
+    """A folder for PYTHONPATH."""
+    if not (release := folder / install.SOURCE / "horovod").exists():
+        fetch, variables = install.source_steps(environment)[0], environment.variables()
+        with (folder / "fetch.log").open("w") as log:
+            run_step(fetch, fetch.title, folder, variables, log)
+    (ours,) = environment.path.glob("lib/*/site-packages/horovod")
+    stock = shutil.copytree(ours, folder / environment.recipe.name / "horovod")
+    for path in stock.rglob("*.py"):
+        shutil.copyfile(release / path.relative_to(stock), path)
+    subprocess.run([environment.program("python"), "-m", "compileall", "-qq", stock], check=True)
+    return stock.parent
+
+
+def seconds(environment: Environment, stock: Path | None) -> float:
+    variables = environment.variables() | ({"PYTHONPATH": str(stock)} if stock else {})
+    command = [environment.program("horovodrun"), "-np", "2", "true"]
+    started = time.perf_counter()
+    with supervised(
+        command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as job:
+        output, took = job.communicate(timeout=300)[0], time.perf_counter() - started
+    if job.returncode:
+        raise UserError(f"horovodrun failed:\n{output.decode(errors='replace')}")
+    return took
+
+
+def bench(args: argparse.Namespace, folder: Path) -> None:
+    lines = [["framework", "ours s", "stock s", "our time", "target"]]
+    for name in args.names or FRAMEWORKS:
+        environment = install.ensure(FRAMEWORKS[name])
+        stock = make_stock(environment, folder)
+        times: dict[Path | None, dict[int, float]] = {None: {}, stock: {}}
+        seconds(environment, stock)  # so that neither reads its files from a cold disk
+        for number, which in trials.interleaved([None, stock], args.rounds):
+            times[which][number] = seconds(environment, which)
+        ratio = spread(ratios(times[None], times[stock]))
+        row = [name, *(f"{median(each.values()):.2f}" for each in times.values())]
+        lines.append([*row, with_range(ratio, ".2f"), judged(ratio, most=MOST)])
+        shutil.rmtree(stock)
+    shutil.rmtree(folder / install.SOURCE)
+    print(table(lines, left=1))
+
+
+if __name__ == "__main__":
+    main_with(bench, __doc__, list(FRAMEWORKS))

@@ -1,0 +1,137 @@
+"""Our scripts on two ranks, against their limit, textbook Horovod and DDP.
+
+    python3 -m benchmarks.training [NAME...] [--rounds 5] [--photos DIR]
+
+A round starts a script and its peers afresh, and lets them take turns, an epoch each. Its ratio is
+the median over those turns. The limit is two processes of our script that do not communicate, and
+peers.py makes the others.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import median
+
+from benchmarks import peers, turns
+from benchmarks.common import judged, main_with
+from hvdbook import catalog, launch, trials
+from hvdbook.errors import UserError
+from hvdbook.scaling_report import spread, table, with_range
+from hvdbook.steps import say
+
+MNIST = ["--no-cuda", "--data-dir", str(catalog.ROOT / catalog.SAMPLE)]
+RESNET = "--no-cuda --model resnet18 --image-size 64 --workers 1 --steps-per-epoch 3"
+EPOCHS = {"pytorch_imagenet": 6}  # else 10; the first is not timed
+FAST, PHOTOS = "pytorch_fast_mnist", "pytorch_imagenet"
+
+
+@dataclass(frozen=True)
+class Arm:
+    script: str
+    peer: str = "ours"  # or limit, or a name in peers.EDITS
+
+
+def arms_of(script: str, *others: str) -> list[Arm]:
+    """Ours in the middle, so that it is near all in time."""
+    return [Arm(script, peer) for peer in (*others[:-1], "limit", "ours", others[-1])]
+
+
+CONTESTS = {
+    "pytorch_mnist": [*arms_of("pytorch_mnist", "ddp", "textbook"), *arms_of(FAST, "ddp")],
+    **{name: arms_of(name, "textbook") for name in ("keras_mnist", "gluon_mnist", "module_mnist")},
+    PHOTOS: arms_of(PHOTOS, "textbook", "ddp"),
+}
+MOST_MEMORY = 1.2
+
+
+def least_speed(script: str, peer: str) -> float | None:
+    """The project's targets."""
+    if peer == "limit":
+        return 0.85 if script.endswith("_mnist") else None
+    if peer == "textbook":
+        return 1.5 if script in ("pytorch_mnist", FAST) else None
+    return 1.0
+
+
+def photo_flags(photos: Path, folder: Path) -> list[str]:
+    """Validation is not timed, so it gets one photo."""
+    if not (first := next(photos.glob("*/*.[jJ][pP]*[gG]"), None)):
+        raise UserError(f"{photos} must hold JPEGs, in a folder a class.")
+    (link := folder / "val" / first.parent.name / first.name).parent.mkdir(parents=True)
+    link.symlink_to(first.resolve())
+    return [*RESNET.split(), f"--train-dir={photos}", f"--val-dir={folder / 'val'}"]
+
+
+def job_of(arm: Arm, flags: list[str], folder: Path) -> launch.Job:
+    own = arm.peer in ("ours", "limit")
+    script = catalog.find_example(arm.script) if own else peers.write(arm.script, arm.peer, folder)
+    job = launch.Job(script, flags, 2, tuned=arm.peer != "textbook")
+    launch.prepare(job)  # so that no build falls into a turn
+    return job
+
+
+def speed_ratio(ours: trials.Trial, theirs: trials.Trial) -> float:
+    return median(a / b for a, b in zip(ours.epochs, theirs.epochs))
+
+
+def rows(results: dict[Arm, list[trials.Trial]]) -> list[list[str]]:
+    found = []
+    for ours in (arm for arm in results if arm.peer == "ours"):
+        others = [a for a in results if a.script == ours.script and a != ours]
+        others += [Arm("pytorch_mnist", "textbook")] * (ours.script == FAST)
+        for arm in (ours, *sorted(others, key=lambda a: "ltd".index(a.peer[0]))):
+            row = [ours.script * (arm == ours), arm.peer]
+            row.append(f"{median(trial.images_per_second for trial in results[arm]):,.0f}")
+            row.append(f"{median(trial.peak_mb for trial in results[arm]):,.0f}")
+            if arm == ours:
+                found.append([*row, "", "", "", ""])
+                continue
+            pairs = list(zip(results[ours], results[arm]))
+            speed = spread(speed_ratio(a, b) for a, b in pairs)
+            memory = spread(a.peak_mb / b.peak_mb for a, b in pairs)
+            row += [
+                with_range(speed, ".2f"),
+                judged(speed, least=least_speed(ours.script, arm.peer)),
+            ]
+            most = MOST_MEMORY if arm.peer == "textbook" else None
+            found.append([*row, with_range(memory, ".2f"), judged(memory, most=most)])
+    return found
+
+
+def bench(args: argparse.Namespace, folder: Path) -> None:
+    os.environ["OMP_NUM_THREADS"] = "1"
+    names = args.names or [name for name in CONTESTS if name != PHOTOS or args.photos]
+    if PHOTOS in names and not args.photos:
+        raise UserError(f"{PHOTOS} needs --photos.")
+    photos = photo_flags(args.photos, folder) if PHOTOS in names else []
+    lines = [
+        ["script", "peer", "images/s", "peak MB", "our speed", "target", "our memory", "target"]
+    ]
+    for name in names:
+        results: dict[Arm, list[trials.Trial]] = {arm: [] for arm in CONTESTS[name]}
+        jobs = {arm: job_of(arm, photos if name == PHOTOS else MNIST, folder) for arm in results}
+        for number in range(1, args.rounds + 1):
+            say(f"{name}: round {number} of {args.rounds}")
+            arms = list(jobs)[:: 1 if number % 2 else -1]
+            logs = {arm: folder / f"{arm.script}-{arm.peer}-{number}.log" for arm in arms}
+            players = [(jobs[arm], arm.peer == "limit", logs[arm]) for arm in arms]
+            with (folder / "runs.jsonl").open("a") as file:
+                for arm, trial in zip(arms, turns.play(players, EPOCHS.get(name, 10))):
+                    results[arm].append(trial)
+                    print(json.dumps({"round": number, **asdict(arm), **asdict(trial)}), file=file)
+        lines += rows(results)
+    print(table(lines, left=2))
+    if not args.photos and not args.names:
+        print("Left out: ResNet-18. Name a folder of class folders of JPEGs in PHOTOS or --photos.")
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--photos", type=Path, default=os.getenv("PHOTOS") or None, metavar="DIR")
+
+
+if __name__ == "__main__":
+    main_with(bench, __doc__, list(CONTESTS), add_flags)

@@ -1,0 +1,37 @@
+"""pytorch_fast_mnist against its twin."""
+
+import shutil
+
+import pytest
+
+from tests.support.equivalence import assert_same_training, train_exactly
+from tests.support.jobs import ALL_SCRIPTS, RECIPES, train
+from tests.support.sources import definitions
+
+RECIPE, TWIN = "pytorch_fast_mnist", ALL_SCRIPTS["pytorch_mnist"]
+
+
+def test_it_differs_from_its_twin_only_in_the_model_and_the_optimizer():
+    ours, theirs = (definitions(s.path.read_text()) for s in (RECIPES[RECIPE], TWIN))
+    differ = {name for name in ours | theirs if ours.get(name) != theirs.get(name)}
+    assert differ == {"build_model", "FlatSGD", "as_stored", "main"}
+
+
+def test_it_has_its_twins_losses_and_each_resumes_the_other(recipe, exact_run, tmp_path):
+    twin = exact_run(TWIN, 2, 2).metrics
+    assert_same_training(train_exactly(recipe.path, tmp_path / "ours").ok().metrics, twin[:1])
+    theirs = shutil.copytree(exact_run(TWIN, 2, 1).folder, tmp_path / "theirs")
+    for script, folder in ((recipe, theirs), (TWIN, tmp_path / "ours")):
+        resumed = train_exactly(script.path, folder, "--resume", ranks=3, epochs=2).ok()
+        assert_same_training(resumed.metrics, twin)
+
+
+@pytest.mark.full
+def test_warm_up_and_half_precision_are_its_twins_too(recipe, tmp_path):
+    flags = "--epochs", 1, "--batch-size", 300
+    twin = train(TWIN.path, tmp_path / "twin", *flags).ok().metrics
+    full = train(recipe.path, tmp_path / "full", *flags).ok().metrics
+    half = train(recipe.path, tmp_path / "half", *flags, "--fp16-allreduce").ok().metrics
+    assert_same_training(full, twin)
+    assert_same_training(half, twin, rel=1e-2)
+    assert half[0]["val_loss"] != full[0]["val_loss"]
