@@ -28,6 +28,15 @@ EDITS: dict[tuple[str, str], tuple[str, dict[str, str]]] = {
         "pytorch_ddp_mnist",
         {r"(?s)def build_model.*?\n\n\n": "BUILD_MODEL"},
     ),
+    # Alone, Horovod's wrappers skip the allreduce. These two scripts would still call it.
+    ("pytorch_fast_mnist", "limit"): (
+        "pytorch_fast_mnist",
+        {r"hvd\.allreduce_\(sent, .*?\)": "sent"},
+    ),
+    ("keras_mnist", "limit"): (
+        "keras_mnist",
+        {r"hvd\.grouped_allreduce\(present, .*?\)": "present"},
+    ),
     ("gluon_mnist", "textbook"): ("gluon_mnist", {", num_groups=1": ""}),
     ("module_mnist", "textbook"): (
         "module_mnist",
@@ -37,7 +46,7 @@ EDITS: dict[tuple[str, str], tuple[str, dict[str, str]]] = {
     ("keras_mnist", "textbook"): (
         "keras_mnist",
         {
-            r".*TF_ENABLE_ONEDNN_OPTS.*\n": "",
+            r"os\.environ\.setdefault\(.TF_ENABLE_ONEDNN_OPTS.*\n": "",
             r"iter\(hvd\.grouped_allreduce\(present, .*": "map(hvd.allreduce, present)",
         },
     ),

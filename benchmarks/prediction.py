@@ -50,7 +50,7 @@ def probe() -> None:
     hvd.init()
     slow_down_connections()
     result = {name: step_ms(ms, mb, 1500 // ms) for name, (ms, mb) in CASES.items()}
-    if hvd.size() == 2:  # as the doctor measures them
+    if hvd.size() == 2:  # as the doctor would, with this cycle time
         result.update(latency_ms=step_ms(0, 0, 50), mb_per_second=16e3 / step_ms(0, 16, 2))
     if hvd.rank() == 0:
         print(f"result {json.dumps(result)}", flush=True)

@@ -25,7 +25,7 @@ from hvdbook.steps import say
 
 MNIST = ["--no-cuda", "--data-dir", str(catalog.ROOT / catalog.SAMPLE)]
 RESNET = "--no-cuda --model resnet18 --image-size 64 --workers 1 --steps-per-epoch 3"
-EPOCHS = {"pytorch_imagenet": 6}  # else 10; the first is not timed
+EPOCHS = {"pytorch_mnist": 7, "pytorch_imagenet": 4}  # else 5; the first is not timed
 FAST, PHOTOS = "pytorch_fast_mnist", "pytorch_imagenet"
 
 
@@ -67,7 +67,7 @@ def photo_flags(photos: Path, folder: Path) -> list[str]:
 
 
 def job_of(arm: Arm, flags: list[str], folder: Path) -> launch.Job:
-    own = arm.peer in ("ours", "limit")
+    own = (arm.script, arm.peer) not in peers.EDITS
     script = catalog.find_example(arm.script) if own else peers.write(arm.script, arm.peer, folder)
     job = launch.Job(script, flags, 2, tuned=arm.peer != "textbook")
     launch.prepare(job)  # so that no build falls into a turn
@@ -120,7 +120,7 @@ def bench(args: argparse.Namespace, folder: Path) -> None:
             logs = {arm: folder / f"{arm.script}-{arm.peer}-{number}.log" for arm in arms}
             players = [(jobs[arm], arm.peer == "limit", logs[arm]) for arm in arms]
             with (folder / "runs.jsonl").open("a") as file:
-                for arm, trial in zip(arms, turns.play(players, EPOCHS.get(name, 10))):
+                for arm, trial in zip(arms, turns.play(players, EPOCHS.get(name, 5))):
                     results[arm].append(trial)
                     print(json.dumps({"round": number, **asdict(arm), **asdict(trial)}), file=file)
         lines += rows(results)

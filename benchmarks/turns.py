@@ -26,7 +26,7 @@ class Player:
     """A job on two ranks. It has a process of its own, as a job's end stops all descendants."""
 
     def __init__(self, job: launch.Job, apart: bool, log: Path, address: str):
-        self.writers, self.log = 2 if apart else 1, log
+        self.ranks, self.log = job.ranks, log
         self.held: list[socket.socket] = []
         self.gate = socket.socket(socket.AF_UNIX)
         self.gate.bind(address)
@@ -52,13 +52,14 @@ class Player:
 
     def take_turn(self) -> None:
         self.release()
-        while len(self.held) < self.writers:
+        while len(self.held) < self.ranks:
             if self.gate not in wait([self.gate, self.process.sentinel], PATIENCE_SECONDS):
                 self.result(0)
                 raise UserError(f"a job ended before its last turn. Log: {self.log}")
             self.held.append(self.gate.accept()[0])
 
     def result(self, seconds: float = PATIENCE_SECONDS) -> trials.Trial:
+        self.release()
         wait([self.outcome, self.process.sentinel], seconds)
         found = self.outcome.recv() if self.outcome.poll() else f"no result. Log: {self.log}"
         if isinstance(found, str):
@@ -79,9 +80,11 @@ def play(jobs: Sequence[tuple[launch.Job, bool, Path]], epochs: int) -> list[tri
             job = replace(job, arguments=[*job.arguments, f"--epochs={epochs}"])
             players.append(player := Player(job, apart, log, f"{folder}/{number}"))
             stack.callback(player.close)
-            player.take_turn()  # the start and the first epoch, which are not timed
-        for _, player in trials.interleaved(players, epochs - 1):
-            player.take_turn()
-        for player in players:
-            player.release()
-        return [player.result() for player in players]
+            player.take_turn()  # its start
+        results = {}
+        for epoch, player in trials.interleaved(players, epochs):
+            if epoch < epochs:
+                player.take_turn()
+            else:
+                results[player] = player.result()
+        return [results[player] for player in players]

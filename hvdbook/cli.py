@@ -134,8 +134,8 @@ def build_parser() -> argparse.ArgumentParser:
     amount = {"type": between(1e-6, 1e9), "required": True, "metavar": "X"}
     add("--step-ms", **amount, help="a step of one rank, as `scale` shows it")
     add("--gradient-mb", **amount, help="4 bytes a weight, or 2 with --fp16-allreduce")
-    add("--latency-ms", **amount, help="for one number, as `doctor` shows it for two ranks")
-    add("--mb-per-second", **amount, help="for 16 MB, likewise")
+    add("--latency-ms", **amount, help="of an allreduce of one number, between two ranks")
+    add("--mb-per-second", **amount, help="of a large allreduce, likewise")
     hidden = "the share of a step that can hide the allreduce: 0 on CPUs, up to 0.6 on GPUs (0)"
     add("--overlap", type=between(0, 1), default=0, metavar="X", help=hidden)
     add("--ranks", type=sizes, default=SIZES, metavar="N,N", help="the sizes (default: 8 to 512)")

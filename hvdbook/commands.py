@@ -132,6 +132,9 @@ def scale(args: argparse.Namespace) -> int:
 def predict(args: argparse.Namespace) -> int:
     """Predict a job's efficiency on more ranks than you can try.
 
+    Take latency and bandwidth from two ranks on two hosts, with Horovod's pause turned off:
+      HOROVOD_CYCLE_TIME=0 hvdbook doctor pytorch -H node1:1,node2:1
+
     example:
       hvdbook predict --step-ms 150 --gradient-mb 102 --latency-ms 0.2 --mb-per-second 1100
     """

@@ -51,7 +51,7 @@ def write(folder: Path, result: dict) -> None:
 
 
 def plot(folder: Path, environment: Environment) -> None:
-    command = [environment.program("python"), PLOTTER, folder.absolute()]
+    command = [environment.program("python"), str(PLOTTER), str(folder.absolute())]
     done = subprocess.run(command, env=environment.variables(), capture_output=True, text=True)
     if done.returncode:
         raise UserError(f"the plot failed; the data is in {folder}/scaling.json.\n{done.stderr}")
@@ -85,6 +85,8 @@ def scale(job: launch.Job, sizes: Sequence[int], rounds: int, folder: Path | Non
     (folder / "logs").mkdir(parents=True, exist_ok=True)
     started = time.monotonic()
     for count, (number, (ranks, apart)) in enumerate(plan, 1):
+        if apart and not separable:
+            continue
         say(f"[{count}/{len(plan)}] round {number}, {ranks} rank(s){' apart' * apart}: ", end="")
         log = folder / "logs" / f"round{number}-np{ranks}{'-apart' * apart}.log"
         watch = separable and (apart or ranks == 1)
@@ -92,7 +94,11 @@ def scale(job: launch.Job, sizes: Sequence[int], rounds: int, folder: Path | Non
             trial = trials.run(replace(job, ranks=ranks), log, sharing, apart, watch)
         except UserError:
             say("failed")
-            raise
+            if not apart:
+                raise
+            say(f"Its ranks cannot run apart, so its time is not broken down. Log: {log}")
+            separable = False
+            continue
         result["runs"].append({"round": number, "ranks": ranks, "apart": apart, **asdict(trial)})
         write(folder, result)
         left = (time.monotonic() - started) / count * (len(plan) - count)

@@ -91,10 +91,12 @@ def render(result: dict) -> str:
         row += [f"{step[part]:.0%}" if step else "-" for part in PARTS]
         rows.append([*row, f"{size['peak_mb']:.0f}"])
     last, base = result["runs"][-1], result["sizes"][0]["ranks"]
+    gaps = any("-" in row for row in rows)
     notes = [
         f"Medians of {last['round']} round(s), with their range, at {last['threads']} thread(s) a "
         f"rank. Efficiency is the speed of a rank, against that in a job of {base}. Allreduce "
         "includes the wait for the slowest rank.",
+        *["A dash: the script does not give what that needs. See docs/scaling.md."] * gaps,
         *(f"Warning: {warning}" for warning in result["warnings"]),
     ]
     return "\n\n".join([table(rows), *(textwrap.fill(note, 100) for note in notes)])

@@ -63,7 +63,7 @@ def summary(reports: list[dict], apart: bool, name: str) -> Trial:
         there = [report for report in reports if report["host"] == host]
         hosts[host] = [len(there), len({core for report in there for core in report["cores"]})]
     each = [speeds(report, name) for report in (reports if apart else reports[:1])]
-    epochs = list(map(sum, zip(*each)))
+    epochs = [sum(rates) for rates in zip(*each)]
     trial = Trial(
         median(epochs),
         epochs,

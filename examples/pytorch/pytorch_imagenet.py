@@ -569,6 +569,7 @@ def main() -> None:
     schedule = partial(learning_rate, args, args.lr * hvd.size() * args.batches_per_allreduce)
 
     # Horovod 4/5: average gradients. Every rank then takes the step of one global batch.
+    # Drop the groups for sparse gradients, or if ranks skip layers.
     weights = list(model.parameters())
     small = [w for w in weights if w.numel() < LARGE]  # these share one allreduce
     decayed = {"params": [w for w in weights if w.ndim > 1], "weight_decay": args.wd}

@@ -7,6 +7,9 @@ SETTINGS is a JSON object; see hvdbook/trials.py. This file uses the standard li
 
 from __future__ import annotations
 
+import faulthandler
+import functools
+import gc
 import inspect
 import json
 import linecache
@@ -20,18 +23,18 @@ import threading
 import time
 from collections import Counter, defaultdict
 from pathlib import Path
-from types import FrameType
 
 MARK, METRICS = "hvdbook-measured ", "metrics.jsonl"
 RANK = ("HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "RANK")
 LOCAL_RANK = ("HOROVOD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "LOCAL_RANK")
 OF_A_LAUNCHER = re.compile(
-    r"HOROVOD_((LOCAL_|CROSS_)?(RANK|SIZE)|GLOO_RENDEZVOUS_\w+)|(OMPI|PMIX?|MPI)_\w+"
-    r"|(LOCAL_)?(RANK|WORLD_SIZE)|SLURM_STEP_\w*TASKS\w*"
+    r"HOROVOD_GLOO_RENDEZVOUS_\w+|(OMPI|PMIX?|MPI|TORCHELASTIC)_\w+|SLURM_STEP_\w*TASKS\w*"
 )
-SAMPLE_SECONDS = 0.01
+PLACE = re.compile(r"(HOROVOD_)?(LOCAL_|CROSS_)?(RANK|(WORLD_)?SIZE)|MASTER_PORT")
+SAMPLE_SECONDS = 0.025
 LOADERS = re.compile(r"/(torch/utils/data|mxnet/io|mxnet/gluon/data|tensorflow/python/data)/")
-NOT_TRAINING = re.compile(r"(?i)(^|_)(eval\w*|val|validat\w+|test|score|save|summari[sz]e)(_|$)")
+TRAINING = re.compile(r"(?i)train|fit|epoch|main")
+ASIDE = re.compile(r"(?i)(^|_)(eval\w*|val|validat\w+|test|score|save|summari[sz]e)(_|$)")
 
 
 def number(names: tuple[str, ...]) -> int:
@@ -45,62 +48,78 @@ def part_from_the_others() -> None:
     gpus = shown.split(",") if shown is not None else [str(n) for n in range(seat + 1)]
     for name in list(filter(OF_A_LAUNCHER.fullmatch, os.environ)):
         del os.environ[name]
+    for name in list(filter(PLACE.fullmatch, os.environ)):
+        os.environ[name] = "1" if name.endswith("SIZE") else "0"
     os.environ.update(HOROVOD_CONTROLLER="gloo", HOROVOD_CPU_OPERATIONS="gloo")
     os.environ["CUDA_VISIBLE_DEVICES"] = gpus[seat % len(gpus)]
 
 
 class Metrics:
-    """The lines that this run adds to a metrics.jsonl: in our folder, or wherever it opens one."""
+    """The lines that this run adds to a metrics.jsonl: where it opens one, or in our folder."""
 
     def __init__(self, folder: Path | None):
-        self.path, self.start = folder and folder / METRICS, 0
-        if folder is None:
-            sys.addaudithook(self.notice)
+        self.path, self.start, self.opened = folder and folder / METRICS, 0, False
+        sys.addaudithook(self.notice)
 
     def notice(self, event: str, details: tuple) -> None:
-        if event == "open" and self.path is None and str(details[0]).endswith(METRICS):
+        if event == "open" and not self.opened and os.path.basename(str(details[0])) == METRICS:
             path, _, flags = details
             if flags & (os.O_WRONLY | os.O_RDWR):
-                self.path = Path(path).absolute()
+                self.path, self.opened = Path(path).absolute(), True
                 self.start = 0 if flags & os.O_TRUNC else self.size()
 
     def size(self) -> int:
-        return self.path.stat().st_size if self.path and self.path.exists() else 0
+        try:
+            return self.path.stat().st_size if self.path else 0
+        except OSError:
+            return 0
 
     def lines(self) -> list[str]:
         text = self.path.read_bytes()[self.start :] if self.path and self.size() else b""
         return text.decode("utf-8-sig", errors="replace").splitlines()
 
 
-def stack(frame: FrameType | None) -> list[FrameType]:
-    frames = []
-    while frame:
-        frames.append(frame)
-        frame = frame.f_back
-    return frames
+def stacks() -> dict[int, list[tuple[str, str, str]]]:
+    """Each thread's file, line and function, innermost first.
+
+    sys._current_frames() can crash Python 3.11 while PyTorch frees a returning function's tensors.
+    """
+    with open(os.memfd_create("stacks"), "w+b", buffering=0) as file:
+        faulthandler.dump_traceback(file)
+        file.seek(0)
+        parts = re.split(r"(?m)^(?:Current t|T)hread 0x(\w+)", file.read().decode())
+    frame = re.compile(r'File "(.*)", line (\d+) in (.*)')
+    return {int(thread, 16): frame.findall(text) for thread, text in zip(parts[1::2], parts[2::2])}
 
 
-def is_generator(frame: FrameType) -> bool:
-    code = frame.f_code
-    return bool(code.co_flags & inspect.CO_GENERATOR) and code.co_name != "<genexpr>"
+@functools.cache
+def loaders_in(script: str) -> set[str]:
+    """Its generators, but no training loop that yields its results."""
+    codes, names = [compile(Path(script).read_bytes(), script, "exec")], set()
+    for code in codes:
+        codes += filter(inspect.iscode, code.co_consts)
+        loop = TRAINING.search(code.co_name) and not re.search("batch|data|load", code.co_name)
+        if code.co_flags & inspect.CO_GENERATOR and not loop:
+            names.add(code.co_name)
+    return names - {"<genexpr>"}
 
 
 def activity(script: str) -> str:
     """What the script is doing at this moment: data, compute, or other."""
-    stacks = {thread: stack(frame) for thread, frame in sys._current_frames().items()}
-    main = stacks[threading.main_thread().ident or 0]
-    ours = [frame for frame in main if frame.f_code.co_filename == script]
-    if not ours or any(NOT_TRAINING.search(frame.f_code.co_name) for frame in ours):
+    threads, as_dumped = stacks(), script.encode("ascii", "backslashreplace").decode()
+    main = threads.get(threading.main_thread().ident or 0, [])
+    ours = [(int(line), name) for file, line, name in main if file == as_dumped]
+    names = {name for _, name in ours}
+    if not ours or any(ASIDE.search(name) and "train" not in name for name in names):
         return "other"
-    line = linecache.getline(script, ours[0].f_lineno or 0)
+    line = linecache.getline(script, ours[0][0])
+    # Keras calls a generator from another thread.
+    anywhere = {name for stack in threads.values() for file, _, name in stack if file == as_dumped}
     fetching = (
-        any(LOADERS.search(frame.f_code.co_filename) for frame in main)
-        or any(frame.f_code.co_name in ("__getitem__", "__next__") for frame in ours)
+        any(LOADERS.search(file) for file, _, _ in main)
+        or names & {"__getitem__", "__next__"}
         or ("[batch]" in line and "model(" not in line)
-        # Keras calls a generator from another thread.
-        or any(
-            f.f_code.co_filename == script and is_generator(f) for s in stacks.values() for f in s
-        )
+        or anywhere & loaders_in(script)
     )
     return "data" if fetching else "compute"
 
@@ -129,11 +148,13 @@ def speeds(lines: list[str]) -> list[list]:
 def main() -> None:
     settings, script, flags = json.loads(sys.argv[1]), os.path.abspath(sys.argv[2]), sys.argv[3:]
     rank, cores = number(RANK), sorted(os.sched_getaffinity(0))
-    share = min((os.cpu_count() or 1) // settings["sharing"], len(cores))
-    threads = os.environ.setdefault("OMP_NUM_THREADS", str(max(share, 1)))
+    share = max(len(cores) // settings["sharing"], 1)  # our launchers bind no rank
+    threads = os.environ.setdefault("OMP_NUM_THREADS", str(share))
     if apart := settings["apart"]:
         part_from_the_others()
     folder = Path(settings["folder"], str(rank * apart)) if settings["folder"] else None
+    if folder:
+        folder.mkdir(parents=True, exist_ok=True)
     metrics, done = Metrics(folder), threading.Event()
     epochs: dict[int, Counter] = defaultdict(Counter)
     watcher = threading.Thread(target=watch, args=(script, metrics, epochs, done), daemon=True)
@@ -149,6 +170,7 @@ def main() -> None:
             raise
     finally:
         done.set()
+        gc.collect()  # which closes a file that the script has left open
         lines, end = metrics.lines() if apart or rank == 0 else [], metrics.size()
         if folder and (apart or rank == 0):  # on another host, nobody else could
             shutil.rmtree(folder, ignore_errors=True)

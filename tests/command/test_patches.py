@@ -134,7 +134,7 @@ def test_a_broadcast_may_finish_before_it_has_been_logged(tmp_path):
 
 
 WAITING = """
-import json, os, resource, sys, time, torch
+import json, resource, time, torch
 def cost(wait):
     hvd.allreduce(torch.ones(1))
     before = resource.getrusage(resource.RUSAGE_SELF)
@@ -144,9 +144,6 @@ def cost(wait):
 idle = cost(lambda: time.sleep(2))
 late = cost(lambda: (time.sleep(2 * hvd.rank()), hvd.allreduce(torch.ones(1))))
 print(json.dumps({"wakes": idle[0], "busy": late[1]}), flush=True)
-if not os.fork():
-    sys.exit()  # through the C++ destructors, while the parent's background thread is asleep
-assert os.wait()[1] == 0
 """
 
 

@@ -59,6 +59,8 @@ DOING = {
     "look()": "compute",
     "def train_step(): return look()\ntrain_step()": "compute",
     "list(look() for _ in 'a')": "compute",
+    "def train_and_evaluate(): yield look()\nlist(train_and_evaluate())": "compute",
+    "def train_batches(): yield look()\nlist(train_batches())": "data",
     "batch = 0; x = [look()][batch]": "data",
     "def load(): yield look()\nlist(load())": "data",
     "class Set:\n def __getitem__(self, _): return look()\nSet()[0]": "data",
@@ -74,7 +76,7 @@ def test_a_moment_is_sorted_by_what_the_script_is_doing(code, tmp_path):
         (thread := threading.Thread(target=list, args=[generator])).start()
         thread.join()
 
-    path, seen = str(write(tmp_path / "script.py", code)), []
+    path, seen = str(write(tmp_path / "scrïpt 日.py", code)), []
     names = {"look": lambda: seen.append(measured.activity(path)), "in_a_thread": in_a_thread}
     exec(compile(code, path, "exec"), names)
     assert seen == [DOING[code]]
@@ -87,6 +89,7 @@ def test_a_rank_that_is_apart_keeps_its_gpu_and_forgets_the_others(monkeypatch, 
     monkeypatch.setattr("os.environ", variables)
     measured.part_from_the_others()
     assert variables.pop("CUDA_VISIBLE_DEVICES") == kept
+    assert variables.pop("HOROVOD_LOCAL_RANK") == "0"
     assert set(variables) == {"HOROVOD_CYCLE_TIME", "HOROVOD_CONTROLLER", "HOROVOD_CPU_OPERATIONS"}
 
 

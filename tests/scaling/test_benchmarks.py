@@ -15,17 +15,18 @@ from tests.support.equivalence import assert_same_training, train_exactly
 from tests.support.jobs import ALL_SCRIPTS, CHOSEN, SAMPLE, hvdbook, train, write
 
 PLAYER = """
-import argparse, os, pathlib
+import argparse, os, time
 parser = argparse.ArgumentParser()
 for flag in ("name", "--epochs", "--output-dir"):
     parser.add_argument(flag)
 args = parser.parse_args()
-if os.getenv("HOROVOD_RANK", "0") == "0":
-    (folder := pathlib.Path(args.output_dir)).mkdir(parents=True)
-    for epoch in range(int(args.epochs)):
-        print(args.name, end="", file=open("order", "a"), flush=True)
-        assert (args.name, epoch) != ("!", 1), "out of luck"
-        with open(folder / "metrics.jsonl", "a") as file:
+for epoch in range(int(args.epochs)):
+    started = time.perf_counter()
+    print(args.name, end="", file=open("order", "a"), flush=True)
+    assert (args.name, epoch) != ("!", 1), "out of luck"
+    seconds = time.perf_counter() - started
+    if os.environ["HOROVOD_RANK"] == "0":
+        with open(args.output_dir + "/metrics.jsonl", "a") as file:
             print('{"images_per_second": %d}' % (epoch + 1), file=file)
 """
 PLAY = """
@@ -44,7 +45,7 @@ def test_jobs_take_turns_and_one_that_fails_is_named(any_framework, tmp_path):
     options = {"command": [sys.executable, "-c", PLAY], "cwd": tmp_path}
     run = hvdbook(any_framework, "ab", **options).ok()
     assert json.loads(run.output) == [[2, 3], [4, 6]]
-    assert (tmp_path / "order").read_text() == "abb" + "abb" + "bba"
+    assert (tmp_path / "order").read_text() == "aabb" + "bbaa" + "aabb"
     failed = hvdbook(any_framework, "a!", **options, timeout=60)
     assert failed.status and "out of luck" in failed.output
 
@@ -70,7 +71,7 @@ def test_ratios_are_of_neighbouring_epochs_and_a_miss_is_called_one():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("key", peers.EDITS, ids="-".join)
+@pytest.mark.parametrize("key", [key for key in peers.EDITS if key[1] != "limit"], ids="-".join)
 def test_a_peer_does_the_same_training(key, exact_run, tmp_path):
     peer = peers.write(*key, tmp_path)
     if peer.framework not in CHOSEN:

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from tests.support.jobs import alive, family, finish, hvdbook, started, wait_until, write
+from tests.support.jobs import CHOSEN, alive, family, finish, hvdbook, started, wait_until, write
 
 # A rank does 100 images a second alone, and 20 fewer for each other rank. Its first epoch is slow.
 OWN = """
@@ -24,7 +24,6 @@ with open("seen", "a") as file:
 def batches():
     yield time.sleep(0.05)
 if rank == 0:
-    args.output_dir.mkdir(parents=True)
     for step, share in enumerate([0.1, 1, 1]):
         list(batches()), time.sleep(0.05)
         with open(args.output_dir / "metrics.jsonl", "a") as file:
@@ -34,8 +33,10 @@ if rank == 0:
 WITHOUT_FLAGS = """
 import os
 if os.environ["HOROVOD_RANK"] == "0":
-    with open("metrics.jsonl", "a") as file:
+    file = open("metrics.jsonl", "a")  # never closed
+    def log():
         print('{"images_per_second": %d}' % (40 + 10 * int(os.environ["HOROVOD_SIZE"])), file=file)
+    log()
 """
 
 
@@ -86,6 +87,24 @@ def test_a_script_without_flags_is_measured_by_the_lines_that_it_adds(words, tmp
     assert medians(result_in(tmp_path), "images_per_second") == [50, 60]
     assert "has no --output-dir" in run.output
     assert len((tmp_path / "metrics.jsonl").read_text().splitlines()) == 7
+
+
+def test_ranks_that_cannot_run_apart_are_measured_all_the_same(words, tmp_path):
+    before = "os.environ['HOROVOD_GLOO_RENDEZVOUS_PORT']; args.output_dir /= 'below'\n"
+    before += "args.output_dir.mkdir(exist_ok=True)"
+    run = hvdbook(*words(before=before), "--ranks", 2, "--rounds", 2, cwd=tmp_path).ok()
+    assert run.output.count("cannot run apart") == 1 and "A dash" in run.output
+    assert [r["images_per_second"] for r in result_in(tmp_path)["runs"]] == [160, 160]
+
+
+@pytest.mark.full
+def test_a_torchrun_script_is_measured_too(tmp_path):
+    if "pytorch" not in CHOSEN:
+        pytest.skip("FRAMEWORKS leaves it out")
+    flags = ["--no-cuda", "--epochs", 2, "--ranks", 2, "--rounds", 1]
+    hvdbook("scale", "pytorch_ddp_mnist", *flags, "--output-dir", tmp_path / "out").ok()
+    assert result_in(tmp_path)["sizes"][0]["step"]["compute"] > 0
+    assert (tmp_path / "out/logs/round1-np2-apart.log").read_text().count("1 rank(s) on CPU") == 2
 
 
 @pytest.mark.ci_only_with("gluon_mnist")

@@ -36,6 +36,8 @@ def shortening(words):
     command, name = [*words[words.index("hvdbook") + 1 :], ""][:2]
     if command == "lab":  # which would serve for ever; test_lab.py talks to it
         return ["--version"]
+    if command == "scale":
+        return ["--ranks", "1", "--rounds", "1", "--epochs", "1", "--batch-size", "500"]
     if command == "run" and name.endswith(("_mnist", "_mnist.py")):
         return [] if "--epochs" in words else ["--epochs", "1", "--batch-size", "500"]
     if command == "run" and name == "pytorch_gan":
