@@ -7,10 +7,12 @@ SETTINGS is a JSON object; see hvdbook/trials.py. This file uses the standard li
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import functools
 import gc
 import inspect
+import io
 import json
 import linecache
 import os
@@ -77,6 +79,14 @@ class Metrics:
     def lines(self) -> list[str]:
         text = self.path.read_bytes()[self.start :] if self.path and self.size() else b""
         return text.decode("utf-8-sig", errors="replace").splitlines()
+
+
+def flush_metrics() -> None:
+    """A script may leave that to Python's exit."""
+    for file in gc.get_objects():
+        if type(file) is io.TextIOWrapper:
+            with contextlib.suppress(ValueError, OSError):  # it is closed
+                file.flush()
 
 
 def stacks() -> dict[int, list[tuple[str, str, str]]]:
@@ -164,13 +174,13 @@ def main() -> None:
     sys.argv = [script, *flags, *(["--output-dir", str(folder)] if folder else [])]
     sys.path[0] = os.path.dirname(script)
     try:
-        runpy.run_path(script, run_name="__main__")
+        _alive = runpy.run_path(script, run_name="__main__")  # with the files that it left open
     except SystemExit as stop:
         if stop.code:
             raise
     finally:
         done.set()
-        gc.collect()  # which closes a file that the script has left open
+        flush_metrics()
         lines, end = metrics.lines() if apart or rank == 0 else [], metrics.size()
         if folder and (apart or rank == 0):  # on another host, nobody else could
             shutil.rmtree(folder, ignore_errors=True)
