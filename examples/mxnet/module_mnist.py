@@ -389,7 +389,7 @@ def main() -> None:
         rescale_grad=1 / args.batch_size,  # this rank's batch size, not the global one
         param_idx2name=dict(enumerate(names)),
     )
-    sgd.aggregate_num = 60  # so many gradients share an allreduce; with more, MXNet crashes
+    sgd.aggregate_num = 60  # up to 60 gradients share one allreduce; above that, MXNet crashes
     optimizer = hvd.DistributedOptimizer(sgd, num_groups=1)
     model.init_optimizer(kvstore=None, optimizer=optimizer)
 

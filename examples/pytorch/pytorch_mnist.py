@@ -339,7 +339,7 @@ def main() -> None:
     schedule = partial(learning_rate, args.lr, args.lr * hvd.size(), args.warmup_epochs)
 
     # Horovod 4/5: average gradients. Every rank then takes the step of one global batch.
-    # One group makes it one allreduce. Drop that for sparse gradients, or if ranks skip layers.
+    # groups=1 sends them in one allreduce. Drop it if any are sparse, or if ranks skip layers.
     compression = hvd.Compression.fp16 if args.fp16_allreduce else hvd.Compression.none
     optimizer = SGD(model.parameters(), lr=args.lr, momentum=args.momentum)
     optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters(), compression, groups=1)

@@ -35,6 +35,7 @@ def test_it_has_its_twins_losses_and_resumes_its_checkpoint(recipe, exact_run, t
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("recipe", [RECIPE, "pytorch_fast_mnist"], indirect=True)
 def test_warm_up_and_half_precision_are_its_twins_too(recipe, tmp_path):
     flags = "--epochs", 1, "--batch-size", 300
     twin = train(TWIN.path, tmp_path / "twin", *flags).ok().metrics

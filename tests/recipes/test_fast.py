@@ -2,10 +2,8 @@
 
 import shutil
 
-import pytest
-
 from tests.support.equivalence import assert_same_training, train_exactly
-from tests.support.jobs import ALL_SCRIPTS, RECIPES, train
+from tests.support.jobs import ALL_SCRIPTS, RECIPES
 from tests.support.sources import definitions
 
 RECIPE, TWIN = "pytorch_fast_mnist", ALL_SCRIPTS["pytorch_mnist"]
@@ -24,14 +22,3 @@ def test_it_has_its_twins_losses_and_each_resumes_the_other(recipe, exact_run, t
     for script, folder in ((recipe, theirs), (TWIN, tmp_path / "ours")):
         resumed = train_exactly(script.path, folder, "--resume", ranks=3, epochs=2).ok()
         assert_same_training(resumed.metrics, twin)
-
-
-@pytest.mark.full
-def test_warm_up_and_half_precision_are_its_twins_too(recipe, tmp_path):
-    flags = "--epochs", 1, "--batch-size", 300
-    twin = train(TWIN.path, tmp_path / "twin", *flags).ok().metrics
-    full = train(recipe.path, tmp_path / "full", *flags).ok().metrics
-    half = train(recipe.path, tmp_path / "half", *flags, "--fp16-allreduce").ok().metrics
-    assert_same_training(full, twin)
-    assert_same_training(half, twin, rel=1e-2)
-    assert half[0]["val_loss"] != full[0]["val_loss"]
