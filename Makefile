@@ -5,22 +5,33 @@ PYTHON ?= python3
 HVDBOOK = $(PYTHON) -m hvdbook
 TOOLS = $(HVDBOOK) exec tools --
 
-.PHONY: test test-cluster test-full lint docs notebooks bench setup
+.PHONY: test-quick test test-more test-cluster test-full test-upstream lint docs notebooks bench setup
 
-test: setup  # needs no root and no MPI
-	for name in $(FRAMEWORKS); do $(HVDBOOK) exec $$name -- pytest -q tests/imported || exit; done
-	$(TOOLS) pytest -m "not cluster and not full"
+test-quick:  # all that needs no launch and no framework
+	$(TOOLS) pytest -m quick --numprocesses 2 --dist loadgroup
+
+test: setup test-quick  # those, and the examples' main promises. Needs no root and no MPI
+	for name in $(FRAMEWORKS); do \
+		$(HVDBOOK) exec $$name -- pytest -q tests/examples/imported || exit; done
+	$(TOOLS) pytest -m "core and not cluster and not full"
+
+test-more: setup  # the recipes, the other notebooks, the pages' commands, and the tools' jobs
+	$(TOOLS) pytest -m more
 
 test-cluster: setup  # needs root, Open MPI, Slurm and sshd: see .ci/run
 	$(TOOLS) pytest -m cluster
 
-test-full: setup  # what the other two leave out
+test-full: setup  # what CI leaves out
 	$(TOOLS) pytest -m full
+
+test-upstream: setup  # Horovod's own tests: make test-upstream HOROVOD=a/checkout/of/v0.28.1
+	$(PYTHON) -m scripts.upstream_tests "$(HOROVOD)" $(FRAMEWORKS)
 
 lint:
 	$(TOOLS) ruff check
 	$(TOOLS) ruff format --check
 	$(TOOLS) mypy
+	$(TOOLS) lint-imports --no-cache
 
 docs:  # the site, in build/site. Needs no framework
 	$(TOOLS) sphinx-build --fresh-env --fail-on-warning --quiet -d build/doctrees . build/site

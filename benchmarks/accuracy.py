@@ -17,12 +17,14 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.common import judged, main_with
-from hvdbook import catalog, install, trials
+from hvdbook.content import catalog
+from hvdbook.envs import install
+from hvdbook.envs.specs import FRAMEWORKS
+from hvdbook.envs.steps import say
 from hvdbook.errors import UserError
+from hvdbook.measure import trials
+from hvdbook.measure.scaling_report import ratios, spread, table, with_range
 from hvdbook.processes import supervised
-from hvdbook.recipes import FRAMEWORKS
-from hvdbook.scaling_report import ratios, spread, table, with_range
-from hvdbook.steps import say
 
 SKELETONS = ["pytorch_mnist", "keras_mnist", "gluon_mnist", "module_mnist"]
 GOAL, MOST = 0.98, 2.0

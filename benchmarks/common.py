@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from hvdbook.cli import positive
+from hvdbook.cli.flags import positive
 from hvdbook.errors import Interrupted, UserError
 from hvdbook.processes import raise_on_signals
 

@@ -15,27 +15,30 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.common import judged, main_with
-from hvdbook import install, trials
-from hvdbook.environments import Environment
+from hvdbook.envs import install, plans
+from hvdbook.envs.environments import Environment
+from hvdbook.envs.specs import FRAMEWORKS
+from hvdbook.envs.steps import run_step
 from hvdbook.errors import UserError
+from hvdbook.measure import trials
+from hvdbook.measure.scaling_report import ratios, spread, table, with_range
 from hvdbook.processes import supervised
-from hvdbook.recipes import FRAMEWORKS
-from hvdbook.scaling_report import ratios, spread, table, with_range
-from hvdbook.steps import run_step
 
 MOST = 0.25
 
 
 def make_stock(environment: Environment, folder: Path) -> Path:
     """A folder for PYTHONPATH."""
-    if not (release := folder / install.SOURCE / "horovod").exists():
-        fetch, variables = install.source_steps(environment)[0], environment.variables()
+    if not (release := folder / plans.SOURCE / "horovod").exists():
+        fetch, variables = plans.fetch_step(environment), environment.variables()
         with (folder / "fetch.log").open("w") as log:
             run_step(fetch, fetch.title, folder, variables, log)
     (ours,) = environment.path.glob("lib/*/site-packages/horovod")
     stock = shutil.copytree(ours, folder / environment.recipe.name / "horovod")
     for path in stock.rglob("*.py"):
-        shutil.copyfile(release / path.relative_to(stock), path)
+        original = release / path.relative_to(stock)
+        if original.exists():  # or else it is a module that we add, which no stock one imports
+            shutil.copyfile(original, path)
     subprocess.run([environment.program("python"), "-m", "compileall", "-qq", stock], check=True)
     return stock.parent
 
@@ -66,7 +69,7 @@ def bench(args: argparse.Namespace, folder: Path) -> None:
         row = [name, *(f"{median(each.values()):.2f}" for each in times.values())]
         lines.append([*row, with_range(ratio, ".2f"), judged(ratio, most=MOST)])
         shutil.rmtree(stock)
-    shutil.rmtree(folder / install.SOURCE)
+    shutil.rmtree(folder / plans.SOURCE)
     print(table(lines, left=1))
 
 

@@ -53,7 +53,7 @@ def probe(path: Path) -> None:
 
 
 def main() -> None:
-    from hvdbook.catalog import find_example  # not on the ranks' path
+    from hvdbook.content.catalog import find_example  # not on the ranks' path
 
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("names", nargs="+", metavar="NAME", help="an ImageNet example")

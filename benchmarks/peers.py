@@ -1,79 +1,88 @@
-"""What our scripts are measured against: copies of them, with a few lines changed.
+"""What our scripts are measured against: copies of them, changed at a few marks.
 
 So model, data and batch stay the same. The textbook has none of our tunings, and DDP has them all.
 """
 
 from __future__ import annotations
 
-import re
+from collections.abc import Callable
 from pathlib import Path
 
-from hvdbook import catalog
-from hvdbook.errors import UserError
+from benchmarks.edits import Copy
+from hvdbook.content import catalog
 
 WRAP_IN_DDP = """\
-    import torch.distributed as dist
-    store = f"file://{args.output_dir.absolute()}/store"
-    args.output_dir.mkdir(parents=True, exist_ok=True)
-    dist.init_process_group("gloo", store, rank=hvd.rank(), world_size=hvd.size())
-    options = {"gradient_as_bucket_view": True, "broadcast_buffers": False}
-    model = nn.parallel.DistributedDataParallel(model, **options)
-    optimizer = SGD([decayed, spared], lr=args.lr, momentum=args.momentum)
+import contextlib
+import torch.distributed as dist
+store = f"file://{args.output_dir.absolute()}/store"
+args.output_dir.mkdir(parents=True, exist_ok=True)
+dist.init_process_group("gloo", store, rank=hvd.rank(), world_size=hvd.size())
+options = {"gradient_as_bucket_view": True, "broadcast_buffers": False}
+model = nn.parallel.DistributedDataParallel(model, **options)
 """
-# For a script and a peer: the example to copy, and patterns that must match once in it.
-EDITS: dict[tuple[str, str], tuple[str, dict[str, str]]] = {
-    ("pytorch_mnist", "textbook"): ("pytorch_mnist", {", groups=1": ""}),
-    ("pytorch_mnist", "ddp"): ("pytorch_ddp_mnist", {}),
-    ("pytorch_fast_mnist", "ddp"): (
-        "pytorch_ddp_mnist",
-        {r"(?s)def build_model.*?\n\n\n": "BUILD_MODEL"},
+# DDP has averaged by the end of the backward pass, so Horovod's two methods have nothing to do.
+NOTHING_TO_SYNCHRONIZE = """
+optimizer.synchronize = lambda: None
+optimizer.skip_synchronize = contextlib.nullcontext
+"""
+
+
+def example(name: str) -> Copy:
+    return Copy(catalog.find_example(name).path)
+
+
+def with_the_fast_model(copy: Copy) -> Copy:
+    return copy.replace("model", example("pytorch_fast_mnist").statement("model"))
+
+
+def with_an_allreduce_for_each_gradient(copy: Copy) -> Copy:
+    """As hvd.DistributedOptimizer makes them, at its defaults."""
+    copy.remove("tuning")
+    return copy.replace_call("allreduce", "hvd.grouped_allreduce", "map(hvd.allreduce, {0})")
+
+
+def averaged_by_ddp(copy: Copy) -> Copy:
+    """Horovod still sums the metrics, once an epoch, and its thread sleeps in between."""
+    plain_optimizer = copy.without_call("averaging", "hvd.DistributedOptimizer", "{0}")
+    return copy.replace("averaging", WRAP_IN_DDP + plain_optimizer + NOTHING_TO_SYNCHRONIZE)
+
+
+# For a script and a peer: the example to copy, and what to change in it.
+EDITS: dict[tuple[str, str], tuple[str, Callable[[Copy], Copy]]] = {
+    ("pytorch_mnist", "textbook"): (
+        "pytorch_mnist",
+        lambda copy: copy.drop_keyword("averaging", "groups"),
     ),
+    ("pytorch_mnist", "ddp"): ("pytorch_ddp_mnist", lambda copy: copy),
+    ("pytorch_fast_mnist", "ddp"): ("pytorch_ddp_mnist", with_the_fast_model),
     # Alone, Horovod's wrappers skip the allreduce. These two scripts would still call it.
     ("pytorch_fast_mnist", "limit"): (
         "pytorch_fast_mnist",
-        {r"hvd\.allreduce_\(sent, .*?\)": "sent"},
+        lambda copy: copy.replace_call("allreduce", "hvd.allreduce_", "{0}"),
     ),
     ("keras_mnist", "limit"): (
         "keras_mnist",
-        {r"hvd\.grouped_allreduce\(present, .*?\)": "present"},
+        lambda copy: copy.replace_call("allreduce", "hvd.grouped_allreduce", "{0}"),
     ),
-    ("gluon_mnist", "textbook"): ("gluon_mnist", {", num_groups=1": ""}),
+    ("gluon_mnist", "textbook"): (
+        "gluon_mnist",
+        lambda copy: copy.drop_keyword("averaging", "num_groups"),
+    ),
     ("module_mnist", "textbook"): (
         "module_mnist",
-        {", num_groups=1": "", r"    sgd\.aggregate_num = .*\n": ""},
+        lambda copy: copy.drop_keyword("averaging", "num_groups").remove("tuning"),
     ),
-    # Under Keras 3, hvd.DistributedOptimizer averages nothing. This is what it did before.
-    ("keras_mnist", "textbook"): (
-        "keras_mnist",
-        {
-            r"os\.environ\.setdefault\(.TF_ENABLE_ONEDNN_OPTS.*\n": "",
-            r"iter\(hvd\.grouped_allreduce\(present, .*": "map(hvd.allreduce, present)",
-        },
-    ),
+    ("keras_mnist", "textbook"): ("keras_mnist", with_an_allreduce_for_each_gradient),
     ("pytorch_imagenet", "textbook"): (
         "pytorch_imagenet",
-        {r" +groups=.*\n": "", r".*HOROVOD_DISABLE_GROUP_FUSION.*\n": ""},
+        lambda copy: copy.drop_keyword("averaging", "groups").remove("tuning"),
     ),
-    # Horovod still sums the metrics, once an epoch, and its thread sleeps in between.
-    ("pytorch_imagenet", "ddp"): (
-        "pytorch_imagenet",
-        {
-            r"(?s)    optimizer = hvd\.DistributedOptimizer\(.*?\n    \)\n": WRAP_IN_DDP,
-            r"optimizer\.synchronize\(\)\n +with optimizer\.skip_synchronize\(\):\n +": "",
-        },
-    ),
+    ("pytorch_imagenet", "ddp"): ("pytorch_imagenet", averaged_by_ddp),
 }
 
 
 def write(name: str, peer: str, folder: Path) -> catalog.Script:
-    original, edits = EDITS[name, peer]
-    source = catalog.find_example(original)
-    text, ours = source.path.read_text(), catalog.find_example(name).path.read_text()
-    for pattern, replacement in edits.items():
-        if replacement == "BUILD_MODEL":
-            (replacement,) = re.findall(pattern, ours)
-        text, count = re.subn(pattern, replacement, text)
-        if count != 1:
-            raise UserError(f"{pattern!r} matches {count} times in {original}. Mend peers.py.")
-    (path := folder / f"{name}_{peer}.py").write_text(text)
-    return catalog.Script(path, source.framework)
+    original, edit = EDITS[name, peer]
+    path = folder / f"{name}_{peer}.py"
+    path.write_text(edit(example(original)).text)
+    return catalog.Script(path, catalog.find_example(original).framework)

@@ -57,9 +57,9 @@ def probe() -> None:
 
 
 def bench(args: argparse.Namespace, folder: Path) -> None:
-    from hvdbook import trials
-    from hvdbook.prediction import Model
-    from hvdbook.scaling_report import spread, table, with_range
+    from hvdbook.measure import trials
+    from hvdbook.measure.prediction import Model
+    from hvdbook.measure.scaling_report import spread, table, with_range
 
     runs: dict[int, dict[int, dict]] = {ranks: {} for ranks in SIZES}
     for number, ranks in trials.interleaved(SIZES, args.rounds):

@@ -18,10 +18,12 @@ from statistics import median
 
 from benchmarks import peers, turns
 from benchmarks.common import judged, main_with
-from hvdbook import catalog, launch, trials
+from hvdbook.content import catalog
+from hvdbook.envs.steps import say
 from hvdbook.errors import UserError
-from hvdbook.scaling_report import spread, table, with_range
-from hvdbook.steps import say
+from hvdbook.launch import launcher
+from hvdbook.measure import trials
+from hvdbook.measure.scaling_report import spread, table, with_range
 
 MNIST = ["--no-cuda", "--data-dir", str(catalog.ROOT / catalog.SAMPLE)]
 RESNET = "--no-cuda --model resnet18 --image-size 64 --workers 1 --steps-per-epoch 3"
@@ -66,11 +68,11 @@ def photo_flags(photos: Path, folder: Path) -> list[str]:
     return [*RESNET.split(), f"--train-dir={photos}", f"--val-dir={folder / 'val'}"]
 
 
-def job_of(arm: Arm, flags: list[str], folder: Path) -> launch.Job:
+def job_of(arm: Arm, flags: list[str], folder: Path) -> launcher.Job:
     own = (arm.script, arm.peer) not in peers.EDITS
     script = catalog.find_example(arm.script) if own else peers.write(arm.script, arm.peer, folder)
-    job = launch.Job(script, flags, 2, tuned=arm.peer != "textbook")
-    launch.prepare(job)  # so that no build falls into a turn
+    job = launcher.Job(script, flags, 2, tuned=arm.peer != "textbook")
+    launcher.prepare(job)  # so that no build falls into a turn
     return job
 
 

@@ -7,7 +7,9 @@ follow each other see much the same machine. A job that waits for its turn is as
 from __future__ import annotations
 
 import contextlib
+import json
 import multiprocessing
+import os
 import socket
 import tempfile
 from collections.abc import Sequence
@@ -15,8 +17,10 @@ from dataclasses import replace
 from multiprocessing.connection import wait
 from pathlib import Path
 
-from hvdbook import launch, trials
+from hvdbook import marks
 from hvdbook.errors import Interrupted, UserError
+from hvdbook.launch import launcher
+from hvdbook.measure import trials
 
 GATE = Path(__file__).resolve().with_name("gate.py")
 PATIENCE_SECONDS = 1800
@@ -25,20 +29,23 @@ PATIENCE_SECONDS = 1800
 class Player:
     """A job on two ranks. It has a process of its own, as a job's end stops all descendants."""
 
-    def __init__(self, job: launch.Job, apart: bool, log: Path, address: str):
+    def __init__(self, job: launcher.Job, apart: bool, log: Path, address: str):
+        script = job.script.path
+        lines = marks.only(marks.read(script), "epoch", script.name)
+        settings = {"script": os.path.abspath(script), "lines": list(lines), "address": address}
         self.ranks, self.log = job.ranks, log
         self.held: list[socket.socket] = []
         self.gate = socket.socket(socket.AF_UNIX)
         self.gate.bind(address)
         self.gate.listen()
         self.outcome, self.reply = multiprocessing.Pipe(duplex=False)
-        job = replace(job, runner=[str(GATE), address])
+        job = replace(job, runner=[str(GATE), json.dumps(settings)])
         self.process = multiprocessing.get_context("fork").Process(
             target=self.play, args=(job, apart)
         )
         self.process.start()
 
-    def play(self, job: launch.Job, apart: bool) -> None:
+    def play(self, job: launcher.Job, apart: bool) -> None:
         with contextlib.suppress(Interrupted):
             try:
                 self.reply.send(trials.run(job, self.log, 2, apart))
@@ -72,7 +79,7 @@ class Player:
         self.gate.close()
 
 
-def play(jobs: Sequence[tuple[launch.Job, bool, Path]], epochs: int) -> list[trials.Trial]:
+def play(jobs: Sequence[tuple[launcher.Job, bool, Path]], epochs: int) -> list[trials.Trial]:
     """Each job comes with whether its ranks are apart, and its log."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         players = []

@@ -2,9 +2,6 @@
 
 import sys
 
-if sys.version_info < (3, 9):  # noqa: UP036 (an older Python must get this far)
-    sys.exit("hvdbook needs Python 3.9 or later. Try: python3.11 -m hvdbook")
-
 from hvdbook.cli import main
 
 sys.exit(main())

@@ -1,4 +1,4 @@
-"""Writes a set of files whole, without overwriting any."""
+"""Where the package's own files lie, and how to write new ones without overwriting any."""
 
 from __future__ import annotations
 
@@ -7,6 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from hvdbook.errors import UserError
+
+PACKAGE = Path(__file__).resolve().parent
+IN_ENV = PACKAGE / "in_env"
 
 
 def write_new(files: Mapping[Path, bytes]) -> None:

@@ -83,10 +83,10 @@ show("the sum", hvd.allreduce(mine, op=hvd.Sum))
 show("from rank 0", hvd.broadcast(mine, root_rank=0))
 
 # %% [markdown]
-# `broadcast_object` sends anything that can be pickled. Horovod pairs the ranks' calls by name,
-# and here the default name is the object's type, so a `dict` on one rank would wait for ever for
-# a `None` on another. Give it a `name` wherever the types may differ. The same holds for
-# `allgather_object`.
+# `broadcast_object` sends anything that can be pickled. Horovod pairs the ranks' calls by name.
+# On a [stock Horovod](../docs/stock-horovod.md) the default name is the object's type, so a `dict`
+# on one rank would wait for ever for a `None` on another. With a `name`, it works on any build.
+# The same holds for `allgather_object`.
 
 # %%
 settings = {"epoch": 7} if hvd.rank() == 0 else None

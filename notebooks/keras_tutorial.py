@@ -202,13 +202,10 @@ print(f"{RATE} becomes {rate:g}")
 # Each rank has the gradient of its own slice. Their mean is the gradient of the global batch, and
 # every rank must step by that.
 #
-# Under Keras 3 this lesson has a trap. Horovod's `DistributedOptimizer` overrides methods that
-# Keras no longer calls, so **it averages nothing, and says nothing**.
-#
 # One weight shows it. Start at w = 0 with the loss (w - x)² / 2 and a rate of 0.1, and let x be 1
 # on rank 0 and 3 on rank 1. The gradients are -1 and -3, and their mean is -2, so one step should
-# take both ranks to 0.2. On a lone rank, as in JupyterLab, it gives 0.1 either way, and the trap
-# stays hidden.
+# take both ranks to 0.2. On a lone rank, as in JupyterLab, it gives 0.1 with or without
+# averaging. First, a plain optimizer:
 
 
 # %%
@@ -220,23 +217,21 @@ def one_step(optimizer: keras.Optimizer) -> list:
     return everyone(round(weights(toy).item(), 4), "w")
 
 
-print("each rank's w:", one_step(hvd_keras.DistributedOptimizer(keras.optimizers.SGD(0.1))))
+print("each rank's w:", one_step(keras.optimizers.SGD(0.1)))
 
 # %% [markdown]
 # Each rank followed its own gradient. In a real job the loss would still fall, and nothing would
-# look wrong. The cure is to average in `apply`, through which Keras 3 sends every step.
-
+# look wrong. `DistributedOptimizer` wraps the optimizer, and averages before each step.
+#
+# On a [stock Horovod](../docs/stock-horovod.md) with Keras 3, that wrapper **averages nothing, and
+# says nothing**. This toy shows which you have. [The script](../examples/tensorflow/keras_mnist.py)
+# averages in the optimizer's `apply`, which is right on both.
 
 # %%
-class DistributedSGD(keras.optimizers.SGD):
-    def apply(self, grads: list, trainable_variables: list | None = None) -> None:
-        super().apply(hvd.grouped_allreduce(grads), trainable_variables)
-
-
-print("each rank's w:", one_step(DistributedSGD(0.1)))
+print("each rank's w:", one_step(hvd_keras.DistributedOptimizer(keras.optimizers.SGD(0.1))))
 
 model = build_model(seed=hvd.rank())
-optimizer = DistributedSGD(rate, momentum=0.9)
+optimizer = hvd_keras.DistributedOptimizer(keras.optimizers.SGD(rate, momentum=0.9))
 
 # %% [markdown]
 # ## Lesson 5: broadcast
@@ -253,7 +248,7 @@ def show_a_weight(when: str) -> None:
 
 
 show_a_weight("before")
-hvd.broadcast_variables([weight.value for weight in model.weights], root_rank=0)
+hvd.broadcast_variables(model.weights, root_rank=0)
 show_a_weight("after")
 
 # %% [markdown]

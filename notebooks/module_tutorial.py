@@ -203,7 +203,7 @@ print(f"{RATE} becomes {rate:g}")
 # still gets this rank's batch size: Horovod divides by the number of ranks itself.
 #
 # The module must get this very object. Given a name, as in `fit(optimizer="sgd")`, it makes an
-# optimizer of its own, and each rank trains alone without a word.
+# optimizer of its own, and each rank trains alone. A stock Horovod does not even warn of it.
 
 # %%
 model = build_model(seed=hvd.rank())

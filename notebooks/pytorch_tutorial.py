@@ -192,7 +192,7 @@ print(f"{RATE} becomes {rate:g}")
 # every rank must step by that.
 #
 # `hvd.DistributedOptimizer` wraps the optimizer. It starts an allreduce for each gradient as soon
-# as the backward pass has made it, and `step()` waits for the averages.
+# as the backward pass has made it, and `backward()` returns with the averages.
 
 # %%
 model = build_model(seed=hvd.rank())

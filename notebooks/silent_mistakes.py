@@ -234,9 +234,9 @@ print(f"unbroken: the loss ends at {np.mean(losses[-10:]):.2f}")
 #
 # 1. Broadcast the weights only. Rank 0 has AdamW's running averages and the others have none,
 #    so the same gradient moves them differently.
-# 2. Follow that with `hvd.broadcast_optimizer_state`, as is often advised. On a rank whose
-#    optimizer is empty, it takes a real step to fill it, and weight decay moves the weights.
-# 3. Send the optimizer's state as an object, and the weights last. This is the cure.
+# 2. Follow that with `hvd.broadcast_optimizer_state`. This is the fix. But a stock Horovod takes a
+#    real step on a rank whose optimizer is empty, and weight decay then moves the weights.
+# 3. Send the optimizer's state as an object, and the weights last. This is right on any build.
 
 
 # %%
@@ -287,4 +287,4 @@ if hvd.size() > 1:  # in JupyterLab, stay ready to run a cell again
 # | A resumed run equals an unbroken one | state that was not saved, or not sent |
 #
 # [The scripts](../docs/scripts.md) make the first check in every run, and their tests make the
-# rest. One more mistake belongs to Keras 3 alone, and is in [its notebook](keras_tutorial.ipynb).
+# rest. A stock Horovod makes [mistakes of its own](../docs/stock-horovod.md), just as silently.

@@ -5,6 +5,7 @@
 
 The paper reports 76.4% top-1 after 90 epochs. That run has not been made with this script.
 Read main() first: it holds the five lessons. Any folders of photos, one a class, will do as data.
+A `# mark:` comment names a place for a tool, such as `hvdbook scale`. It changes no training.
 """
 
 from __future__ import annotations
@@ -274,6 +275,7 @@ def shard(count: int, batch_size: int, seed: int, epoch: int, rank: int, size: i
         sys.exit(f"{size} x {batch_size} is more than all {count} samples. Lower --batch-size.")
     # Horovod: all ranks shuffle alike, and each takes its slice of every global batch.
     order = np.random.default_rng([seed, epoch]).permutation(count)
+    # mark: sharding
     return order[: steps * size * batch_size].reshape(steps, size, batch_size)[:, rank]
 
 
@@ -297,6 +299,7 @@ def rank_seed(seed: int, epoch: int) -> int:
     return int(np.random.default_rng([seed, epoch, hvd.rank(), 2]).integers(2**31))
 
 
+# mark: data
 def load(photos: Photos, batches: Iterable[np.ndarray], epoch: int | None) -> Iterator[Batch]:
     """Threads read ahead: Pillow lets go of the GIL, and a thread cannot outlive its rank."""
     ahead: deque[Future] = deque()
@@ -352,6 +355,7 @@ def train(
         scaler.update(saved.get("scaler", {}))
     for epoch in range(last["epoch"], args.epochs):
         mx.random.seed(rank_seed(args.seed, epoch))
+        # mark: epoch
         batches, started, losses = plan(data["train"], epoch), time.perf_counter(), mx.metric.Loss()
         for step, (images, labels) in enumerate(load(data["train"], batches, epoch)):
             trainer.set_learning_rate(lr(epoch + step / len(batches)))
@@ -368,7 +372,7 @@ def train(
             if (step + 1) % args.log_interval == 0:
                 log_step(epoch, step + 1, len(batches), losses.get()[1])
         mean, seconds = losses.get()[1], time.perf_counter() - started
-        average_statistics(model)
+        average_statistics(model)  # mark: statistics
         last = summarise(last, batches, seconds, trainer.learning_rate, mean)
         last |= evaluate(model, data["val"])
         if hvd.rank() == 0:  # Horovod: the ranks are equal, so one saves for all
@@ -383,6 +387,7 @@ def average_statistics(model: Block) -> None:
         hvd.allreduce_(statistic.data(), name=name)
 
 
+# mark: untimed
 def evaluate(model: Block, photos: Photos) -> dict:
     device, batches = model.collect_params().list_ctx()[0], load(photos, val_plan(photos), None)
     return score((model(normalise(x, device)).asnumpy(), y) for x, y in batches)
@@ -477,6 +482,7 @@ def training_state(trainer: Trainer) -> dict[str, NDArray]:
     return state
 
 
+# mark: untimed
 def save_checkpoint(folder: Path, state: dict[str, NDArray], run: dict) -> None:
     """Written aside, then renamed: a kill at any moment leaves a whole checkpoint."""
     text = np.frombuffer(json.dumps({"format": FORMAT, **run}).encode(), np.uint8)

@@ -5,6 +5,7 @@
 
 Expect about 96% on the shipped sample, and over 98% after two epochs of the full MNIST.
 Read main() first: it holds the five lessons. Then make load_mnist and build_model your own.
+A `# mark:` comment names a place for a tool, such as `hvdbook scale`. It changes no training.
 """
 
 from __future__ import annotations
@@ -127,6 +128,7 @@ def shard(count: int, batch_size: int, seed: int, epoch: int, rank: int, size: i
         sys.exit(f"{size} x {batch_size} is more than all {count} samples. Lower --batch-size.")
     # Horovod: all ranks shuffle alike, and each takes its slice of every global batch.
     order = np.random.default_rng([seed, epoch]).permutation(count)
+    # mark: sharding
     return order[: steps * size * batch_size].reshape(steps, size, batch_size)[:, rank]
 
 
@@ -158,9 +160,10 @@ def train(
     (images, labels), cross_entropy = data[0], mx.gluon.loss.SoftmaxCrossEntropyLoss()
     for epoch in range(last["epoch"], args.epochs):
         batches = shard(len(labels), args.batch_size, args.seed, epoch, hvd.rank(), hvd.size())
-        started, losses = time.perf_counter(), mx.metric.Loss()
+        started, losses = time.perf_counter(), mx.metric.Loss()  # mark: epoch
         for step, batch in enumerate(batches):
             trainer.set_learning_rate(lr(epoch + step / len(batches)))
+            # mark: data
             x, y = mx.nd.array(images[batch], device), mx.nd.array(labels[batch], device)
             with mx.autograd.record():
                 loss = cross_entropy(model(x), y)
@@ -177,6 +180,7 @@ def train(
             log_epoch(args.output_dir, last)
 
 
+# mark: untimed
 def evaluate(model: Block, images: np.ndarray, labels: np.ndarray, batch: int) -> np.ndarray:
     """This rank's sums: loss, right answers, samples."""
     device, sums = model.collect_params().list_ctx()[0], np.zeros(3)
@@ -265,6 +269,7 @@ def training_state(trainer: Trainer) -> dict[str, NDArray]:
     return state
 
 
+# mark: untimed
 def save_checkpoint(folder: Path, state: dict[str, NDArray], metrics: dict) -> None:
     """Written aside, then renamed: a kill at any moment leaves a whole checkpoint."""
     run = np.frombuffer(json.dumps({"format": FORMAT, "metrics": metrics}).encode(), np.uint8)
@@ -369,19 +374,21 @@ def main() -> None:
 
     # Horovod 3/5: scale the learning rate. N ranks take N times fewer steps an epoch, so each
     # step must be N times as long. Early training cannot bear that, hence the warm-up.
+    # mark: scaling
     schedule = partial(learning_rate, args.lr, args.lr * hvd.size(), args.warmup_epochs)
 
     # Horovod 4/5: average gradients. Every rank then takes the step of one global batch.
     # In one group, a small model's gradients cost one allreduce instead of one each.
     compression = hvd.Compression.fp16 if args.fp16_allreduce else hvd.Compression.none
     optimizer, weights = SGD(momentum=args.momentum), model.collect_params()
+    # mark: averaging
     trainer = hvd.DistributedTrainer(weights, optimizer, compression=compression, num_groups=1)
 
     # Horovod 5/5: broadcast. Equal steps keep the ranks equal only if they start equal.
     state = training_state(trainer)
     saved = open_run(args.output_dir, args.resume, partial(load_checkpoint, state))
     optimizer.begin_num_update = saved["metrics"]["step"]
-    hvd.broadcast_parameters(state, root_rank=0)
+    hvd.broadcast_parameters(state, root_rank=0)  # mark: broadcast
     mx.nd.waitall()
 
     train(model, trainer, schedule, data, saved["metrics"], args)

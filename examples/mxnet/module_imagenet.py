@@ -5,6 +5,7 @@
 
 The paper reports 76.4% top-1 after 90 epochs. That run has not been made with this script.
 Read main() first: it holds the five lessons. Any folders of photos, one a class, will do as data.
+A `# mark:` comment names a place for a tool, such as `hvdbook scale`. It changes no training.
 """
 
 from __future__ import annotations
@@ -278,6 +279,7 @@ def shard(count: int, batch_size: int, seed: int, epoch: int, rank: int, size: i
         sys.exit(f"{size} x {batch_size} is more than all {count} samples. Lower --batch-size.")
     # Horovod: all ranks shuffle alike, and each takes its slice of every global batch.
     order = np.random.default_rng([seed, epoch]).permutation(count)
+    # mark: sharding
     return order[: steps * size * batch_size].reshape(steps, size, batch_size)[:, rank]
 
 
@@ -301,6 +303,7 @@ def rank_seed(seed: int, epoch: int) -> int:
     return int(np.random.default_rng([seed, epoch, hvd.rank(), 2]).integers(2**31))
 
 
+# mark: data
 def load(photos: Photos, batches: Iterable[np.ndarray], epoch: int | None) -> Iterator[Batch]:
     """Threads read ahead: Pillow lets go of the GIL, and a thread cannot outlive its rank."""
     ahead: deque[Future] = deque()
@@ -380,7 +383,7 @@ def train(
     last = saved["metrics"]
     for epoch in range(last["epoch"], args.epochs):
         mx.random.seed(rank_seed(args.seed, epoch))
-        batches, started = plan(data["train"], epoch), time.perf_counter()
+        batches, started = plan(data["train"], epoch), time.perf_counter()  # mark: epoch
         optimizer.set_learning_rate(lr(epoch))
         model.fit(  # an epoch at a time, as Module.score would count padding
             Epoch(),
@@ -390,7 +393,7 @@ def train(
             num_epoch=epoch + 1,
         )
         mean, seconds = losses.get()[1], time.perf_counter() - started
-        average_statistics(model)
+        average_statistics(model)  # mark: statistics
         last = summarise(last, batches, seconds, optimizer.learning_rate, mean)
         last |= evaluate(model, data["val"])
         if hvd.rank() == 0:  # Horovod: the ranks are equal, so one saves for all
@@ -407,6 +410,7 @@ def average_statistics(model: Module) -> None:
     model.set_params(weights, statistics)
 
 
+# mark: untimed
 def evaluate(model: Module, photos: Photos) -> dict:
     def predict(x: np.ndarray, y: np.ndarray) -> Batch:
         batch = mx.io.DataBatch([normalise(x, model._context[0])], [mx.nd.array(y)])
@@ -506,6 +510,7 @@ def training_state(model: Module) -> dict[str, NDArray]:
     return state
 
 
+# mark: untimed
 def save_checkpoint(folder: Path, state: dict[str, NDArray], run: dict) -> None:
     """Written aside, then renamed: a kill at any moment leaves a whole checkpoint."""
     text = np.frombuffer(json.dumps({"format": FORMAT, **run}).encode(), np.uint8)

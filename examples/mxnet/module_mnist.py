@@ -5,6 +5,7 @@
 
 Expect about 96% on the shipped sample, and over 98% after two epochs of the full MNIST.
 Read main() first: it holds the five lessons. Then make load_mnist and build_model your own.
+A `# mark:` comment names a place for a tool, such as `hvdbook scale`. It changes no training.
 """
 
 from __future__ import annotations
@@ -130,6 +131,7 @@ def shard(count: int, batch_size: int, seed: int, epoch: int, rank: int, size: i
         sys.exit(f"{size} x {batch_size} is more than all {count} samples. Lower --batch-size.")
     # Horovod: all ranks shuffle alike, and each takes its slice of every global batch.
     order = np.random.default_rng([seed, epoch]).permutation(count)
+    # mark: sharding
     return order[: steps * size * batch_size].reshape(steps, size, batch_size)[:, rank]
 
 
@@ -164,10 +166,11 @@ def train(
     images, labels = data[0]
     for epoch in range(last["epoch"], args.epochs):
         batches = shard(len(labels), args.batch_size, args.seed, epoch, hvd.rank(), hvd.size())
-        started, losses = time.perf_counter(), mx.metric.CrossEntropy()
+        started, losses = time.perf_counter(), mx.metric.CrossEntropy()  # mark: epoch
         optimizer.set_learning_rate(lr(epoch))
+        x, y = images[batches.ravel()], labels[batches.ravel()]  # mark: data
         model.fit(  # an epoch at a time, as MXNet's iterators cannot shuffle alike on all ranks
-            mx.io.NDArrayIter(images[batches.ravel()], labels[batches.ravel()], args.batch_size),
+            mx.io.NDArrayIter(x, y, args.batch_size),
             eval_metric=losses,
             batch_end_callback=after_step,
             begin_epoch=epoch,
@@ -181,6 +184,7 @@ def train(
             log_epoch(args.output_dir, last)
 
 
+# mark: untimed
 def evaluate(model: Module, images: np.ndarray, labels: np.ndarray, batch: int) -> np.ndarray:
     """This rank's sums: loss, right answers, samples. Module.score would count padding."""
     sums = np.zeros(3)
@@ -271,6 +275,7 @@ def training_state(model: Module) -> dict[str, NDArray]:
     return state
 
 
+# mark: untimed
 def save_checkpoint(folder: Path, state: dict[str, NDArray], metrics: dict) -> None:
     """Written aside, then renamed: a kill at any moment leaves a whole checkpoint."""
     run = np.frombuffer(json.dumps({"format": FORMAT, "metrics": metrics}).encode(), np.uint8)
@@ -379,6 +384,7 @@ def main() -> None:
 
     # Horovod 3/5: scale the learning rate. N ranks take N times fewer steps an epoch, so each
     # step must be N times as long. Early training cannot bear that, hence the warm-up.
+    # mark: scaling
     schedule = partial(learning_rate, args.lr, args.lr * hvd.size(), args.warmup_epochs)
 
     # Horovod 4/5: average gradients. Every rank then takes the step of one global batch.
@@ -389,15 +395,16 @@ def main() -> None:
         rescale_grad=1 / args.batch_size,  # this rank's batch size, not the global one
         param_idx2name=dict(enumerate(names)),
     )
+    # mark: tuning
     sgd.aggregate_num = 60  # up to 60 gradients share one allreduce; above that, MXNet crashes
-    optimizer = hvd.DistributedOptimizer(sgd, num_groups=1)
+    optimizer = hvd.DistributedOptimizer(sgd, num_groups=1)  # mark: averaging
     model.init_optimizer(kvstore=None, optimizer=optimizer)
 
     # Horovod 5/5: broadcast. Equal steps keep the ranks equal only if they start equal.
     state = training_state(model)
     saved = open_run(args.output_dir, args.resume, partial(load_checkpoint, state))
     sgd.begin_num_update = saved["metrics"]["step"]
-    hvd.broadcast_parameters(state, root_rank=0)
+    hvd.broadcast_parameters(state, root_rank=0)  # mark: broadcast
     model.set_params(*model.get_params())  # the state holds the module's copies: put them to work
     mx.nd.waitall()
 

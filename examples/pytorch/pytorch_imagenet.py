@@ -5,6 +5,7 @@
 
 The paper reports 76.4% top-1 after 90 epochs. That run has not been made with this script.
 Read main() first: it holds the five lessons. Any folders of photos, one a class, will do as data.
+A `# mark:` comment names a place for a tool, such as `hvdbook scale`. It changes no training.
 """
 
 from __future__ import annotations
@@ -213,6 +214,7 @@ def shard(count: int, batch_size: int, seed: int, epoch: int, rank: int, size: i
         sys.exit(f"{size} x {batch_size} is more than all {count} samples. Lower --batch-size.")
     # Horovod: all ranks shuffle alike, and each takes its slice of every global batch.
     order = np.random.default_rng([seed, epoch]).permutation(count)
+    # mark: sharding
     return order[: steps * size * batch_size].reshape(steps, size, batch_size)[:, rank]
 
 
@@ -236,6 +238,7 @@ def rank_seed(seed: int, epoch: int) -> int:
     return int(np.random.default_rng([seed, epoch, hvd.rank(), 2]).integers(2**31))
 
 
+# mark: data
 def load(photos: Photos, batches: Iterable[np.ndarray], epoch: int | None) -> Iterator:
     """Worker processes read ahead. Each has one thread, and ends when this rank does."""
     keys, workers = [(batch, epoch) for batch in batches], photos.args.workers
@@ -286,6 +289,7 @@ def train(
     scaler.load_state_dict(saved.get("scaler") or scaler.state_dict())
     for epoch in range(last["epoch"], args.epochs):
         torch.manual_seed(rank_seed(args.seed, epoch))
+        # mark: epoch
         batches, started, total = plan(data["train"], epoch), time.perf_counter(), torch.zeros(())
         model.train()
         for step, (images, labels) in enumerate(load(data["train"], batches, epoch)):
@@ -306,7 +310,7 @@ def train(
             if (step + 1) % args.log_interval == 0:
                 log_step(epoch, step + 1, len(batches), total.item() / (step + 1))
         mean, seconds = total.item() / len(batches), time.perf_counter() - started
-        average_statistics(model)
+        average_statistics(model)  # mark: statistics
         last = summarise(last, batches, seconds, group["lr"], mean) | evaluate(model, data["val"])
         if hvd.rank() == 0:  # Horovod: the ranks are equal, so one saves for all
             state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()["state"]}
@@ -322,6 +326,7 @@ def average_statistics(model: nn.Module) -> None:
             hvd.allreduce_(buffer, name=name)
 
 
+# mark: untimed
 @torch.no_grad()
 def evaluate(model: nn.Module, photos: Photos) -> dict:
     model.eval()
@@ -400,6 +405,7 @@ def log_epoch(folder: Path, metrics: dict) -> None:
             file.write(line)
 
 
+# mark: untimed
 def save_checkpoint(folder: Path, state: dict, run: dict) -> None:
     """Written aside, then renamed: a kill at any moment leaves a whole checkpoint."""
     with (draft := folder / f"partial-{CHECKPOINT}").open("wb") as file:
@@ -544,6 +550,7 @@ def main() -> None:
     args = parse_args()
 
     # Horovod 1/5: init. Each process runs this whole file, and learns here which rank it is.
+    # mark: tuning
     os.environ.setdefault("HOROVOD_DISABLE_GROUP_FUSION", "1")  # or timing decides the rounding
     hvd.init()
 
@@ -574,6 +581,7 @@ def main() -> None:
     small = [w for w in weights if w.numel() < LARGE]  # these share one allreduce
     decayed = {"params": [w for w in weights if w.ndim > 1], "weight_decay": args.wd}
     spared = {"params": [w for w in weights if w.ndim <= 1]}  # BatchNorm and biases
+    # mark: averaging
     optimizer = hvd.DistributedOptimizer(
         SGD([decayed, spared], lr=args.lr, momentum=args.momentum),
         model.named_parameters(),
@@ -583,7 +591,7 @@ def main() -> None:
     )
 
     # Horovod 5/5: broadcast. Equal steps keep the ranks equal only if they start equal.
-    # open_run sends the optimizer's state; hvd.broadcast_optimizer_state would take a stray step.
+    # open_run sends the optimizer's state; a stock broadcast_optimizer_state takes a stray step.
     saved = open_run(args, classes, partial(load_checkpoint, model))
     optimizer.load_state_dict({**optimizer.state_dict(), "state": saved.pop("optimizer", {})})
     hvd.broadcast_parameters(model.state_dict(), root_rank=0)

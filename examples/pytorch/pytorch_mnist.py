@@ -5,6 +5,7 @@
 
 Expect about 96% on the shipped sample, and over 98% after two epochs of the full MNIST.
 Read main() first: it holds the five lessons. Then make load_mnist and build_model your own.
+A `# mark:` comment names a place for a tool, such as `hvdbook scale`. It changes no training.
 """
 
 from __future__ import annotations
@@ -114,6 +115,7 @@ def shard(count: int, batch_size: int, seed: int, epoch: int, rank: int, size: i
         sys.exit(f"{size} x {batch_size} is more than all {count} samples. Lower --batch-size.")
     # Horovod: all ranks shuffle alike, and each takes its slice of every global batch.
     order = np.random.default_rng([seed, epoch]).permutation(count)
+    # mark: sharding
     return order[: steps * size * batch_size].reshape(steps, size, batch_size)[:, rank]
 
 
@@ -140,12 +142,12 @@ def train(
     images, labels = map(torch.from_numpy, data[0])
     for epoch in range(last["epoch"], args.epochs):
         batches = shard(len(labels), args.batch_size, args.seed, epoch, hvd.rank(), hvd.size())
-        started, total = time.perf_counter(), torch.zeros((), device=device)
+        started, total = time.perf_counter(), torch.zeros((), device=device)  # mark: epoch
         model.train()
         for step, batch in enumerate(batches):
             for group in optimizer.param_groups:
                 group["lr"] = lr(epoch + step / len(batches))
-            x, y = images[batch].to(device), labels[batch].to(device)
+            x, y = images[batch].to(device), labels[batch].to(device)  # mark: data
             optimizer.zero_grad()
             loss = cross_entropy(model(x), y)
             loss.backward()
@@ -161,6 +163,7 @@ def train(
             log_epoch(args.output_dir, last)
 
 
+# mark: untimed
 @torch.no_grad()
 def evaluate(model: nn.Module, images: np.ndarray, labels: np.ndarray, batch: int) -> np.ndarray:
     """This rank's sums: loss, right answers, samples."""
@@ -233,6 +236,7 @@ def log_epoch(folder: Path, metrics: dict) -> None:
     log((text + "accuracy {val_accuracy:.2%}  {images_per_second:.0f} images/s").format(**metrics))
 
 
+# mark: untimed
 def save_checkpoint(folder: Path, model: nn.Module, optimizer: Optimizer, metrics: dict) -> None:
     """Written aside, then renamed: a kill at any moment leaves a whole checkpoint."""
     state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()["state"]}
@@ -336,19 +340,21 @@ def main() -> None:
 
     # Horovod 3/5: scale the learning rate. N ranks take N times fewer steps an epoch, so each
     # step must be N times as long. Early training cannot bear that, hence the warm-up.
+    # mark: scaling
     schedule = partial(learning_rate, args.lr, args.lr * hvd.size(), args.warmup_epochs)
 
     # Horovod 4/5: average gradients. Every rank then takes the step of one global batch.
     # groups=1 sends them in one allreduce. Drop it if any are sparse, or if ranks skip layers.
     compression = hvd.Compression.fp16 if args.fp16_allreduce else hvd.Compression.none
     optimizer = SGD(model.parameters(), lr=args.lr, momentum=args.momentum)
+    # mark: averaging
     optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters(), compression, groups=1)
 
     # Horovod 5/5: broadcast. Equal steps keep the ranks equal only if they start equal.
-    # open_run sends the optimizer's state; hvd.broadcast_optimizer_state would take a stray step.
+    # open_run sends the optimizer's state; a stock broadcast_optimizer_state takes a stray step.
     saved = open_run(args.output_dir, args.resume, partial(load_checkpoint, model))
     optimizer.load_state_dict({**optimizer.state_dict(), "state": saved.get("optimizer", {})})
-    hvd.broadcast_parameters(model.state_dict(), root_rank=0)
+    hvd.broadcast_parameters(model.state_dict(), root_rank=0)  # mark: broadcast
 
     train(model, optimizer, schedule, data, saved["metrics"], args)
     check_replicas(weight.detach().cpu().numpy() for weight in model.parameters())

@@ -5,6 +5,7 @@
 
 The paper reports 76.4% top-1 after 90 epochs. That run has not been made with this script.
 Read main() first: it holds the five lessons. Any folders of photos, one a class, will do as data.
+A `# mark:` comment names a place for a tool, such as `hvdbook scale`. It changes no training.
 """
 
 from __future__ import annotations
@@ -221,6 +222,7 @@ def shard(count: int, batch_size: int, seed: int, epoch: int, rank: int, size: i
         sys.exit(f"{size} x {batch_size} is more than all {count} samples. Lower --batch-size.")
     # Horovod: all ranks shuffle alike, and each takes its slice of every global batch.
     order = np.random.default_rng([seed, epoch]).permutation(count)
+    # mark: sharding
     return order[: steps * size * batch_size].reshape(steps, size, batch_size)[:, rank]
 
 
@@ -244,6 +246,7 @@ def rank_seed(seed: int, epoch: int) -> int:
     return int(np.random.default_rng([seed, epoch, hvd.rank(), 2]).integers(2**31))
 
 
+# mark: data
 def load(photos: Photos, batches: Iterable[np.ndarray], epoch: int | None) -> Iterator[Batch]:
     """Threads read ahead: Pillow lets go of the GIL, and a thread cannot outlive its rank."""
     ahead: deque[Future] = deque()
@@ -277,7 +280,7 @@ def build_model(name: str, classes: int, side: int) -> keras.Model:
 
 
 class DistributedModel(keras.Model):
-    """Under Keras 3, hvd.DistributedOptimizer silently averages nothing. This train_step does."""
+    """Under Keras 3, a stock hvd.DistributedOptimizer averages nothing. This train_step does."""
 
     def predict_step(self, data: tuple, training: bool = False) -> tf.Tensor:
         images = self.preprocess(tf.cast(keras.utils.unpack_x_y_sample_weight(data)[0], "float32"))
@@ -329,7 +332,7 @@ def train(model: keras.Model, lr: Schedule, data: Data, saved: dict, args: Names
 
     class Routine(keras.callbacks.Callback):
         def on_epoch_begin(self, epoch: int, logs: dict) -> None:
-            self.epoch, self.started = epoch, time.perf_counter()
+            self.epoch, self.started = epoch, time.perf_counter()  # mark: epoch
             for index, seed in enumerate(v for v in model.variables if "seed_generator" in v.path):
                 seed.assign([rank_seed(args.seed, epoch), index << 20])
 
@@ -343,7 +346,7 @@ def train(model: keras.Model, lr: Schedule, data: Data, saved: dict, args: Names
         def on_epoch_end(self, epoch: int, logs: dict) -> None:
             nonlocal last
             rate, seconds = float(model.optimizer.learning_rate), time.perf_counter() - self.started
-            average_statistics(model)
+            average_statistics(model)  # mark: statistics
             last = summarise(last, batches, seconds, rate, logs["loss"])
             last |= evaluate(model, data["val"])
             logs.update(last)  # Horovod: later callbacks must decide on figures that all share
@@ -372,6 +375,7 @@ def average_statistics(model: keras.Model) -> None:
             statistic.assign(hvd.allreduce(statistic.value, name=f"statistic{index}"))
 
 
+# mark: untimed
 def evaluate(model: keras.Model, photos: Photos) -> dict:
     batches = load(photos, val_plan(photos), None)
     return score((model.predict_on_batch(x), y) for x, y in batches)
@@ -448,6 +452,7 @@ def log_epoch(folder: Path, metrics: dict) -> None:
             file.write(line)
 
 
+# mark: untimed
 def save_checkpoint(folder: Path, model: keras.Model, run: dict) -> None:
     """Written aside, then renamed: a kill at any moment leaves a whole checkpoint."""
     model.save_weights(draft := folder / f"partial-{CHECKPOINT}")  # with the optimizer's state

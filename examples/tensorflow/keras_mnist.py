@@ -5,6 +5,7 @@
 
 Expect about 96% on the shipped sample, and over 98% after two epochs of the full MNIST.
 Read main() first: it holds the five lessons. Then make load_mnist and build_model your own.
+A `# mark:` comment names a place for a tool, such as `hvdbook scale`. It changes no training.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from pathlib import Path
 
 os.environ["KERAS_BACKEND"] = "tensorflow"  # whatever ~/.keras says: Horovod's ops are TensorFlow's
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")  # or every rank prints TensorFlow's notices
+# mark: tuning
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # fast convolutions, left off on many CPUs
 
 import h5py
@@ -120,6 +122,7 @@ def shard(count: int, batch_size: int, seed: int, epoch: int, rank: int, size: i
         sys.exit(f"{size} x {batch_size} is more than all {count} samples. Lower --batch-size.")
     # Horovod: all ranks shuffle alike, and each takes its slice of every global batch.
     order = np.random.default_rng([seed, epoch]).permutation(count)
+    # mark: sharding
     return order[: steps * size * batch_size].reshape(steps, size, batch_size)[:, rank]
 
 
@@ -147,12 +150,13 @@ def learning_rate(start: float, peak: float, warmup_epochs: float, epoch: float)
 
 @keras.saving.register_keras_serializable()
 class DistributedSGD(keras.optimizers.SGD):
-    """Under Keras 3, hvd.DistributedOptimizer silently averages nothing. This does."""
+    """Under Keras 3, a stock hvd.DistributedOptimizer averages nothing. This does."""
 
     compression = hvd.Compression.none
 
     def apply(self, grads: list, trainable_variables: list | None = None) -> None:
         present = [grad for grad in grads if grad is not None]
+        # mark: allreduce
         means = iter(hvd.grouped_allreduce(present, compression=self.compression))
         super().apply([g if g is None else next(means) for g in grads], trainable_variables)
 
@@ -163,6 +167,7 @@ def train(model: keras.Model, lr: Schedule, data: Data, last: dict, args: Namesp
     share = partial(shard, len(labels), args.batch_size, args.seed, rank=rank, size=size)
     steps = len(share(0))
 
+    # mark: data
     def batches(epoch: int) -> Iterator[Split]:
         while True:
             yield from ((images[batch], labels[batch]) for batch in share(epoch))
@@ -170,7 +175,7 @@ def train(model: keras.Model, lr: Schedule, data: Data, last: dict, args: Namesp
 
     class Routine(keras.callbacks.Callback):
         def on_epoch_begin(self, epoch: int, logs: dict) -> None:
-            self.epoch, self.started = epoch, time.perf_counter()
+            self.epoch, self.started = epoch, time.perf_counter()  # mark: epoch
 
         def on_train_batch_begin(self, step: int, logs: dict) -> None:
             model.optimizer.learning_rate = lr(self.epoch + step / steps)
@@ -200,6 +205,7 @@ def train(model: keras.Model, lr: Schedule, data: Data, last: dict, args: Namesp
     )
 
 
+# mark: untimed
 def evaluate(model: keras.Model, images: np.ndarray, labels: np.ndarray, batch: int) -> np.ndarray:
     """This rank's sums: loss, right answers, samples."""
     sums = np.zeros(3)
@@ -269,6 +275,7 @@ def log_epoch(folder: Path, metrics: dict) -> None:
     log((text + "accuracy {val_accuracy:.2%}  {images_per_second:.0f} images/s").format(**metrics))
 
 
+# mark: untimed
 def save_checkpoint(folder: Path, model: keras.Model, metrics: dict) -> None:
     """Written aside, then renamed: a kill at any moment leaves a whole checkpoint."""
     model.save_weights(draft := folder / f"partial-{CHECKPOINT}")  # with the optimizer's state
@@ -379,10 +386,11 @@ def main() -> None:
 
     # Horovod 3/5: scale the learning rate. N ranks take N times fewer steps an epoch, so each
     # step must be N times as long. Early training cannot bear that, hence the warm-up.
+    # mark: scaling
     schedule = partial(learning_rate, args.lr, args.lr * hvd.size(), args.warmup_epochs)
 
     # Horovod 4/5: average gradients. Every rank then takes the step of one global batch.
-    optimizer = DistributedSGD(args.lr, momentum=args.momentum)
+    optimizer = DistributedSGD(args.lr, momentum=args.momentum)  # mark: averaging
     optimizer.compression = hvd.Compression.fp16 if args.fp16_allreduce else hvd.Compression.none
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(optimizer, loss, jit_compile=False)  # XLA cannot compile Horovod's ops
@@ -391,7 +399,7 @@ def main() -> None:
     # Horovod 5/5: broadcast. Equal steps keep the ranks equal only if they start equal.
     saved = open_run(args.output_dir, args.resume, partial(load_checkpoint, model))
     variables = [variable.value for variable in model.weights + model.optimizer.variables]
-    hvd.broadcast_variables(variables, root_rank=0)
+    hvd.broadcast_variables(variables, root_rank=0)  # mark: broadcast
 
     train(model, schedule, data, saved["metrics"], args)
     check_replicas(weight.numpy() for weight in model.trainable_weights)

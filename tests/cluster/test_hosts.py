@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from tests.conftest import set_up
 from tests.support import machines
 from tests.support.equivalence import assert_same_training, exact_flags, train_exactly
 from tests.support.jobs import ROOT, SAMPLE, SCRIPTS, finish, hvdbook, started, wait_until
@@ -139,3 +140,12 @@ def test_unequal_interface_names_are_found_and_the_cure_works(any_framework, pai
     cure = errors["interfaces-differ"]["cure"].split()[-2:]
     report, errors = doctor(pair[0], any_framework, *BOTH, *flags, *cure)
     assert len(report["ranks"]) == 2 and not errors, errors
+
+
+def test_the_switch_to_keras_2_reaches_the_other_host(alpha):
+    set_up("tensorflow")
+    code = "import horovod.keras as hvd\nprint(hvd.callbacks.keras.Model.__module__)"
+    options = {**alpha.options, "env": {**alpha.options.get("env", {}), "TF_USE_LEGACY_KERAS": 1}}
+    launch = "horovodrun", "-np", 2, "--gloo", "-H", "alpha:1,beta:1", "python", "-c", code
+    run = hvdbook("exec", "tensorflow", "--", *launch, **options).ok()
+    assert run.lines(1)[-1].startswith("tf_keras.")

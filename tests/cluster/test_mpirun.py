@@ -8,11 +8,10 @@ import psutil
 import pytest
 
 from tests.support.equivalence import assert_same_training, exact_flags
-from tests.support.jobs import ROOT, hvdbook
+from tests.support.jobs import hvdbook
 from tests.support.recipes import metrics
 
 MPIRUN = "mpirun", "--allow-run-as-root", "--use-hwthread-cpus", "-np", 2
-PROBE = ROOT / "hvdbook/probes/doctor.py"
 
 
 @pytest.mark.cluster
@@ -33,8 +32,8 @@ def test_bare_mpirun_equals_horovodrun(skeleton, exact_run, tmp_path):
 
 @pytest.mark.cluster
 @pytest.mark.parametrize(("flags", "bound"), [([], True), (["--bind-to", "none"], False)])
-def test_the_probe_finds_that_mpirun_binds_unless_told_not_to(any_framework, flags, bound):
-    words = [*MPIRUN, *flags, "python", PROBE, any_framework, "--json"]
+def test_the_probe_finds_that_mpirun_binds_unless_told_not_to(any_framework, probe, flags, bound):
+    words = [*MPIRUN, *flags, "python", probe, any_framework, "--json"]
     report = json.loads(hvdbook("exec", any_framework, "--", *words).ok().output.splitlines()[-1])
     assert [len(rank["usable_cores"]) == 1 for rank in report["ranks"]] == [bound] * 2
     costly = bound and psutil.cpu_count(logical=False) > 1
@@ -43,10 +42,13 @@ def test_the_probe_finds_that_mpirun_binds_unless_told_not_to(any_framework, fla
 
 @pytest.mark.full
 @pytest.mark.skipif(not os.getenv("STOCK_HOROVOD"), reason="STOCK_HOROVOD names no environment")
-def test_the_skeleton_and_the_probe_run_unedited_on_a_stock_horovod(skeleton, exact_run, tmp_path):
+def test_the_skeleton_and_the_probe_run_unedited_on_a_stock_horovod(
+    skeleton, probe, exact_run, tmp_path
+):
     programs = Path(os.environ["STOCK_HOROVOD"], "bin")
     mpirun = {"command": [programs / "mpirun", "-np", 2, programs / "python"]}
-    report = json.loads(hvdbook(PROBE, "pytorch", "--json", **mpirun).ok().output.splitlines()[-1])
+    report = json.loads(hvdbook(probe, "pytorch", "--json", **mpirun).ok().output.splitlines()[-1])
+    assert report["ranks"][0]["build"] == "stock"
     versions = report["ranks"][1]["versions"]
     assert versions["python"].startswith("3.9.") and versions["pytorch"].startswith("2.1.")
 

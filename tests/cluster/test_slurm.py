@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import machines
 from tests.support.equivalence import assert_same_training, exact_flags
-from tests.support.jobs import ROOT, hvdbook, wait_until, write
+from tests.support.jobs import hvdbook, wait_until, write
 from tests.support.recipes import metrics
 
 pytestmark = pytest.mark.cluster
@@ -124,8 +124,7 @@ def test_under_mpi_such_a_launch_fails_too(skeleton, node):
     assert run.status != 0 and "error occurred in MPI_Init" in run.output
 
 
-def test_the_probe_runs_under_srun(node):
-    probe = ROOT / "hvdbook/probes/doctor.py"
+def test_the_probe_runs_under_srun(node, probe):
     run = inside(node, "srun", "--mpi=pmix", "-n", 2, "python", probe, "pytorch", "--json").ok()
     report = json.loads(run.output.splitlines()[-1])
     assert [(rank["rank"], rank["local_rank"]) for rank in report["ranks"]] == [(0, 0), (1, 1)]

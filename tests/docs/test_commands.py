@@ -6,14 +6,14 @@ import shutil
 
 import pytest
 
-from hvdbook import catalog
+from hvdbook.content import catalog
 from tests.conftest import set_up
 from tests.support import photos
 from tests.support.jobs import CHOSEN, ROOT, copy_project, hvdbook
 from tests.support.pages import MARK, PAGES, blocks, follow, shortened
 
 # These have tests of their own, which also check what they make: imagenet/test_docs.py,
-# examples/test_readmes.py, and for a notebook's own command, notebooks/test_run.py.
+# mnist/test_readmes.py, and for a notebook's own command, launch/test_notebooks.py.
 ELSEWHERE = r"LOC_val|im2rec|_skeleton\.py"
 MAKE_WEIGHTS = """
 import safetensors.torch, torchvision
@@ -30,14 +30,17 @@ def case(page):
     # The command in a script, a notebook or a recipe's page launches that file, which other
     # tests do in CI.
     slow = page.endswith(".py") or (page.startswith("docs/recipes/") and "README" not in page)
-    marks = [pytest.mark.full] * (slow or page == "docs/doctor.md")
-    return pytest.param(page, marks=marks + [pytest.mark.cluster] * (page == "docs/mpi.md"))
+    if slow or page == "docs/doctor.md":
+        return pytest.param(page, marks=pytest.mark.full)
+    return pytest.param(
+        page, marks=pytest.mark.cluster if page == "docs/mpi.md" else pytest.mark.more
+    )
 
 
 @pytest.fixture
 def clone(tmp_path):
     root = copy_project(tmp_path / "clone")
-    for name in ("tests", "scripts"):
+    for name in ("tests", "scripts", "benchmarks"):
         shutil.copytree(ROOT / name, root / name)
     shutil.copytree(ROOT / ".ci", root / ".ci")
     shutil.copy(ROOT / "Makefile", root)
@@ -66,6 +69,7 @@ def test_a_pages_commands_run(page, clone):
     assert traced, "the shell ran nothing"
 
 
+@pytest.mark.more
 def test_your_own_model_and_data_give_what_the_page_promises(clone):
     output = "".join(read_through(YOUR_OWN, clone))
     accuracies = re.findall(r"epoch 10 .* accuracy ([\d.]+)%", output)

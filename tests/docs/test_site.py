@@ -1,16 +1,19 @@
 """What the built site holds, against the code that it is made from."""
 
+import functools
 import re
 import subprocess
 from importlib.util import find_spec
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
 import yaml
 from bs4 import BeautifulSoup
 
-from hvdbook import catalog, install
-from hvdbook.recipes import FRAMEWORKS
+from hvdbook.content import catalog
+from hvdbook.envs import install
+from hvdbook.envs.specs import FRAMEWORKS
 from tests.support.jobs import ALL_SCRIPTS, CHOSEN, RECIPES, ROOT
 from tests.support.notebooks import ALL_NOTEBOOKS, printed
 from tests.support.pages import PAGES
@@ -18,6 +21,7 @@ from tests.support.pages import PAGES
 EXAMPLES = catalog.examples()
 
 
+@functools.cache
 def soup(path):
     return BeautifulSoup(path.read_text(), "html.parser")
 
@@ -83,14 +87,15 @@ def test_every_internal_link_leads_somewhere_and_nothing_comes_from_outside(site
     pages = {path: soup(path) for path in site.rglob("*.html") if "_static" not in path.parts}
     anchors = {path: {tag["id"] for tag in page(id=True)} for path, page in pages.items()}
     assert len(pages) > 30
+    resolve = functools.cache(Path.resolve)  # every page has the sidebar's links
     for path, page in pages.items():
-        assert str(ROOT) + "/" not in str(page)
-        for tag in page.select("[href], [src]"):
+        assert str(ROOT) + "/" not in path.read_text()
+        for tag in page(href=True) + page(src=True):
             link = urlsplit(tag.get("href") or tag["src"])
             if link.scheme:
                 assert tag.name == "a", (path, tag)
                 continue
-            target = (path.parent / unquote(link.path)).resolve() if link.path else path
+            target = resolve(path.parent / unquote(link.path)) if link.path else path
             assert target.is_file(), (path, tag)
             assert not link.fragment or link.fragment in anchors[target], (path, tag)
 
@@ -114,7 +119,7 @@ def test_the_flags_promised_to_newcomers_from_horovod_exist():
 def test_troubleshooting_quotes_real_messages(any_framework):
     if set(CHOSEN) != set(FRAMEWORKS):
         pytest.skip("needs all frameworks")
-    places = [ROOT / "examples"]
+    places = [ROOT / "examples", ROOT / "hvdbook"]
     for recipe in FRAMEWORKS.values():
         (packages,) = install.ensure(recipe).path.glob("lib/*/site-packages")
         for pattern in ("horovod", "pip/_internal", "numpy/__init__.py", "mxnet/libmxnet.so"):

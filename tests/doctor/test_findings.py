@@ -5,8 +5,11 @@ import json
 
 import pytest
 
-from hvdbook import doctor, preflight
-from hvdbook.probes import doctor as probe
+from hvdbook.doctor import examination, preflight, standalone
+from hvdbook.doctor.report import finished
+from hvdbook.in_env.probe import data
+from hvdbook.in_env.probe.main import diagnose
+from hvdbook.in_env.probe.versions import release
 from tests.support.jobs import ROOT, SAMPLE, write
 
 NCCL = ["MPI", "CUDA", "NCCL"]
@@ -28,6 +31,7 @@ def cluster(**odd):
             "started": 4,
             "versions": {"python": "3.11.7", "pytorch": "2.14.1", "horovod": "0.28.1"},
             "built_with": NCCL,
+            "build": "cookbook",
             "waited_seconds": 12 + rank,
             "work_per_second": 5000 + 1000 * rank,
             "data": {"error": None, "seconds": 2, "mb_per_second": 100 + 20 * rank},
@@ -48,6 +52,7 @@ def read(speed, seconds):
         ({"gpu": "gpu2"}, "error shared-gpu One GPU is shared by ranks 2, 3 on b."),
         ({"gpu": "gpu0"}, None),  # on another host
         ({"gpu": None, "gpu_trouble": "why"}, "error no-gpu There is no GPU for rank 3 on b: why."),
+        ({"build": "stock"}, "error versions-differ Horovod's build is cookbook for"),
         ({"built_with": ["MPI", "CUDA"]}, "warning no-nccl There is a GPU for rank 3 on b, but"),
         ({"threads": 9}, "warning too-many-threads On b the ranks run 17 threads on 16 core(s)."),
         ({"on_one_core": True}, "warning bound One core is all that rank 3 on b"),
@@ -57,13 +62,13 @@ def read(speed, seconds):
     ],
 )
 def test_one_odd_fact_gives_its_finding_and_no_other(odd, expected):
-    found = ["{level} {name} {cause}".format(**each) for each in probe.diagnose(cluster(**odd))]
+    found = ["{level} {name} {cause}".format(**each) for each in diagnose(cluster(**odd))]
     assert [text[: len(expected or "")] for text in found] == [expected] * bool(expected)
 
 
 def test_a_lone_process_is_alone_only_if_more_were_started():
-    assert [found["name"] for found in probe.diagnose(cluster()[:1])] == ["alone"]
-    assert probe.diagnose([cluster()[0] | {"started": 1}]) == []
+    assert [found["name"] for found in diagnose(cluster()[:1])] == ["alone"]
+    assert diagnose([cluster()[0] | {"started": 1}]) == []
 
 
 @pytest.mark.parametrize(
@@ -71,7 +76,7 @@ def test_a_lone_process_is_alone_only_if_more_were_started():
 )
 def test_no_gpu_at_all_is_an_error_only_where_one_was_meant(built_with, trouble, names):
     odd = {"gpu": None, "gpu_trouble": trouble, "built_with": built_with}
-    assert [found["name"] for found in probe.diagnose([r | odd for r in cluster()])] == names
+    assert [found["name"] for found in diagnose([r | odd for r in cluster()])] == names
 
 
 def test_the_cure_lists_the_interfaces_so_that_each_host_takes_its_own():
@@ -82,17 +87,17 @@ def test_the_cure_lists_the_interfaces_so_that_each_host_takes_its_own():
 
 
 def test_a_packagers_suffix_is_no_other_version():
-    assert probe.release("2.1.0.post102") == probe.release("2.1.0+cu121") != probe.release("2.1.2")
+    assert release("2.1.0.post102") == release("2.1.0+cu121") != release("2.1.2")
 
 
 def test_reading_counts_what_is_there_and_stops_at_its_limit(tmp_path, monkeypatch):
-    assert probe.measure_reading(SAMPLE)["bytes"] == sum(p.stat().st_size for p in SAMPLE.iterdir())
+    assert data.measure_reading(SAMPLE)["bytes"] == sum(p.stat().st_size for p in SAMPLE.iterdir())
     write(tmp_path / ".DS_Store", "no data")
-    assert "holds no data" in probe.measure_reading(tmp_path)["error"]
-    assert "No such file" in probe.measure_reading(tmp_path / "none")["error"]
+    assert "holds no data" in data.measure_reading(tmp_path)["error"]
+    assert "No such file" in data.measure_reading(tmp_path / "none")["error"]
     (tmp_path / "linked").symlink_to(SAMPLE)
-    monkeypatch.setattr(probe, "READ_BYTES", 1000)
-    assert 1000 < probe.measure_reading(tmp_path)["bytes"] < 900_000
+    monkeypatch.setattr(data, "READ_BYTES", 1000)
+    assert 1000 < data.measure_reading(tmp_path)["bytes"] < 900_000
 
 
 @pytest.mark.parametrize(
@@ -104,15 +109,27 @@ def test_reading_counts_what_is_there_and_stops_at_its_limit(tmp_path, monkeypat
     ],
 )
 def test_a_report_is_found_among_any_launchers_tags(output):
-    text = json.dumps(report := probe.finished({"findings": []}))
-    assert list(doctor.reports_in(output.format(a=text[:20], b=text[20:]))) == [report]
+    text = json.dumps(report := finished({"findings": []}))
+    assert list(examination.reports_in(output.format(a=text[:20], b=text[20:]))) == [report]
+
+
+def test_the_probes_parts_define_no_name_twice():
+    """In the single file they share one namespace, where the later would win in silence."""
+    names = []
+    for node in ast.parse(standalone.probe_source()).body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            names.append(node.name)
+        elif isinstance(node, ast.Assign):
+            names += [ast.unparse(target) for target in node.targets]
+    assert "diagnose" in names and sorted(names) == sorted(set(names))
 
 
 def test_the_probe_is_python_3_9_and_every_finding_is_documented():
-    ast.parse(doctor.PROBE.read_text(), feature_version=(3, 9))
+    probe = standalone.probe_source()
+    ast.parse(probe, feature_version=(3, 9))
     names = set()
-    for path in (doctor.PROBE, ROOT / "hvdbook/preflight.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
+    for source in (probe, (ROOT / "hvdbook/doctor/preflight.py").read_text()):
+        for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Call) and ast.unparse(node.func) == "finding":
                 names.add(node.args[1].value)
     page = (ROOT / "docs/doctor.md").read_text()

@@ -9,10 +9,9 @@ import sys
 
 import pytest
 
-from hvdbook import install
-from hvdbook.recipes import FRAMEWORKS
+from hvdbook.envs import install
+from hvdbook.envs.specs import FRAMEWORKS
 from tests.support.jobs import (
-    CHOSEN,
     SAMPLE,
     alive,
     family,
@@ -45,7 +44,10 @@ def slowed(function):
     return call
 def on_import(event, args):
     if event == "import" and args[0].startswith("horovod") and not done:
-        probe = vars(sys.modules["__main__"])
+        frame = sys._getframe()
+        while "work_rate" not in frame.f_globals:
+            frame = frame.f_back
+        probe = frame.f_globals
         done.append(probe.update(work_rate=slowed(probe["work_rate"])))
 done = []
 sys.addaudithook(on_import)
@@ -89,6 +91,7 @@ def test_a_sound_machine_gets_its_table_and_no_error(framework):
     assert re.search(
         rf"Versions .* {framework} [\d.]+.*horovod 0.28.1\nBuilt with .*Gloo\n", output
     )
+    assert "\nHorovod     the Cookbook's build\n" in output
     speed = re.search(r"Allreduce +([\d.]+) ms for one number, (\d+) MB/s", output)
     assert min(float(speed[1]), float(speed[2]), float(rows[1][2])) > 0
     assert "\n0 error(s)" in output and "NOTE threads-unset" in output
@@ -126,10 +129,9 @@ def test_a_horovod_built_for_another_version_is_found(any_framework, tmp_path):
     assert not report["ok"]
 
 
-@pytest.mark.skipif("pytorch" not in CHOSEN, reason="FRAMEWORKS leaves it out")
-def test_a_copy_of_the_probe_finds_that_torchrun_leaves_each_process_alone(tmp_path):
-    install.ensure(FRAMEWORKS["pytorch"])
-    probe = write(tmp_path / "doctor.py", hvdbook("doctor", "--probe").ok().output)
+def test_a_copy_of_the_probe_finds_that_torchrun_leaves_each_process_alone(
+    pytorch, probe, tmp_path
+):
     words = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", probe]
     run = hvdbook(
         "exec", "pytorch", "--", "env", "-u", "PYTHONPATH", *words, "pytorch", cwd=tmp_path
@@ -166,7 +168,6 @@ def test_data_that_never_answers_is_an_error(any_framework, tmp_path):
     assert "gave no answer" in findings(report, "data-missing")[0]["cause"]
 
 
-def test_without_its_framework_the_probe_says_so(tmp_path):
-    probe = write(tmp_path / "doctor.py", hvdbook("doctor", "--probe").ok().output)
+def test_without_its_framework_the_probe_says_so(probe):
     run = hvdbook(probe, "pytorch", command=[sys.executable, "-S", "-I"])
     run.fails_with("ERROR failed", "'torch'")

@@ -4,7 +4,7 @@ import nbformat
 import pytest
 from nbformat.v4 import new_output
 
-from tests.support.notebooks import code_cells, make, nbval, printed
+from tests.support.notebooks import NOTEBOOKS, code_cells, make, nbval, printed
 
 # The libraries' oldest code paths round differently, as another processor would.
 OLD_PROCESSOR = {
@@ -18,9 +18,15 @@ PROCESSORS = [
     pytest.param({}, id="this"),
     pytest.param(OLD_PROCESSOR, id="old", marks=pytest.mark.full),
 ]
+ONE_FOR_EACH_FRAMEWORK = ["gluon_tutorial", "keras_tutorial", "pytorch_tutorial"]
+EVERY_NOTEBOOK = [
+    pytest.param(name, marks=[pytest.mark.core] if name in ONE_FOR_EACH_FRAMEWORK else [])
+    for name in NOTEBOOKS
+]
 
 
 @pytest.mark.parametrize("processor", PROCESSORS)
+@pytest.mark.parametrize("notebook", EVERY_NOTEBOOK, indirect=True)
 def test_the_stored_outputs_come_again(notebook, processor):
     assert "This notebook is running on 2 rank(s).\n" in printed(notebook.path)
     ranks = None if notebook.starts_ranks else 2

@@ -7,7 +7,7 @@ import sys
 import jupytext
 import pytest
 
-from hvdbook import lab
+from hvdbook.launch import lab
 from tests.support.jobs import ROOT, copy_project, hvdbook
 from tests.support.notebooks import ALL_NOTEBOOKS, code_cells, make, printed
 
@@ -74,7 +74,7 @@ def test_a_tutorial_has_the_common_outline_and_equals_its_twin(name):
     assert min(map(float, re.findall(r"epoch 3 .* accuracy (.*)%", shown(name)))) > 93
 
 
-def test_keras_shows_the_optimizer_that_averages_nothing():
+def test_keras_shows_a_step_without_averaging_and_with_it():
     assert re.findall(r"each rank's w: (.*)", shown("keras_tutorial")) == [
         "[0.1, 0.3]",
         "[0.2, 0.2]",
@@ -102,7 +102,7 @@ def test_the_warm_up_experiment_bears_out_its_conclusions():
         r"unsharded .* 2976 of them .*True\nsharded .* 5952 of them .*False",
         r"one process (\S+) +padded \d+ of 1002 = (?!\1).* dealt \d+ of 1001 = \1",
         r"one process +(\S+)\nmean of means +(?!\1)\S+\nsums first .* = \1",
-        r"weights_only .*False\nweights_then_optimizer .*False\nobject_then.* -> 0 .*True",
+        r"weights_only .*False\nweights_then_optimizer .* -> 0 .*True\nobject_then.* -> 0 .*True",
     ],
 )
 def test_a_silent_mistake_does_harm_and_its_cure_cures(pattern):

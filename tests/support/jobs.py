@@ -15,8 +15,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from hvdbook import catalog
-from hvdbook.recipes import FRAMEWORKS
+from hvdbook.content import catalog
+from hvdbook.envs.specs import FRAMEWORKS
 
 ROOT = Path(__file__).resolve().parents[2]
 SAMPLE = ROOT / "data/mnist-sample"

@@ -3,7 +3,7 @@
 import nbformat
 from nbformat.v4 import new_code_cell, new_notebook
 
-from hvdbook import catalog
+from hvdbook.content import catalog
 from tests.support.jobs import CHOSEN, hvdbook
 
 ALL_NOTEBOOKS = catalog.notebooks()

@@ -1,4 +1,4 @@
-"""Reads the pages' code blocks, and follows them as a reader would. See docs/contributing.md."""
+"""Reads the pages' code blocks, and follows them as a reader would. See docs/authoring.md."""
 
 import ast
 import re
@@ -28,7 +28,7 @@ def blocks(page):
 def shortening(words):
     """The flags that make one of a page's commands quick."""
     if words[0] == "make":  # CI calls these itself, and this test is part of one
-        return ["--dry-run"] * (f"make {words[1]}\n" in (ROOT / ".ci/run").read_text())
+        return ["--dry-run"] * (words[1] in ("lint", "docs") or words[1].startswith("test"))
     if "pytest" in words and "--nbval" not in words:
         return ["--collect-only"]
     if "hvdbook" not in words:

@@ -1,4 +1,4 @@
-"""Launches the programs in tests/recipes/ranks, which watch a recipe from inside each rank."""
+"""Launches the programs that watch a recipe from inside each rank."""
 
 import dataclasses
 import itertools
@@ -8,6 +8,7 @@ import pickle
 import numpy as np
 import pytest
 
+from benchmarks.edits import Copy
 from tests.support.jobs import ROOT, hvdbook, write
 
 # Of the distance that the weights have come. One ReLU that float32 tips the other way costs 1e-4.
@@ -15,7 +16,7 @@ CLOSE = 1e-3
 
 
 def words(program, recipe, folder, *flags, ranks=2):
-    path = ROOT / "tests/recipes/ranks" / f"{program}.py"
+    path = ROOT / "tests/examples/recipes/ranks" / f"{program}.py"
     return ["run", path, "--framework", recipe.framework, "-np", ranks, recipe.path, folder, *flags]
 
 
@@ -58,10 +59,12 @@ def assert_metrics(line, network, samples):
     assert line["val_accuracy"] == pytest.approx(accuracy, abs=1e-6)
 
 
-def without(recipe, folder, line, replacement="pass"):
-    """A copy of the recipe with one line cut out, and the sample where it finds it."""
-    source = recipe.path.read_text()
-    assert source.count(line) == 1
-    path = write(folder / recipe.path.name, source.replace(line, replacement))
+def edited(recipe, folder, copy):
+    """The recipe as this copy has it, with the sample where it finds it."""
+    path = write(folder / recipe.path.name, copy.text)
     (folder / "data").symlink_to(ROOT / "data")
     return dataclasses.replace(recipe, path=path)
+
+
+def without(recipe, folder, mark):
+    return edited(recipe, folder, Copy(recipe.path).remove(mark))

@@ -4,6 +4,7 @@
 
 It has the same flags, metrics and checkpoints as pytorch_mnist.py, and gives the same losses.
 Expect about 96% on the shipped sample. Read main() first: the five lessons are the same.
+A `# mark:` comment names a place for a tool, such as `hvdbook scale`. It changes no training.
 """
 
 from __future__ import annotations
@@ -116,10 +117,12 @@ def shard(count: int, batch_size: int, seed: int, epoch: int, rank: int, size: i
         sys.exit(f"{size} x {batch_size} is more than all {count} samples. Lower --batch-size.")
     # DDP: all ranks shuffle alike, and each takes its slice of every global batch.
     order = np.random.default_rng([seed, epoch]).permutation(count)
+    # mark: sharding
     return order[: steps * size * batch_size].reshape(steps, size, batch_size)[:, rank]
 
 
 # ---- Model ----
+# mark: model
 def build_model() -> nn.Module:
     return nn.Sequential(
         nn.Unflatten(1, (1, 28)),  # one channel
@@ -142,12 +145,12 @@ def train(
     images, labels = map(torch.from_numpy, data[0])
     for epoch in range(last["epoch"], args.epochs):
         batches = shard(len(labels), args.batch_size, args.seed, epoch, RANK, SIZE)
-        started, total = time.perf_counter(), torch.zeros((), device=device)
+        started, total = time.perf_counter(), torch.zeros((), device=device)  # mark: epoch
         model.train()
         for step, batch in enumerate(batches):
             for group in optimizer.param_groups:
                 group["lr"] = lr(epoch + step / len(batches))
-            x, y = images[batch].to(device), labels[batch].to(device)
+            x, y = images[batch].to(device), labels[batch].to(device)  # mark: data
             optimizer.zero_grad()
             loss = cross_entropy(model(x), y)
             loss.backward()
@@ -163,6 +166,7 @@ def train(
             log_epoch(args.output_dir, last)
 
 
+# mark: untimed
 @torch.no_grad()
 def evaluate(model: nn.Module, images: np.ndarray, labels: np.ndarray, batch: int) -> np.ndarray:
     """This rank's sums: loss, right answers, samples."""
@@ -240,6 +244,7 @@ def log_epoch(folder: Path, metrics: dict) -> None:
     log((text + "accuracy {val_accuracy:.2%}  {images_per_second:.0f} images/s").format(**metrics))
 
 
+# mark: untimed
 def save_checkpoint(folder: Path, model: nn.Module, optimizer: Optimizer, metrics: dict) -> None:
     """Written aside, then renamed: a kill at any moment leaves a whole checkpoint."""
     state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()["state"]}

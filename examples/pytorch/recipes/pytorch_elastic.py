@@ -4,6 +4,7 @@
 
 Each worker prints its process id: kill one, and the others finish the job. Expect about 92% on the
 shipped sample. The pattern is in train and main.
+A `# mark:` comment names a place for a tool, such as `hvdbook scale`. It changes no training.
 """
 
 from __future__ import annotations
@@ -33,7 +34,9 @@ Split = tuple[np.ndarray, np.ndarray]  # images and labels
 
 @hvd.elastic.run  # Horovod: called again, with rank 0's state, whenever the workers change
 def train(state: hvd.elastic.TorchState, optimizer: Optimizer, data: list, args: Namespace) -> None:
-    state.save()  # Horovod: or a new worker would fall back to its own random weights
+    # Horovod: only a stock build needs this, or a new worker falls back to its random weights.
+    # mark: first-save
+    state.save()
     optimizer.load_state_dict({**optimizer.state_dict(), "state": copy.deepcopy(state.momentum)})
     for group in optimizer.param_groups:
         group["lr"] = args.lr * hvd.size()  # Horovod: rank and size have changed

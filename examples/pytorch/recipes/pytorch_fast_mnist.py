@@ -4,6 +4,7 @@
 
 It has the same flags, metrics and checkpoints as pytorch_mnist.py, and gives the same losses.
 Expect about 96% on the shipped sample. What makes it fast is in build_model and FlatSGD.
+A `# mark:` comment names a place for a tool, such as `hvdbook scale`. It changes no training.
 """
 
 from __future__ import annotations
@@ -114,10 +115,12 @@ def shard(count: int, batch_size: int, seed: int, epoch: int, rank: int, size: i
         sys.exit(f"{size} x {batch_size} is more than all {count} samples. Lower --batch-size.")
     # Horovod: all ranks shuffle alike, and each takes its slice of every global batch.
     order = np.random.default_rng([seed, epoch]).permutation(count)
+    # mark: sharding
     return order[: steps * size * batch_size].reshape(steps, size, batch_size)[:, rank]
 
 
 # ---- Model ----
+# mark: model
 def build_model() -> nn.Module:
     """Pooling before ReLU gives the same values, and leaves ReLU a quarter of them."""
     model = nn.Sequential(
@@ -145,6 +148,7 @@ class FlatSGD(SGD):
 
     def step(self) -> None:
         sent, dtype = self.compression.compress(self.flat)
+        # mark: allreduce
         self.flat.copy_(self.compression.decompress(hvd.allreduce_(sent, name="flat"), dtype))
         super().step()
 
@@ -166,12 +170,12 @@ def train(
     images, labels = map(torch.from_numpy, data[0])
     for epoch in range(last["epoch"], args.epochs):
         batches = shard(len(labels), args.batch_size, args.seed, epoch, hvd.rank(), hvd.size())
-        started, total = time.perf_counter(), torch.zeros((), device=device)
+        started, total = time.perf_counter(), torch.zeros((), device=device)  # mark: epoch
         model.train()
         for step, batch in enumerate(batches):
             for group in optimizer.param_groups:
                 group["lr"] = lr(epoch + step / len(batches))
-            x, y = images[batch].to(device), labels[batch].to(device)
+            x, y = images[batch].to(device), labels[batch].to(device)  # mark: data
             optimizer.zero_grad()
             loss = cross_entropy(model(x), y)
             loss.backward()
@@ -187,6 +191,7 @@ def train(
             log_epoch(args.output_dir, last)
 
 
+# mark: untimed
 @torch.no_grad()
 def evaluate(model: nn.Module, images: np.ndarray, labels: np.ndarray, batch: int) -> np.ndarray:
     """This rank's sums: loss, right answers, samples."""
@@ -259,6 +264,7 @@ def log_epoch(folder: Path, metrics: dict) -> None:
     log((text + "accuracy {val_accuracy:.2%}  {images_per_second:.0f} images/s").format(**metrics))
 
 
+# mark: untimed
 def save_checkpoint(folder: Path, model: nn.Module, optimizer: Optimizer, metrics: dict) -> None:
     """Written aside, then renamed: a kill at any moment leaves a whole checkpoint."""
     state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()["state"]}
@@ -369,7 +375,7 @@ def main() -> None:
     optimizer = FlatSGD(model.parameters(), compression, lr=args.lr, momentum=args.momentum)
 
     # Horovod 5/5: broadcast. Equal steps keep the ranks equal only if they start equal.
-    # open_run sends the optimizer's state; hvd.broadcast_optimizer_state would take a stray step.
+    # open_run sends the optimizer's state; a stock broadcast_optimizer_state takes a stray step.
     saved = open_run(args.output_dir, args.resume, partial(load_checkpoint, model))
     optimizer.load_state_dict({**optimizer.state_dict(), "state": saved.get("optimizer", {})})
     hvd.broadcast_parameters(as_stored(model), root_rank=0)

@@ -4,6 +4,7 @@
 
 Expect rough but varied digits in samples.png, which is drawn anew after each epoch. The pattern
 is in distribute and take_step.
+A `# mark:` comment names a place for a tool, such as `hvdbook scale`. It changes no training.
 """
 
 from __future__ import annotations
@@ -49,13 +50,14 @@ def take_step(
 
     d_optimizer.zero_grad()
     d_loss = softplus(-discriminator(real)).mean() + softplus(discriminator(fake.detach())).mean()
+    # mark: discriminator-pass
     d_loss.backward()  # Horovod: one pass for both halves, as each pass starts an allreduce
     d_optimizer.step()
 
     g_optimizer.zero_grad()
     g_loss = softplus(-discriminator(fake)).mean()
     # Horovod: without `inputs`, this would start allreduces for the discriminator too.
-    g_loss.backward(inputs=list(generator.parameters()))
+    g_loss.backward(inputs=list(generator.parameters()))  # mark: generator-pass
     g_optimizer.step()
     return torch.stack([d_loss, g_loss]).detach()
 

@@ -5,6 +5,7 @@
 
 Under horovodrun or mpirun it uses Horovod; started with plain python, it is plain Lightning.
 Expect about 90% on the shipped sample. Copy all down to build_trainer as it is.
+A `# mark:` comment names a place for a tool, such as `hvdbook scale`. It changes no training.
 """
 
 from __future__ import annotations
@@ -95,6 +96,7 @@ class HorovodStrategy(ParallelStrategy):
         # Horovod: torchmetrics looks for torch.distributed, and without it covers one rank.
         for metric in self.model.modules():
             if isinstance(metric, Metric):
+                # mark: metric-sync
                 metric.dist_sync_fn, metric.distributed_available_fn = gather, launched
 
     def post_backward(self, closure_loss: torch.Tensor) -> None:

@@ -4,6 +4,7 @@
     hvdbook run pytorch_uneven --no-cuda -np 3 --file-sizes 4000 2001  # a rank without a file
 
 Expect about 90% on the shipped sample. The pattern is in train_epoch and catch_up.
+A `# mark:` comment names a place for a tool, such as `hvdbook scale`. It changes no training.
 """
 
 from __future__ import annotations
@@ -44,13 +45,13 @@ def train_epoch(
         optimizer.step()
         steps, samples, total = steps + 1, samples + len(labels), total + loss.item()
     # Horovod: out of data. Add zeros to the others' allreduces until they are too.
-    hvd.join(device.index if device.type == "cuda" else -1)
+    hvd.join(device.index if device.type == "cuda" else -1)  # mark: join
     return steps, samples, total
 
 
 def catch_up(model: nn.Module, optimizer: Optimizer, root: int) -> None:
     """A joined rank has missed updates, to its momentum as well as to its weights."""
-    # Horovod: hvd.broadcast_optimizer_state would take a stray step on a rank without a file.
+    # Horovod: a stock broadcast_optimizer_state would take a stray step on a rank without a file.
     # Such a rank has no state yet, so it first learns what to make room for.
     states = [optimizer.state[weight] for weight in model.parameters()]
     forms = [{k: (v.shape, v.dtype, v.device.type) for k, v in state.items()} for state in states]
@@ -74,7 +75,7 @@ def main() -> None:
     # Horovod: send each gradient's name once while all ranks are here, and drop the result. An
     # unpatched build corrupts memory if a name's first allreduce comes after a rank has joined.
     for name, weight in model.named_parameters():
-        hvd.allreduce(weight.detach(), name=name)
+        hvd.allreduce(weight.detach(), name=name)  # mark: first-allreduce
 
     for epoch in range(args.epochs):
         batches = read_batches(paths, args.batch_size, epoch)

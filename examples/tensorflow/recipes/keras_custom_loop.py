@@ -36,7 +36,7 @@ cross_entropy = keras.losses.SparseCategoricalCrossentropy(from_logits=True, red
 
 
 def make_step(model: keras.Model, optimizer: keras.Optimizer) -> Callable:
-    # Horovod: its tape wants TensorFlow's variables, which Keras 3 keeps in .value.
+    # Horovod: a stock tape wants TensorFlow's variables, which Keras 3 keeps in .value.
     weights = [variable.value for variable in model.trainable_variables]
 
     @tf.function  # without jit_compile: XLA cannot compile Horovod's ops

@@ -79,7 +79,7 @@ def main() -> None:
 
 
 class DistributedSGD(keras.optimizers.SGD):
-    """Under Keras 3, hvd.DistributedOptimizer silently averages nothing. This does."""
+    """Under Keras 3, a stock hvd.DistributedOptimizer averages nothing. This does."""
 
     def apply(self, grads: list, trainable_variables: list | None = None) -> None:
         means = iter(hvd.grouped_allreduce([grad for grad in grads if grad is not None]))

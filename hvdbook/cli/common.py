@@ -1,0 +1,37 @@
+"""What a command is, and what several of them do."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NoReturn
+
+from hvdbook.envs.environments import Environment
+from hvdbook.errors import UserError
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    action: Callable[[argparse.Namespace], int]  # its docstring is the command's help
+    add_flags: Callable[[argparse.ArgumentParser], None] | None = None
+    usage: str | None = None
+    has_own_help: bool = False
+
+
+def program_name() -> str:
+    return "python3 -m hvdbook" if sys.argv[0].endswith("__main__.py") else "hvdbook"
+
+
+def become(command: list[str], environment: Environment) -> NoReturn:
+    """Replace this process, so that terminal, signals and status are the command's own."""
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, environment.variables())
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot run {command[0]!r}: {error}") from None

@@ -1,0 +1,51 @@
+"""hvdbook doctor"""
+
+from __future__ import annotations
+
+import argparse
+
+from hvdbook.cli.common import Command
+from hvdbook.cli.flags import FRAMEWORK_HELP, add_placement, positive
+from hvdbook.content import catalog
+from hvdbook.doctor import examination, standalone
+from hvdbook.envs.specs import FRAMEWORKS
+from hvdbook.launch import launcher
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("framework", nargs="?", choices=FRAMEWORKS, metavar="FRAMEWORK", help=FRAMEWORK_HELP)
+    add_placement(add)
+    add("--data-dir", metavar="DIR", help="data that each rank reads some of")
+    add("--no-cuda", action="store_true", help="ignore the GPUs")
+    add("--timeout", type=positive, default=120, metavar="SECONDS", help="to give up after (120)")
+    add("--json", action="store_true", help="print the report as one line of JSON")
+    add("--probe", action="store_true", help="print the probe's source, and start no job")
+
+
+def see_doctor(args: argparse.Namespace) -> int:
+    """Check a machine or a cluster before a long job.
+
+    Starts a real job, and prints where each rank sits, what Horovod uses and how fast it is. Then
+    come the findings, each with its cause and cure. The exit status is 1 if one is an error.
+
+    examples:
+      hvdbook doctor pytorch
+      hvdbook doctor tensorflow -np 8 -H node1:4,node2:4 --mpi --data-dir /data/imagenet
+      hvdbook doctor --probe > doctor.py    # one file, for srun or mpirun on any Horovod
+    """
+    if args.probe:
+        print(standalone.probe_source(), end="")
+        return 0
+    if not args.framework:
+        args.parser.error(f"give a FRAMEWORK: {', '.join(FRAMEWORKS)}")
+    if args.timeout > 86400:
+        args.parser.error("--timeout must be from 1 to 86400")
+    flags = [args.framework, *["--no-cuda"] * args.no_cuda]
+    flags += [f"--data-dir={args.data_dir}"] * bool(args.data_dir)
+    script = catalog.Script(examination.PROBE, args.framework)
+    job = launcher.Job(script, flags, args.ranks, args.hosts, args.mpi, interfaces=args.interfaces)
+    return examination.visit(job, args.timeout, args.json)
+
+
+DOCTOR = Command("doctor", see_doctor, add_flags, "FRAMEWORK [-np N] [-H HOSTS] [--mpi] [flags]")

@@ -1,0 +1,63 @@
+"""The flags that several commands have, and the types of their values."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+
+from hvdbook.envs.specs import FRAMEWORKS
+from hvdbook.launch.launcher import LAUNCHERS
+
+# The flags of both `run` and `scale`, and how many values each takes.
+JOB_FLAGS = {
+    **dict.fromkeys(["-np", "-H", "--framework", "--launch-with", "--network-interface"], 1),
+    **dict.fromkeys(["--mpi", "-h", "--help"], 0),
+}
+MOST_RANKS = 1_000_000
+FRAMEWORK_HELP = ", ".join(FRAMEWORKS)
+ENVIRONMENT_HELP = f"{FRAMEWORK_HELP}; jupyter, for lab; or tools, for tests and docs"
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1, not {text!r}")
+    return int(text)
+
+
+def sizes(text: str) -> list[int]:
+    found = [positive(word.strip()) for word in text.split(",")]
+    if max(found) > MOST_RANKS:
+        raise argparse.ArgumentTypeError(f"must be at most {MOST_RANKS}")
+    return sorted(set(found))
+
+
+def between(least: float, most: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= float(text) <= most:
+            raise argparse.ArgumentTypeError(f"must be from {least:g} to {most:g}, not {text!r}")
+        return float(text)
+
+    return number
+
+
+def add_placement(add: Callable[..., argparse.Action]) -> None:
+    add("-np", dest="ranks", type=positive, default=2, metavar="N", help="processes (default: 2)")
+    add_hosts(add)
+
+
+def add_hosts(add: Callable[..., argparse.Action]) -> None:
+    add("-H", dest="hosts", help="HOST:SLOTS pairs, with commas (default: this machine)")
+    add("--mpi", action="store_true", help="launch with MPI instead of Gloo")
+    names = "with commas: those to use, where the hosts' names for them differ"
+    add("--network-interface", dest="interfaces", metavar="NAMES", help=names)
+
+
+def add_overrides(add: Callable[..., argparse.Action]) -> None:
+    """For what is otherwise read from the script."""
+    add("--framework", choices=FRAMEWORKS, help="for a script whose imports do not tell")
+    add("--launch-with", choices=LAUNCHERS, help="default: the one that the script's calls need")
+
+
+def chosen_launcher(args: argparse.Namespace) -> str | None:
+    """Callers of an action may make its namespace themselves, and leave this flag out."""
+    return getattr(args, "launch_with", None)

@@ -1,0 +1,84 @@
+"""hvdbook run"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from hvdbook.cli.common import Command, become, program_name
+from hvdbook.cli.flags import JOB_FLAGS, add_overrides, add_placement, chosen_launcher, positive
+from hvdbook.content import catalog
+from hvdbook.envs.environments import Environment
+from hvdbook.envs.specs import FRAMEWORKS
+from hvdbook.launch import launcher, notebooks
+
+USAGE = "NAME [-np N] [-H HOSTS] [--mpi] [script's flags]"
+RUN_FLAGS = JOB_FLAGS | dict.fromkeys(["--min-np", "--hosts-from", "--timeline-filename"], 1)
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("name", nargs="?", metavar="NAME", help="a name that `list` shows, or a path")
+    add("-h", "--help", action="store_true", help="show this help message and exit")
+    add_placement(add)
+    add("--min-np", type=positive, metavar="N", help="elastic: the fewest to go on with (1)")
+    add("--hosts-from", type=Path, metavar="FILE", help="elastic: as -H, but read every second")
+    add_overrides(add)
+    add("--timeline-filename", type=Path, metavar="FILE", help="record Horovod's timeline there")
+
+
+def run(args: argparse.Namespace) -> int:
+    """Run an example or a notebook, or one of your own, under horovodrun.
+
+    Prints the exact horovodrun line, then runs it, and exits with the job's status. Flags other
+    than those below go to the script unchanged, as does everything after `--`. With a NAME,
+    --help shows the script's flags too. A notebook is saved, with its outputs, under runs/.
+
+    A script that uses hvd.elastic.run is launched as an elastic job, and one that uses
+    torch.distributed in Horovod's place is launched with torchrun. --launch-with overrules that.
+
+    A rank that keeps the others waiting is named after 60 s, and ends the job after 30 minutes.
+    To change that, set HOROVOD_STALL_CHECK_TIME_SECONDS and HOROVOD_STALL_SHUTDOWN_TIME_SECONDS.
+
+    examples:
+      hvdbook run pytorch_mnist --no-cuda
+      hvdbook run keras_mnist -np 4 --epochs 2 --data-dir data/mnist
+      hvdbook run collectives -np 3 --no-cuda
+      hvdbook run pytorch_mnist --no-cuda --epochs 1 --timeline-filename timeline.json
+      hvdbook run ./train.py -np 8 -H node1:4,node2:4
+    """
+    if args.help:
+        args.parser.print_help()
+        return script_help(catalog.find_script(args.name, args.framework)) if args.name else 0
+    if not args.name:
+        args.parser.error("give a NAME: an example that `list` shows, or the path of a script")
+    job = launcher.Job(
+        catalog.find_script(args.name, args.framework),
+        args.passed_on,
+        args.ranks,
+        hosts=args.hosts,
+        mpi=args.mpi,
+        min_ranks=args.min_np,
+        hosts_file=args.hosts_from,
+        interfaces=args.interfaces,
+        timeline=args.timeline_filename,
+        launcher=chosen_launcher(args),
+    )
+    return launcher.run(job)
+
+
+def script_help(script: catalog.Script) -> int:
+    if isinstance(script, catalog.Notebook):
+        print(f"\n{notebooks.build_parser().format_help()}", end="")
+        return 0
+    environment = Environment.locate(FRAMEWORKS[script.framework])
+    if not environment.ready:
+        print(
+            f"\nThe script's flags will show here after: {program_name()} setup {script.framework}"
+        )
+        return 0
+    print(flush=True)
+    become(["python", "--", str(script.path), "--help"], environment)
+
+
+RUN = Command("run", run, add_flags, USAGE, has_own_help=True)

@@ -1,0 +1,54 @@
+"""hvdbook scale"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from hvdbook.cli.common import Command
+from hvdbook.cli.flags import JOB_FLAGS, add_hosts, add_overrides, chosen_launcher, positive, sizes
+from hvdbook.content import catalog
+from hvdbook.launch import launcher
+from hvdbook.measure import scaling
+
+USAGE = "NAME [--ranks 1,2,4] [-H HOSTS] [--mpi] [script's flags]"
+SCALE_FLAGS = JOB_FLAGS | dict.fromkeys(["--ranks", "--rounds", "--output-dir"], 1)
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("name", metavar="NAME", help="a script that `list` shows, or a path")
+    default = "default: 1,2,4 as far as there are cores; with -H, doubling up to all slots"
+    add("--ranks", "-np", type=sizes, default=[], metavar="N,N", help=f"the sizes ({default})")
+    add("--rounds", type=positive, default=3, metavar="N", help="runs of each size (default: 3)")
+    add_hosts(add)
+    add("--output-dir", type=Path, metavar="DIR", help="default: a new folder under runs/")
+    add_overrides(add)
+
+
+def scale(args: argparse.Namespace) -> int:
+    """Measure how a script's speed grows with its ranks.
+
+    Runs it at each size in turn, for several rounds. Then shows images a second, efficiency and
+    where a step's time goes, as a table, a plot and JSON. Other flags go to the script.
+
+    Your own script must write images_per_second, of all ranks, to a metrics.jsonl.
+
+    examples:
+      hvdbook scale pytorch_mnist --no-cuda
+      hvdbook scale keras_imagenet --synthetic --ranks 1,4,8 -H node1:4,node2:4
+      hvdbook scale ./train.py --ranks 1,2,4 --rounds 5 --batch-size 128
+    """
+    job = launcher.Job(
+        catalog.find_script(args.name, args.framework),
+        args.passed_on,
+        ranks=1,
+        hosts=args.hosts,
+        mpi=args.mpi,
+        interfaces=args.interfaces,
+        launcher=chosen_launcher(args),
+    )
+    return scaling.scale(job, args.ranks, args.rounds, args.output_dir)
+
+
+SCALE = Command("scale", scale, add_flags, USAGE)

@@ -1,0 +1,1 @@
+"""What the cookbook ships: its examples and notebooks, copies of them, and data sets."""

@@ -1,0 +1,177 @@
+"""What can be run: the shipped examples and notebooks, and the user's own."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import difflib
+import json
+import re
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from hvdbook import marks
+from hvdbook.content.source import Source
+from hvdbook.envs.specs import FRAMEWORKS
+from hvdbook.errors import UserError
+from hvdbook.files import PACKAGE
+
+# A wheel carries examples, notebooks and sample in share/; in a clone they lie beside the package.
+INSTALLED = (PACKAGE / "share").is_dir()
+ROOT = PACKAGE / "share" if INSTALLED else PACKAGE.parent
+SAMPLE = Path("data", "mnist-sample")
+FRAMEWORK_OF_MODULE = {spec.module: name for name, spec in FRAMEWORKS.items()}
+FRAMEWORK_OF_MODULE["keras"] = "tensorflow"
+RANK_VARIABLE = re.compile(r"\w*(HOROVOD|COMM_WORLD|PMI)_RANK")  # set by horovodrun or mpirun
+
+
+@dataclass(frozen=True)
+class Script:
+    path: Path
+    framework: str
+
+    @property
+    def summary(self) -> str:
+        """The first line of its docstring."""
+        return (ast.get_docstring(ast.parse(self.path.read_bytes())) or "").partition("\n")[0]
+
+    @property
+    def is_recipe(self) -> bool:
+        return self.path.parent.name == "recipes"
+
+    @property
+    def uses_sample(self) -> bool:
+        return SAMPLE.name.encode() in self.path.read_bytes()
+
+    def mentions(self, pattern: str) -> bool:
+        """In a script, and outside its comments."""
+        text = marks.read(self.path)
+        return self.path.suffix != ".ipynb" and bool(re.search(rf"(?m)^[^#\n]*({pattern})", text))
+
+    @cached_property
+    def source(self) -> Source:
+        """What decides how a script is launched. A notebook's runner takes none of it."""
+        return Source() if self.path.suffix == ".ipynb" else source_of(self.path)
+
+    def takes(self, flag: str) -> bool:
+        return flag in self.source.strings
+
+    @property
+    def is_elastic(self) -> bool:
+        return bool(self.source.calls_to("elastic.run"))
+
+    @property
+    def uses_torchrun(self) -> bool:
+        """It sets up torch.distributed, and not from what horovodrun or mpirun would tell it."""
+        set_ups = self.source.calls_to("init_process_group")
+        if not set_ups or any(map(names_mpi, set_ups)):
+            return False
+        if self.source.packages & {"horovod", "mpi4py"}:
+            return False
+        return not any(map(RANK_VARIABLE.fullmatch, self.source.strings))
+
+
+class Notebook(Script):
+    @property
+    def summary(self) -> str:
+        """Its title."""
+        return cells(self.path, "markdown").partition("\n")[0].lstrip("# ")
+
+    @property
+    def starts_ranks(self) -> bool:
+        """Such a notebook must not itself run under horovodrun."""
+        return bool(source_of(self.path).calls_to("horovod.run", "horovod.runner.run"))
+
+
+def names_mpi(call: ast.expr) -> bool:
+    """Whether "mpi" or Backend.MPI is among a call's arguments."""
+    for node in ast.walk(call):
+        if isinstance(node, ast.Constant) and str(node.value).lower() == "mpi":
+            return True
+        if isinstance(node, ast.Attribute) and node.attr == "MPI":
+            return True
+    return False
+
+
+def cell_texts(path: Path, kind: str) -> list[str]:
+    try:
+        found = json.loads(path.read_bytes())["cells"]
+        return ["".join(cell["source"]) for cell in found if cell["cell_type"] == kind]
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise UserError(
+            f"{path} is no notebook of format 4 ({type(error).__name__}: {error}). "
+            "Look for a merge conflict in it, or save it again from Jupyter."
+        ) from None
+
+
+def cells(path: Path, kind: str) -> str:
+    """The text of all of a notebook's cells of one kind."""
+    return "\n".join(cell_texts(path, kind))
+
+
+def source_of(path: Path) -> Source:
+    texts = cell_texts(path, "code") if path.suffix == ".ipynb" else [marks.read(path)]
+    return Source(*texts)
+
+
+def examples() -> dict[str, Script]:
+    return {
+        path.stem: Script(path, framework)
+        for framework in FRAMEWORKS
+        for pattern in ("*.py", "recipes/*.py")
+        for path in sorted((ROOT / "examples" / framework).glob(pattern))
+    }
+
+
+def notebooks() -> dict[str, Notebook]:
+    found = {}
+    for path in sorted((ROOT / "notebooks").glob("[!.]*.ipynb")):
+        # One that a user has added or broken must not stop the rest.
+        with contextlib.suppress(UserError, OSError):
+            found[path.stem] = Notebook(path, detect_framework(path))
+    return found
+
+
+def everything() -> dict[str, Script]:
+    scripts = examples()
+    return {**scripts, **{name: n for name, n in notebooks().items() if name not in scripts}}
+
+
+def find_example(name: str) -> Script:
+    known = everything()
+    if script := known.get(name.removesuffix(".py").removesuffix(".ipynb")):
+        return script
+    if (unfit := ROOT / "notebooks" / f"{name}.ipynb").is_file():
+        detect_framework(unfit)  # which says what is wrong with it
+    close = difflib.get_close_matches(name, known, n=1)
+    hint = f"Did you mean {close[0]}?" if close else "`hvdbook list` shows them all."
+    raise UserError(f"there is no example named {name!r}. {hint}")
+
+
+def detect_framework(path: Path) -> str:
+    """By the part of Horovod that the file imports or, failing that, by the framework."""
+    source = source_of(path)
+    parts = {name.split(".")[1] for name in source.imports if name.startswith("horovod.")}
+    for modules in (parts, source.packages):
+        found = {FRAMEWORK_OF_MODULE[name] for name in modules if name in FRAMEWORK_OF_MODULE}
+        if len(found) == 1:
+            return found.pop()
+    doubt = "" if source.is_whole else "It may have a syntax error. "
+    raise UserError(
+        f"cannot tell from its imports which framework {path} uses. {doubt}"
+        f"Say it with --framework {'|'.join(FRAMEWORKS)}."
+    )
+
+
+def find_script(name: str, framework: str | None = None) -> Script:
+    """A bare stem means an example; anything that looks like a path is the user's own file."""
+    path = Path(name)
+    if name not in everything() and path.is_file():
+        kind = Notebook if path.suffix == ".ipynb" else Script
+        return kind(path, framework or detect_framework(path))
+    if "/" in name or name.endswith((".py", ".ipynb")):
+        hint = f" For the example, say {path.stem}." if path.stem in everything() else ""
+        raise UserError(f"there is no file {name}.{hint}")
+    example = find_example(name)
+    return replace(example, framework=framework or example.framework)

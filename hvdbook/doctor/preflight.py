@@ -1,0 +1,112 @@
+"""The doctor's look at other hosts before the job, for the faults that keep a job from starting."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import socket
+import subprocess
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hvdbook.findings import Finding, finding, listed
+
+SSH_SECONDS = 10  # to connect, and as many again for the answer
+# Runs on each host. An address that ssh has just used is one that works.
+DESCRIBE = """
+import json, os, sys, psutil
+nics = psutil.net_if_addrs().items()
+names = {a.address: name for name, addresses in nics for a in addresses}
+missing = [path for path in sys.argv[1:] if not os.path.exists(path)]
+print("\\n" + json.dumps([names, os.getenv("SSH_CONNECTION", "").split()[::2], missing]))
+"""
+
+
+@dataclass
+class Survey:
+    findings: list[Finding] = field(default_factory=list)
+    interfaces: dict[str, str] = field(default_factory=dict)  # by host: the one that ssh used
+    present: dict[str, set[str]] = field(default_factory=dict)  # by host: all that it has
+
+    def unequal_interfaces(self) -> list[Finding]:
+        """A cause only if the job fails: the hosts may have another network in common."""
+        names = list(dict.fromkeys(self.interfaces.values()))
+        if len(names) < 2:
+            return []
+        # A host takes the first that it has, so a name that many have goes last.
+        names.sort(key=lambda name: sum(name in has for has in self.present.values()))
+        where = listed(f"{name} on {host}" for host, name in self.interfaces.items())
+        cause = f"The hosts' interfaces have different names, and Horovod wants one name: {where}."
+        cure = f"Give `hvdbook run` and the doctor --network-interface {','.join(names)}"
+        return [finding("error", "interfaces-differ", cause, cure)]
+
+
+def address_of(host: str) -> str:
+    try:
+        return socket.gethostbyname(host)
+    except (OSError, UnicodeError):
+        return ""
+
+
+def describe(command: list[str]) -> tuple[int, str]:
+    """The exit status, and the last line of the answer or of the complaint."""
+    try:
+        done = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=2 * SSH_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        return 255, f"no answer in {2 * SSH_SECONDS} s"
+    except OSError as error:
+        return 255, str(error)
+    lines = (done.stderr if done.returncode else done.stdout).strip().splitlines()
+    return done.returncode, lines[-1] if lines else "no message"
+
+
+def complaint(host: str, status: int, text: str, python: str) -> Finding:
+    if status != 255:
+        cause = f"{python} does not run on {host}: {text}"
+        cure = "Put HVDBOOK_HOME on a shared disk, or run `hvdbook setup` there with the same path."
+        return finding("error", "environment-missing", cause, cure)
+    cure = f"Make `ssh {host} true` work without a password, as with ssh-copy-id."
+    if address_of(host).startswith("127."):
+        cure = f"{host} resolves to {address_of(host)}. If it is this machine, write localhost."
+    return finding("error", "ssh", f"ssh to {host} failed: {text}", cure)
+
+
+def survey(hosts: Iterable[str], python: str, probe: Path) -> Survey:
+    """The hosts that count as remote, and the way in, are those of horovodrun."""
+    status, text = describe([python, "-c", DESCRIBE])
+    if status:
+        return Survey([complaint("this machine", 1, text, python)])
+    ours = json.loads(text)[0]
+    ssh = ["ssh", "-o", "BatchMode=yes", "-o", "StrictHostKeyChecking=no"]
+    ssh += ["-o", f"ConnectTimeout={SSH_SECONDS}"]
+    ask = shlex.join([python, "-c", DESCRIBE, str(probe), os.getcwd()])
+
+    def visit(host: str) -> tuple[int, str] | None:
+        return None if address_of(host) in ours else describe([*ssh, host, ask])
+
+    result = Survey()
+    with ThreadPoolExecutor(64) as pool:
+        answers = {host: answer for host, answer in zip(hosts, pool.map(visit, hosts)) if answer}
+    for host, (status, text) in answers.items():
+        if status or not text.startswith("[{"):
+            result.findings.append(complaint(host, status, text, python))
+            continue
+        theirs, ends, missing = json.loads(text)
+        for path in missing:
+            cure = "Make it there, or use a shared disk. The ranks look for it at this same path."
+            level = "error" if path == str(probe) else "warning"
+            result.findings.append(finding(level, "path-missing", f"{host} has no {path}.", cure))
+        for name, names, address in zip((socket.gethostname(), host), (ours, theirs), ends):
+            if address in names:
+                result.interfaces[name] = names[address]
+                result.present[name] = set(names.values())
+    return result

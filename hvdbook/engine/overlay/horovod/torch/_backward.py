@@ -1,0 +1,44 @@
+"""Runs code when the user's call of backward() is about to return."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, Protocol
+from weakref import WeakSet
+
+import torch
+
+
+class Listener(Protocol):
+    serial: int
+
+    def end_of_backward(self) -> None: ...
+
+
+listeners_of_task: dict[int, WeakSet[Listener]] = {}
+
+
+def tell_at_the_end(listeners: Iterable[Listener]) -> None:
+    """For a hook to call, during a backward pass."""
+    task = torch._C._current_graph_task_id()
+    if task not in listeners_of_task:
+        listeners_of_task[task] = WeakSet()
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: end_of_task(task))
+    listeners_of_task[task].update(listeners)
+
+
+def end_of_task(task: int) -> None:
+    # All ranks tell their listeners in the order in which those were made.
+    listeners = sorted(listeners_of_task.pop(task), key=lambda listener: listener.serial)
+    outer_node = torch._C._current_autograd_node()
+    if outer_node is None:
+        for listener in listeners:
+            listener.end_of_backward()
+        return
+
+    # Re-entrant checkpointing runs a backward pass inside a node of the user's pass.
+    def pass_on(*_: Any) -> None:
+        hook.remove()
+        tell_at_the_end(listeners)
+
+    hook = outer_node.register_hook(pass_on)

@@ -1,0 +1,1 @@
+"""What goes into an environment, where it lives, and how it is built."""

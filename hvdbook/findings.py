@@ -1,0 +1,41 @@
+"""What a check has found: one record of it, and one way to print it."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterable
+
+Finding = dict[str, str]
+LEVELS = ("error", "warning", "note")
+
+
+def finding(level: str, name: str, cause: str, cure: str) -> Finding:
+    """The level is one of LEVELS."""
+    return {"level": level, "name": name, "cause": cause, "cure": cure}
+
+
+def listed(items: Iterable[object]) -> str:
+    """Each item once, and no more than eight of them."""
+    names = list(dict.fromkeys(map(str, items)))
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+
+
+def errors_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda found: LEVELS.index(found["level"]))
+
+
+def wrapped(label: str, text: str) -> list[str]:
+    options: dict = {"break_long_words": False, "break_on_hyphens": False}
+    return textwrap.wrap(label + text, 100, subsequent_indent=" " * len(label), **options)
+
+
+def render_findings(findings: list[Finding]) -> list[str]:
+    """A paragraph for each, and a last line that counts them."""
+    lines = []
+    for found in findings:
+        lines.append(f"{found['level'].upper()} {found['name']}")
+        lines += wrapped("  Cause: ", found["cause"])
+        lines += wrapped("  Cure:  ", found["cure"])
+        lines.append("")
+    levels = [found["level"] for found in findings]
+    return [*lines, f"{levels.count('error')} error(s), {levels.count('warning')} warning(s)."]

@@ -1,0 +1,37 @@
+"""Who the ranks are, and whether they have found each other."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from hvdbook.findings import Finding, finding, listed
+
+HOST = os.uname().nodename
+LATE_SECONDS = 10  # a rank that keeps the others waiting for longer is late
+# Where each launcher says how many processes it has started.
+COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS", "HOROVOD_SIZE")
+
+
+def grouped(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, list]:
+    groups: dict[Any, list] = {}
+    for key, item in pairs:
+        groups.setdefault(key, []).append(item)
+    return groups
+
+
+def named(ranks: list[dict]) -> str:
+    numbers, hosts = (listed(rank[key] for rank in ranks) for key in ("rank", "host"))
+    return f"rank{'s' * (len(ranks) > 1)} {numbers} on {hosts}"
+
+
+def processes_started() -> int:
+    return max(int(os.getenv(name) or 1) for name in COUNTS)
+
+
+def check_launch(ranks: list[dict]) -> Iterator[Finding]:
+    if len(ranks) == 1 and (started := ranks[0]["started"]) > 1:
+        cause = f"{started} processes were started, and each is rank 0 of 1: it would train alone."
+        cure = "Launch with horovodrun; or, if Horovod has MPI, with its mpirun or srun --mpi=pmix."
+        yield finding("error", "alone", cause, cure)

@@ -1,0 +1,1 @@
+"""Measures how a script scales, and predicts it."""

@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+
+from tests.examples.imagenet.conftest import train_and_keep
+from tests.examples.imagenet.test_training import assert_resume_is_exact
+from tests.support import photos
+from tests.support.jobs import IMAGENET, train, wrapped
+from tests.support.weights import weights
+
+pytestmark = pytest.mark.full
+STEPS = 12
+FIRST_SCALE = {"pytorch_imagenet": 2**16, "keras_imagenet": 2**15, "gluon_imagenet": 2**16}
+# On rank 1 alone, one gradient overflows in every step.
+OVERFLOW = {
+    "pytorch_imagenet": """
+def train(model, *more, real=script.train):
+    next(model.parameters()).register_hook(lambda g: g + [0, float("inf")][script.hvd.rank()])
+    real(model, *more)
+script.train = train
+""",
+    "keras_imagenet": """
+def add_batch(self, *more, real=script.DistributedModel.add_batch):
+    *sums, last = real(self, *more)
+    return [*sums, last + [0, float("inf")][script.hvd.rank()]]
+script.DistributedModel.add_batch = add_batch
+""",
+    # MXNet has no half precision on the CPU, so this runs its loss scaling alone.
+    "gluon_imagenet": """
+def train(model, trainer, *more, real=script.train):
+    script.amp.init(target_precision_ops=[])
+    more[-1].use_mixed_precision = True
+    def step(count, real=trainer.step):
+        trainer._params[0].grad()[:] += [0, float("inf")][script.hvd.rank()]
+        real(count)
+    trainer.step = step
+    real(model, trainer, *more)
+script.train = train
+""",
+}
+
+
+def among(*apis):
+    names = [name for name in IMAGENET if name.startswith(apis)]
+    return pytest.mark.parametrize("script", names, indirect=True)
+
+
+@among("pytorch", "keras", "gluon")
+def test_when_one_rank_overflows_all_skip_the_step(script, tmp_path):
+    name = script.path.stem
+    flags = [*photos.small(script), "--synthetic", "--epochs", 1, "--steps-per-epoch", STEPS]
+    flags += ["--batch-size", 4, "--framework", script.framework]
+    flags += ["--use-mixed-precision"] * (name != "gluon_imagenet")
+    run = train(wrapped(script, tmp_path, OVERFLOW[name]), tmp_path / "run", *flags).ok()
+    assert run.lines(0)[-1] == "All ranks ended with the same weights."
+    arrays = weights(script, run.folder)
+    assert arrays["loss_scale"] == FIRST_SCALE[name] / 2**STEPS
+    assert all(np.isfinite(array).all() for array in arrays.values())
+
+
+@among("pytorch", "keras")
+def test_it_trains_as_in_single_precision_and_resumes_with_its_scale(script, digits, tmp_path):
+    flags = [*photos.small(script, digits), "--use-mixed-precision", "--lr", 0.003]
+    half = train_and_keep(script, tmp_path, flags, epochs=3)
+    assert_resume_is_exact(script, half, ranks=2)
+    flags = [flag for flag in half.flags if flag != "--use-mixed-precision"]
+    single = train(script.path, tmp_path / "single", *flags).ok()
+    ours, theirs = (run.metrics[-1]["train_loss"] for run in (half, single))
+    assert ours != theirs and ours == pytest.approx(theirs, rel=0.1)
+    assert ours < half.metrics[0]["train_loss"]
+
+
+@among("gluon", "module")
+def test_mxnet_refuses_it_on_the_cpu(script, tmp_path):
+    run = train(script.path, tmp_path, "--synthetic", "--use-mixed-precision")
+    run.fails_with("--use-mixed-precision")

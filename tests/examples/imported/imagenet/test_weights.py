@@ -1,0 +1,126 @@
+"""--weights with files that the framework itself wrote, through main() on one rank."""
+
+import itertools
+import json
+import os
+import pickle
+
+import numpy as np
+import pytest
+
+from tests.examples.imported.conftest import FRAMEWORK
+from tests.support import photos
+
+KINDS = {
+    "pytorch": ["a.safetensors", "a.pth", "parallel.pt"],
+    "mxnet": ["gluon.params", "module-0000.params"],
+    "tensorflow": ["a.weights.h5", "a.keras", "legacy.h5"],
+}[FRAMEWORK]
+MODEL = photos.WITHOUT_DROPOUT[FRAMEWORK]
+OTHER_MODEL = "mobilenet" if FRAMEWORK == "tensorflow" else "resnet34"
+BIAS = np.array([0, 3, 1], np.float32)  # of a head that ignores the photo
+
+
+def write_pytorch(folder):
+    import safetensors.torch
+    import torch
+    import torchvision
+
+    state = torchvision.models.resnet18(num_classes=3).state_dict()
+    state.update({"fc.weight": torch.zeros(3, 512), "fc.bias": torch.from_numpy(BIAS)})
+    safetensors.torch.save_file(state, folder / KINDS[0])
+    torch.save({k: v for k, v in state.items() if "num_batches" not in k}, folder / KINDS[1])
+    torch.save({"state_dict": {f"module.{k}": v for k, v in state.items()}}, folder / KINDS[2])
+
+
+def write_mxnet(folder):
+    import gluoncv
+    import mxnet as mx
+
+    net = gluoncv.model_zoo.resnet18_v1b(classes=3)
+    net.initialize()
+    net.hybridize()
+    net(mx.nd.zeros((1, 3, 32, 32)))
+    net.fc.weight.data()[:], net.fc.bias.data()[:] = 0, BIAS
+    net.save_parameters(str(folder / KINDS[0]))
+    net.export(str(folder / "module"))
+
+
+def write_tensorflow(folder):
+    import keras
+
+    net = keras.applications.MobileNetV2((32, 32, 3), weights=None, classes=3)
+    net.layers[-1].set_weights([np.zeros((1280, 3)), BIAS])
+    net.save_weights(folder / KINDS[0])
+    for name in KINDS[1:]:
+        net.save(folder / name)
+
+
+@pytest.fixture(scope="module")
+def files(example, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("weights")
+    globals()[f"write_{FRAMEWORK}"](folder)
+    for name in ("all/a/1", "all/b/1", "all/c/1", "some/b/1", "some/b/2", "some/c/1"):
+        photos.save(folder / f"{name}.png")
+    return folder
+
+
+@pytest.fixture
+def evaluate(example, call, files, tmp_path):
+    numbers = itertools.count()
+
+    def run(path, *more):
+        flags = ["--model", MODEL, "--image-size", 32, "--val-dir", files / "some", "--workers", 0]
+        flags += ["--output-dir", folder := tmp_path / str(next(numbers))]
+        call(example.main, "--evaluate", "--weights", files / path, *flags, *more)
+        return json.loads((folder / "metrics.jsonl").read_text())
+
+    return run
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_file_is_scored_with_the_classes_of_the_training_folder(evaluate, files, kind):
+    loss = np.log(np.exp(BIAS).sum()) - (3 + 3 + 1) / 3
+    expected = {"val_loss": loss, "val_accuracy": 2 / 3, "val_top5": 1, "val_samples": 3}
+    assert evaluate(kind, "--train-dir", files / "all") == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_head_for_other_classes_is_not_scored(evaluate):
+    with pytest.raises(SystemExit, match=r"not for 2 classes.*--train-dir"):
+        evaluate(KINDS[0])
+
+
+def test_another_model_is_refused(evaluate, files):
+    with pytest.raises(SystemExit, match=rf"{KINDS[0]}: it is no {OTHER_MODEL}.*--model"):
+        evaluate(KINDS[0], "--model", OTHER_MODEL, "--train-dir", files / "all")
+
+
+def test_a_deeper_model_does_not_pass_for_its_first_layers(example, flags):
+    with pytest.raises(ValueError, match="more does not fit"):
+        example.fitting({"first": (3, 3)}, {"first": (3, 3), "more": (3, 3)}, 3, flags())
+
+
+def test_an_unknown_model_gets_the_zoos_names(evaluate):
+    with pytest.raises(SystemExit, match=r"no --model resnet51.*resnet50"):
+        evaluate(KINDS[0], "--model", "resnet51")
+
+
+def test_a_size_that_the_model_cannot_take_is_named(evaluate):
+    model = "inception_v3" if FRAMEWORK == "pytorch" else "inceptionv3"
+    with pytest.raises(SystemExit, match=f"Cannot run --model {model} at --image-size 32: ."):
+        evaluate(KINDS[0], "--model", model)
+
+
+@pytest.mark.parametrize("fault", ["missing", "cut off", "code"])
+def test_an_unfit_file_is_named_and_runs_no_code(evaluate, files, tmp_path, fault):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    path = tmp_path / KINDS[1]
+    if fault != "missing":
+        cut = (files / KINDS[1]).read_bytes()[:100_000]
+        path.write_bytes(cut if fault == "cut off" else pickle.dumps(Payload(), protocol=2))
+    with pytest.raises(SystemExit, match=f"Cannot use {path}: "):
+        evaluate(path)
+    assert not (tmp_path / "ran").exists()

@@ -1,0 +1,83 @@
+"""Guards that need real ranks. ../imported has the rest, and the replicas' is a cut-out."""
+
+import json
+
+import pytest
+
+from tests.support.equivalence import train_exactly
+from tests.support.jobs import hvdbook, train, write
+
+pytestmark = pytest.mark.core
+# Tries the script's own device code on two ranks, with the GPUs that a host might show them.
+GPU_CASES = """
+import json, os, runpy, sys
+script = runpy.run_path(sys.argv[1])
+hvd = script["hvd"]
+hvd.init()
+mine = str(hvd.rank())
+cases = {
+    "one a rank": (2, {}),
+    "none": (0, {}),
+    "too few": (1, {}),
+    "too few shown": (1, {"CUDA_VISIBLE_DEVICES": "3"}),
+    "each shown its own": (1, {"CUDA_VISIBLE_DEVICES": mine}),
+    "each confined": (1, {"SLURM_GPUS_PER_TASK": "1", "SLURM_LOCALID": mine}),
+    "one task's for two": (1, {"SLURM_GPUS_PER_TASK": "1", "SLURM_LOCALID": "0"}),
+}
+results = {}
+for name, (gpus, variables) in cases.items():
+    os.environ.update({"CUDA_VISIBLE_DEVICES": "0", **variables})
+    results[name] = script["choose_gpu"](gpus, hvd.local_rank())
+    try:
+        script["check_launch"](results[name])
+    except SystemExit as stop:
+        results[name] = "refused" if "more ranks than GPUs" in str(stop) else str(stop)
+print(json.dumps(results))
+"""
+
+
+@pytest.mark.ci_only_with("pytorch_mnist")
+def test_ranks_never_share_a_gpu(script, tmp_path):
+    probe = write(tmp_path / "probe.py", GPU_CASES)
+    run = hvdbook("run", probe, "--framework", script.framework, script.path).ok()
+    for rank in (0, 1):
+        assert json.loads(run.lines(rank)[-1]) == {
+            "one a rank": rank,
+            "none": None,
+            "too few": "refused",
+            "too few shown": "refused",
+            "each shown its own": 0,
+            "each confined": 0,
+            "one task's for two": "refused",
+        }
+
+
+@pytest.mark.ci_only_with("module_mnist")
+def test_a_checkpoint_is_never_overwritten_by_accident(script, halfway):
+    before = {path: path.read_bytes() for path in halfway.iterdir()}
+    run = train_exactly(script.path, halfway).fails_with("--resume was not given")
+    assert "[0]<stderr>:Cannot use" in run.output and "[1]<stderr>:Cannot use" in run.output
+    assert {path: path.read_bytes() for path in halfway.iterdir()} == before
+
+
+@pytest.mark.parametrize("interval", [pytest.param(1, marks=pytest.mark.full), 1000])
+@pytest.mark.ci_only_with("gluon_mnist")
+def test_a_loss_that_is_not_finite_ends_the_job_before_it_saves(script, tmp_path, interval):
+    flags = ["--lr", 1e38, "--batch-size", 600, "--log-interval", interval]
+    run = train(script.path, tmp_path, *flags)
+    assert run.status != 0 and "Lower --lr" in run.output, run.output
+    assert run.metrics == [] and not list(tmp_path.glob("checkpoint.*"))
+
+
+@pytest.mark.full
+def test_a_global_batch_larger_than_the_data_is_refused(script, tmp_path):
+    train(script.path, tmp_path, "--batch-size", 3001).fails_with(
+        "2 x 3001", "6001", "--batch-size"
+    )
+
+
+@pytest.mark.full
+def test_missing_data_is_named(script, tmp_path):
+    train(script.path, tmp_path, "--data-dir", tmp_path).fails_with(
+        "No train-images", str(tmp_path)
+    )
