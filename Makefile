@@ -5,7 +5,7 @@ PYTHON ?= python3
 HVDBOOK = $(PYTHON) -m hvdbook
 TOOLS = $(HVDBOOK) exec tools --
 
-.PHONY: test-quick test test-more test-cluster test-full test-upstream lint docs notebooks bench setup
+.PHONY: test-quick test test-more test-cluster test-full test-upstream lint docs examples notebooks bench setup
 
 test-quick:  # all that needs no launch and no framework
 	$(TOOLS) pytest -m quick --numprocesses 2 --dist loadgroup
@@ -32,10 +32,14 @@ lint:
 	$(TOOLS) ruff format --check
 	$(TOOLS) mypy
 	$(TOOLS) lint-imports --no-cache
+	$(PYTHON) -m scripts.write_examples --check
 
 docs:  # the site, in build/site. Needs no framework
 	$(TOOLS) sphinx-build --fresh-env --fail-on-warning --quiet -d build/doctrees . build/site
 	@echo "Open build/site/index.html"
+
+examples:  # writes what the examples share into them, from scripts/support
+	$(PYTHON) -m scripts.write_examples
 
 notebooks:  # pairs and stored outputs. Only some: make notebooks NOTEBOOKS=collectives
 	$(TOOLS) python scripts/refresh_notebooks.py $(NOTEBOOKS)

@@ -12,18 +12,12 @@ from benchmarks.edits import Copy
 from hvdbook.content import catalog
 
 WRAP_IN_DDP = """\
-import contextlib
 import torch.distributed as dist
 store = f"file://{args.output_dir.absolute()}/store"
 args.output_dir.mkdir(parents=True, exist_ok=True)
 dist.init_process_group("gloo", store, rank=hvd.rank(), world_size=hvd.size())
 options = {"gradient_as_bucket_view": True, "broadcast_buffers": False}
 model = nn.parallel.DistributedDataParallel(model, **options)
-"""
-# DDP has averaged by the end of the backward pass, so Horovod's two methods have nothing to do.
-NOTHING_TO_SYNCHRONIZE = """
-optimizer.synchronize = lambda: None
-optimizer.skip_synchronize = contextlib.nullcontext
 """
 
 
@@ -43,8 +37,7 @@ def with_an_allreduce_for_each_gradient(copy: Copy) -> Copy:
 
 def averaged_by_ddp(copy: Copy) -> Copy:
     """Horovod still sums the metrics, once an epoch, and its thread sleeps in between."""
-    plain_optimizer = copy.without_call("averaging", "hvd.DistributedOptimizer", "{0}")
-    return copy.replace("averaging", WRAP_IN_DDP + plain_optimizer + NOTHING_TO_SYNCHRONIZE)
+    return copy.replace("averaging", WRAP_IN_DDP)
 
 
 # For a script and a peer: the example to copy, and what to change in it.

@@ -4,16 +4,20 @@
     horovodrun -np 8 python pytorch_imagenet.py --train-dir train --val-dir val   # on eight GPUs
 
 The paper reports 76.4% top-1 after 90 epochs. That run has not been made with this script.
-Read main() first: it holds the five lessons. Any folders of photos, one a class, will do as data.
+Start with main, which holds the five lessons. Any folders of photos, one a class, will do as data.
 A `# mark:` comment names a place for a tool, such as `hvdbook scale`. It changes no training.
 """
 
 from __future__ import annotations
 
 import contextlib
+import copy
+import fcntl
 import json
 import math
 import os
+import pickle
+import random
 import re
 import sys
 import time
@@ -22,8 +26,8 @@ import zlib
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PosixPath
+from typing import Any, BinaryIO, NamedTuple
 
 import horovod.torch as hvd
 import numpy as np
@@ -32,22 +36,353 @@ import torchvision
 from horovod.common.exceptions import HorovodInternalError
 from PIL import Image, ImageOps
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 from torch.optim import SGD, Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torchvision import transforms
 
-CHECKPOINT, FORMAT = "checkpoint.pt", 1
+
+def main() -> None:
+    args = parse_args()
+
+    # Horovod 1/5: init. Each process runs this whole file, and learns here which rank it is.
+    # mark: tuning
+    os.environ.setdefault("HOROVOD_DISABLE_GROUP_FUSION", "1")  # or timing decides the rounding
+    hvd.init()
+
+    # Horovod 2/5: pin the device. Otherwise every rank on a host would crowd onto GPU 0.
+    gpus = torch.cuda.device_count() if hvd.cuda_built() and not args.no_cuda else 0
+    gpu = choose_gpu(gpus, hvd.local_rank())
+    if gpu is not None:
+        torch.cuda.set_device(gpu)
+        torch.backends.cudnn.benchmark = True
+    threads = thread_count(hvd.local_size())
+    torch.set_num_threads(threads)
+    check_launch(gpu)
+
+    classes, data = load_data(args)
+    check_data(data, len(classes))
+    log_start(args, data, len(classes), gpu, threads)
+    torch.manual_seed(args.seed + hvd.rank())
+    model = build_model(args.model, len(classes)).to("cpu" if gpu is None else "cuda")
+    with check_model(args), torch.no_grad():  # a blank image shows whether the size suits it
+        forward(model.eval(), torch.zeros(1, args.image_size, args.image_size, 3), half=False)
+    if args.weights:
+        on_rank_0("weights", args.weights, partial(load_weights, model, len(classes), args))
+
+    # Horovod 3/5: scale the learning rate. N times the samples a step make N times fewer steps,
+    # so each must be N times as long. Early training cannot bear that, hence the warm-up.
+    peak = args.lr * hvd.size() * args.batches_per_allreduce
+    schedule = partial(learning_rate, args, peak)
+    optimizer = build_optimizer(model, peak, args)
+
+    # Horovod 4/5: average gradients. Every rank then takes the step of one global batch.
+    # mark: averaging
+    optimizer = hvd.DistributedOptimizer(
+        optimizer,
+        model.named_parameters(),
+        compression=hvd.Compression.fp16 if args.fp16_allreduce else hvd.Compression.none,
+        backward_passes_per_step=args.batches_per_allreduce,
+        groups=allreduce_groups(model),  # drop this for sparse gradients, or if ranks skip layers
+    )
+    rates = Rates(optimizer, peak, build_scheduler(optimizer, args))
+
+    # With --resume, rank 0 reads the checkpoint. It keeps the weights, and sends all the rest.
+    saved = open_run(args, classes, partial(load_checkpoint, model))
+    restore_optimizer(optimizer, saved.pop("optimizer", None))
+    rates.load_state_dict(saved.get("rates"))
+
+    # Horovod 5/5: broadcast. Equal steps keep the ranks equal only if they start equal.
+    hvd.broadcast_parameters(model_tensors(model), root_rank=0)
+
+    if args.evaluate:
+        scores = evaluate(model, data["val"])
+        on_rank_0("scores", args.output_dir, partial(log_epoch, args.output_dir, scores))
+    else:
+        check_photos(data["val"])
+        train(model, optimizer, schedule, data, saved, args, rates)
+    check_replicas(tensor.cpu().numpy() for tensor in model.state_dict().values())
+
+
+# ---- Model ----
 LARGE = 2**18  # a gradient of so many numbers travels alone: at once, and without a copy
-MAX_PIXELS = Image.MAX_IMAGE_PIXELS = 120_000_000
-PHOTO = re.compile(r"(?i)\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|avif|heic|p[gp]m)$")
-LITTER = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
-MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # of ImageNet's red, green, blue
-Batch = tuple[np.ndarray, np.ndarray]  # images, or their logits, and labels
-Data = dict[str, "Photos"]  # under "train" and "val"
-Schedule = Callable[[float], float]  # from epochs done to learning rate
+
+
+def build_model(name: str, classes: int) -> nn.Module:
+    known = torchvision.models.list_models(torchvision.models)
+    if name not in known:
+        sys.exit(f"There is no --model {name}. Choose from: {', '.join(known)}.")
+    options = {}
+    if "resne" in name:  # ResNet, ResNeXt and wide ResNet: each block's last gamma starts at zero
+        options = {"zero_init_residual": True}
+    if name in ("googlenet", "inception_v3"):
+        options = {"aux_logits": False, "init_weights": True}
+    model = torchvision.models.get_model(name, num_classes=classes, **options)
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.momentum = 0.1  # as in ResNet; with the 0.01 of some, validation lags behind
+    return model
+
+
+def forward(model: nn.Module, images: Tensor, half: bool) -> Tensor:
+    """From bytes to logits. Bytes are a quarter of the size to send to the GPU."""
+    device = next(model.parameters()).device
+    images = images.to(device, non_blocking=True)
+    images = images.permute(0, 3, 1, 2).contiguous() / 255  # channels first
+    with torch.autocast(device.type, torch.float16, enabled=half):
+        logits = model(transforms.functional.normalize(images, MEAN, DEVIATION))
+    return logits.float()
+
+
+def build_optimizer(model: nn.Module, lr: float, args: Namespace) -> Optimizer:
+    """Any optimizer will do, with a rate for each group too. The warm-up rises to these rates."""
+    decayed = [weight for weight in model.parameters() if weight.ndim > 1]
+    spared = [weight for weight in model.parameters() if weight.ndim <= 1]  # BatchNorm and biases
+    groups = [{"params": decayed, "weight_decay": args.wd}, {"params": spared, "weight_decay": 0}]
+    return SGD(groups, lr=lr, momentum=args.momentum)
+
+
+def build_scheduler(optimizer: Optimizer, args: Namespace) -> LRScheduler | None:
+    """Return one here, such as StepLR or ReduceLROnPlateau. It steps after each epoch.
+
+    It acts on top of --lr-mode, so set that to constant.
+    """
+    return None
+
+
+def allreduce_groups(model: nn.Module) -> list[list[Tensor]]:
+    """Horovod: the small gradients share one allreduce, and each large one has its own."""
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    small = [weight for weight in weights if weight.numel() < LARGE]
+    large = [[weight] for weight in weights if weight.numel() >= LARGE]
+    return [small, *large]
+
+
+# ---- Data ----
+class Batch(NamedTuple):
+    images: np.ndarray
+    labels: np.ndarray
+
+
+class Photos:
+    """Holds names and labels, and reads a batch when asked: cropped for an epoch, or to score."""
+
+    def __init__(self, source: Path, names: np.ndarray, labels: np.ndarray, args: Namespace):
+        self.source = source
+        self.names = names
+        self.labels = labels
+        self.args = args
+
+    def __getitem__(self, key: tuple[np.ndarray, int | None]) -> Batch:
+        indices, epoch = key
+        images = [self.read(index, epoch) for index in indices]
+        return Batch(np.stack(images), self.labels[indices])
+
+    def read(self, index: int, epoch: int | None) -> np.ndarray:
+        side = self.args.image_size
+        if self.args.synthetic:
+            return np.random.default_rng(index).integers(256, size=(side, side, 3), dtype=np.uint8)
+        photo = read_photo(self.source, os.fsdecode(self.names[index]))
+        if epoch is None:
+            return np.asarray(centre_crop(photo, side))
+        # Horovod: a seed for each photo. No two ranks crop alike, and a resumed run crops the same.
+        rng = np.random.default_rng([self.args.seed, epoch, index, 1])
+        return np.asarray(random_crop(photo, side, rng))
+
+
+def random_crop(photo: Image.Image, side: int, rng: np.random.Generator) -> Image.Image:
+    """For training. Add your own transforms to the list."""
+    augment = transforms.Compose(
+        [
+            transforms.RandomResizedCrop(side),
+            transforms.RandomHorizontalFlip(),
+        ]
+    )
+    with torch.random.fork_rng(devices=[]):  # leaves the numbers for dropout as they were
+        torch.default_generator.manual_seed(int(rng.integers(2**32)))
+        return augment(photo)
+
+
+def centre_crop(photo: Image.Image, side: int) -> Image.Image:
+    """Resize the short side to 256 and keep the central 224, or likewise for another `side`."""
+    resized = transforms.functional.resize(photo, round(side * 256 / 224))
+    return transforms.functional.center_crop(resized, side)
+
+
+def shard(count: int, batch_size: int, seed: int, epoch: int, rank: int, size: int) -> np.ndarray:
+    """The indices of one rank's samples in one epoch, with a row for each step."""
+    steps = count // (size * batch_size)
+    if steps == 0:
+        sys.exit(f"{size} x {batch_size} is more than all {count} samples. Lower --batch-size.")
+    # Horovod: all ranks shuffle alike, and each takes its slice of every global batch.
+    order = np.random.default_rng([seed, epoch]).permutation(count)
+    global_batches = order[: steps * size * batch_size].reshape(steps, size, batch_size)
+    return global_batches[:, rank]  # mark: sharding
+
+
+def plan(photos: Photos, epoch: int) -> np.ndarray:
+    """This rank's share of an epoch. A row holds all the batches of one step."""
+    args = photos.args
+    per_step = args.batch_size * args.batches_per_allreduce
+    steps = shard(len(photos.labels), per_step, args.seed, epoch, hvd.rank(), hvd.size())
+    return steps[: args.steps_per_epoch]
+
+
+def val_plan(photos: Photos) -> list[np.ndarray]:
+    count = len(photos.labels)
+    batch_size = photos.args.val_batch_size
+    batches = np.split(np.arange(count), range(batch_size, count, batch_size))
+    # Horovod: the ranks take batches in turn, so each sample counts once, and none is padding.
+    return batches[hvd.rank() :: hvd.size()]
+
+
+# mark: data
+def load(photos: Photos, batches: Iterable[np.ndarray], epoch: int | None) -> Iterator:
+    """Worker processes read ahead. Each has one thread, and ends when this rank does."""
+    loader = torch.utils.data.DataLoader(
+        photos,
+        sampler=[(batch, epoch) for batch in batches],
+        batch_size=None,  # Photos makes whole batches
+        collate_fn=as_tensors,
+        num_workers=photos.args.workers,
+        pin_memory=torch.cuda.is_initialized(),
+    )
+    try:
+        yield from loader
+    except BadPhoto as error:  # from a worker, it comes wrapped in a traceback
+        sys.exit(str(error).split("BadPhoto: ", 1)[-1].strip())
+
+
+def as_tensors(batch: Batch) -> list[Tensor]:
+    return [torch.from_numpy(batch.images), torch.from_numpy(batch.labels)]
+
+
+# ---- Training ----
+def learning_rate(args: Namespace, peak: float, epoch: float) -> float:
+    """The rate rises from --lr to `peak` over the warm-up, and then falls by --lr-mode."""
+    if epoch < args.warmup_epochs:
+        return args.lr + (peak - args.lr) * epoch / args.warmup_epochs
+    if args.lr_mode == "constant":
+        return peak
+    if args.lr_mode == "step":  # a tenth at 30, 60 and 80 of 90 epochs, or in proportion
+        drops = sum(epoch * 90 >= milestone * args.epochs for milestone in (30, 60, 80))
+        return peak / 10**drops
+    progress = (epoch - args.warmup_epochs) / (args.epochs - args.warmup_epochs)
+    if args.lr_mode == "poly":
+        return peak * (1 - progress) ** 2
+    return peak * math.cos(progress * math.pi / 2) ** 2
+
+
+def train(
+    model: nn.Module,
+    optimizer: Optimizer,
+    lr: Schedule,
+    data: Data,
+    saved: dict,
+    args: Namespace,
+    rates: Rates | None = None,
+) -> None:
+    """Train on from the epoch that `saved` has the metrics of."""
+    rates = rates or Rates(optimizer)
+    last = saved["metrics"]
+    device = next(model.parameters()).device
+    scaler = torch.amp.GradScaler(device.type, enabled=args.use_mixed_precision)
+    if saved.get("scaler"):
+        scaler.load_state_dict(saved["scaler"])
+    for epoch in range(last["epoch"], args.epochs):
+        seed_epoch(args.seed, epoch)
+        batches = plan(data["train"], epoch)
+        started = time.perf_counter()  # mark: epoch
+        total_loss = torch.zeros((), device=device)
+        model.train()
+        for step, (images, labels) in enumerate(load(data["train"], batches, epoch)):
+            optimizer.zero_grad()
+            for inputs, targets in zip(
+                images.split(args.batch_size), labels.split(args.batch_size)
+            ):
+                logits = forward(model, inputs, args.use_mixed_precision)
+                loss = cross_entropy(logits, targets.to(device, non_blocking=True))
+                loss = loss / args.batches_per_allreduce  # gradients add up, and we want their mean
+                scaler.scale(loss).backward()
+                total_loss += loss.detach()
+            # Horovod: average first, so that all ranks see one rank's overflow, and all skip.
+            with averaged_gradients(optimizer):
+                scaler.unscale_(optimizer)
+                # Clip the gradients here, such as with nn.utils.clip_grad_norm_.
+                rates.apply(lr(epoch + step / len(batches)))  # mark: clipping
+                scaler.step(optimizer)
+                rates.restore()
+            scaler.update()
+            if (step + 1) % args.log_interval == 0:
+                log_step(epoch, step + 1, len(batches), total_loss.item() / (step + 1))
+        mean_loss = total_loss.item() / len(batches)
+        seconds = time.perf_counter() - started
+
+        average_statistics(model)  # mark: statistics
+        last = summarise(last, batches, seconds, rates.used, mean_loss)
+        last |= evaluate(model, data["val"])
+        last |= rates.group_metrics()
+        rates.step_scheduler(last["val_loss"])
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()["state"]}
+        run = {
+            "metrics": last,
+            "classes": saved["classes"],
+            "scaler": scaler.state_dict(),
+            "rates": rates.state_dict(),
+        }
+        record_epoch(args.output_dir, last, partial(save_checkpoint, args.output_dir, state, run))
+
+
+# mark: untimed
+@torch.no_grad()
+def evaluate(model: nn.Module, photos: Photos) -> dict:
+    model.eval()
+
+    def predictions() -> Iterator[tuple]:
+        for images, labels in load(photos, val_plan(photos), None):
+            logits = forward(model, images, photos.args.use_mixed_precision)
+            yield logits.cpu().numpy(), labels.numpy()
+
+    return score(predictions())
+
+
+def score(batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> dict:
+    """From each rank's logits and labels to the validation metrics of all."""
+    sums = np.zeros(4)
+    for logits, labels in batches:
+        true_logits = logits[range(len(labels)), labels]
+        losses = np.logaddexp.reduce(logits, axis=1, dtype=float) - true_logits
+        best_five = np.argsort(-logits, kind="stable")[:, :5]
+        hits = best_five == labels[:, None]
+        sums += [losses.sum(), hits[:, 0].sum(), hits.sum(), len(labels)]
+    # Horovod: add up first, then divide. A mean of means is wrong when the shares are uneven.
+    loss, top_1, top_5, samples = sum_over_ranks(sums)
+    check_finite(loss)
+    return {
+        "val_loss": loss / samples,
+        "val_accuracy": top_1 / samples,
+        "val_top5": top_5 / samples,
+        "val_samples": int(samples),
+    }
+
+
+def summarise(last: dict, batches: np.ndarray, seconds: float, lr: float, loss: float) -> dict:
+    """The training metrics of the epoch after `last`, over all ranks."""
+    (total_loss,) = sum_over_ranks(np.array([loss]))
+    check_finite(total_loss)
+    return {
+        "epoch": last["epoch"] + 1,
+        "step": last["step"] + len(batches),
+        "world_size": hvd.size(),
+        "lr": float(f"{lr:.7g}"),
+        "train_loss": total_loss / hvd.size(),
+        "images_per_second": round(batches.size * hvd.size() / seconds, 1),
+    }
 
 
 # ---- Flags ----
 def parse_args() -> Namespace:
-    run = f"runs/{Path(__file__).stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    run = new_run_folder()
     workers = min(4, len(os.sched_getaffinity(0)))
     parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
@@ -67,7 +402,12 @@ def parse_args() -> Namespace:
     add("--batches-per-allreduce", type=int, default=1, help="batches that make one step")
     add("--lr", "--base-lr", type=float, default=0.0125, help="learning rate for one batch")
     add("--warmup-epochs", type=float, default=5, help="to rise from lr to the scaled rate")
-    add("--lr-mode", choices=["step", "cosine", "poly"], default="step", help="how it then falls")
+    add(
+        "--lr-mode",
+        choices=["step", "cosine", "poly", "constant"],
+        default="step",
+        help="how it then falls",
+    )
     add("--momentum", type=float, default=0.9, help="of SGD")
     add("--wd", type=float, default=1e-4, help="weight decay; none on BatchNorm and biases")
     add("--seed", type=int, default=42, help="for the weights, and the data's order and crops")
@@ -77,307 +417,113 @@ def parse_args() -> Namespace:
     add("--fp16-allreduce", action="store_true", help="send gradients in half precision")
     add("--no-cuda", action="store_true", help="train on the CPU")
     args = parser.parse_args()
-    for name, value in vars(args).items():
-        zero = name in ("warmup_epochs", "momentum", "wd", "seed", "workers")
-        if type(value) in (int, float) and not (value >= 0 if zero else value > 0):
-            parser.error(f"--{name.replace('_', '-')} must be {'at least' if zero else 'above'} 0")
-    if args.momentum >= 1 or args.seed >= 2**31:
-        parser.error("--momentum must be below 1, and --seed below 2**31")
-    if args.evaluate and (args.resume or not args.weights):
-        parser.error("--evaluate takes its model from --weights, and has nothing to --resume")
-    complete = args.val_dir and (args.train_dir or args.evaluate)
-    if (args.train_dir or args.val_dir) if args.synthetic else not complete:
-        parser.error("give either --train-dir and --val-dir, or --synthetic")
+    check_flags(parser, args)
     return args
 
 
-# ---- Data ----
-def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
-    """The photos at any depth, in a fixed order. Links are followed, but not in circles."""
-    if not any(path.is_relative_to(folder.resolve()) for path in above):
-        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-            if entry.is_dir() and not entry.name.startswith(LITTER):
-                below = walk(Path(entry), (*above, folder.resolve()))
-                yield from (f"{entry.name}/{name}" for name in below)
-            elif PHOTO.search(entry.name) and not entry.name.startswith(LITTER):
-                yield entry.name
+# ---- Support: you need not read on ----
+# In the cookbook, `make examples` writes this block from scripts/support. A copy is yours to edit.
+
+Schedule = Callable[[float], float]  # from epochs done to learning rate
+LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+FORMAT = 2  # of the checkpoint. Format 1 has no checksum and no rates, and still opens
+CHECKSUM_LINE = b"\ncrc32 %08x\n"  # follows the framework's own file, whose readers ignore it
+MEAN = (0.485, 0.456, 0.406)  # of ImageNet's red, green and blue
+DEVIATION = (0.229, 0.224, 0.225)
+Data = dict[str, "Photos"]  # under "train" and "val"
+MAX_PIXELS = Image.MAX_IMAGE_PIXELS = 120_000_000
+PHOTO = re.compile(r"(?i)\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|avif|heic|p[gp]m)$")
+LITTER = (
+    ".",
+    "__MACOSX",
+    "__pycache__",
+    "@eaDir",
+    "$RECYCLE.BIN",
+    "System Volume Information",
+    "lost+found",
+)
+CHECKPOINT = "checkpoint.pt"
+# Where training scripts put the weights in a checkpoint.
+MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "net")
+# What DataParallel, torch.compile and a LightningModule put before the weights' names.
+WRAPPERS = ("module.", "_orig_mod.", "model.")
+# The heads that googlenet and inception_v3 use only in training. build_model leaves them out.
+EXTRA_HEADS = ("aux1.", "aux2.", "AuxLogits.")
 
 
-def list_photos(source: Path, classes: list[str]) -> tuple[list[str], Batch]:
-    """The classes, and each photo's name and label. Labels go by class name, never by position."""
-    found = list(walk(source))
-    if not (names := [name for name in found if "/" in name]):
-        cure = "Move each photo into a folder named for its class" if found else "Unpack archives"
-        raise ValueError(f"it has no class folders with photos. {cure}.")
-    if len(names) < len(found):
-        log(f"Leaving out {len(found) - len(names)} photo(s) in {source} that are in no class.")
-    folders = [unicodedata.normalize("NFC", name.partition("/")[0]) for name in names]
-    labels = {name: label for label, name in enumerate(classes or sorted(set(folders)))}
-    if unknown := set(folders) - labels.keys():
-        raise ValueError(f"training has no class {min(unknown)!r}. Rename or remove that folder.")
-    # Arrays, as a million Python strings would be copied into every worker process.
-    arrays = np.array([os.fsencode(name) for name in names]), np.array([labels[f] for f in folders])
-    return list(labels), arrays
+def new_run_folder() -> str:
+    now = time.strftime("%Y%m%d-%H%M%S")
+    return f"runs/{Path(__file__).stem}-{now}-{os.getpid()}"
 
 
-def read_photo(source: Path, name: str) -> Image.Image:
-    """In RGB, as a viewer shows it. The content tells the format, whatever the extension says."""
-    try:
-        with Image.open(source / name) as photo:
-            if photo.width * photo.height > MAX_PIXELS:
-                raise ValueError(f"it is past the limit of {MAX_PIXELS} pixels")
-            photo.load()
-            with contextlib.suppress(Exception):  # many a sound photo has damaged EXIF tags
-                ImageOps.exif_transpose(photo, in_place=True)
-            if photo.mode.startswith("I"):  # 16 bits of grey, which convert() would clip
-                return Image.fromarray(np.asarray(photo) / 257).convert("RGB")
-            if photo.has_transparency_data:
-                white = Image.new("RGBA", photo.size, "white")
-                return Image.alpha_composite(white, photo.convert("RGBA")).convert("RGB")
-            return photo.convert("RGB")
-    except Exception as error:  # a damaged file can raise anything
-        raise BadPhoto(f"Cannot read {source / name}: {error}. Replace or remove it.") from None
+def require_positive(parser: ArgumentParser, args: Namespace, *names: str) -> None:
+    for name in names:
+        if not getattr(args, name) > 0:
+            parser.error(f"--{name.replace('_', '-')} must be above 0")
 
 
-def random_crop(photo: Image.Image, side: int, rng: np.random.Generator) -> Image.Image:
-    """8% to 100% of the area, in a shape between 3:4 and 4:3, and mirrored half of the time."""
-    for _ in range(10):
-        area = photo.width * photo.height * rng.uniform(0.08, 1)
-        ratio = (4 / 3) ** rng.uniform(-1, 1)
-        width, height = math.sqrt(area * ratio), math.sqrt(area / ratio)
-        if width <= photo.width and height <= photo.height:
-            break
-    else:
-        width = height = min(photo.size)
-    x, y = rng.uniform(0, photo.width - width), rng.uniform(0, photo.height - height)
-    crop = photo.resize((side, side), Image.Resampling.BILINEAR, (x, y, x + width, y + height))
-    return ImageOps.mirror(crop) if rng.random() < 0.5 else crop
+def require_not_negative(parser: ArgumentParser, args: Namespace, *names: str) -> None:
+    for name in names:
+        if not getattr(args, name) >= 0:
+            parser.error(f"--{name.replace('_', '-')} must be at least 0")
 
 
-def centre_crop(photo: Image.Image, side: int) -> Image.Image:
-    """Resize the short side to 256 and keep the central 224, or likewise for another `side`."""
-    size = np.array(photo.size)
-    resized = size * round(side * 256 / 224) // size.min()
-    corner = np.round((resized - side) / 2)
-    (x0, y0), (x1, y1) = corner * size / resized, (corner + side) * size / resized
-    return photo.resize((side, side), Image.Resampling.BILINEAR, (x0, y0, x1, y1))
+def check_common_flags(parser: ArgumentParser, args: Namespace) -> None:
+    require_positive(parser, args, "epochs", "batch_size", "val_batch_size", "log_interval", "lr")
+    require_not_negative(parser, args, "warmup_epochs", "momentum", "seed")
+    if args.momentum >= 1:
+        parser.error("--momentum must be below 1")
+    if args.seed >= 2**31:
+        parser.error("--seed must be below 2**31")
 
 
-class BadPhoto(Exception):
-    """Carries a message from a loader's worker to its rank."""
+def thread_count(local_ranks: int) -> int:
+    """Ranks on one host share its cores. A rank that is bound to some already has its share."""
+    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
+    if chosen:
+        return int(chosen)
+    share = (os.cpu_count() or 1) // local_ranks
+    allowed = len(os.sched_getaffinity(0))
+    return max(min(share, allowed), 1)
 
 
-class Photos:
-    """Holds names and labels, and reads a batch when asked: cropped for an epoch, or to score."""
-
-    def __init__(self, source: Path, names: np.ndarray, labels: np.ndarray, args: Namespace):
-        self.source, self.names, self.labels, self.args = source, names, labels, args
-
-    def __getitem__(self, key: tuple[np.ndarray, int | None]) -> Batch:
-        batch, epoch = key
-        return np.stack([self.read(index, epoch) for index in batch]), self.labels[batch]
-
-    def read(self, index: int, epoch: int | None) -> np.ndarray:
-        side = self.args.image_size
-        if self.args.synthetic:
-            return np.random.default_rng(index).integers(256, size=(side, side, 3), dtype=np.uint8)
-        photo = read_photo(self.source, os.fsdecode(self.names[index]))
-        if epoch is None:
-            return np.asarray(centre_crop(photo, side))
-        # Horovod: a seed for each photo. No two ranks crop alike, and a resumed run crops the same.
-        rng = np.random.default_rng([self.args.seed, epoch, index, 1])
-        return np.asarray(random_crop(photo, side, rng))
-
-
-def load_data(args: Namespace) -> tuple[list[str], Data]:
-    """The classes, and the photos. Horovod: rank 0 alone lists them, so all ranks have one list."""
-    classes: list[str] = []
-    if args.weights:
-        own = on_rank_0("classes", args.weights, lambda: read_model(args.weights).get("classes"))
-        classes = own if own and args.evaluate else []
-    data, step = {}, hvd.size() * args.batch_size * args.batches_per_allreduce
-    for split, source in (("train", args.train_dir), ("val", args.val_dir)):
-        if args.synthetic:
-            numbers = np.arange((args.steps_per_epoch or 20) * step if split == "train" else 101)
-            classes = classes or list(map(str, range(1000)))
-            data[split] = Photos(Path("synthetic", split), numbers, numbers % len(classes), args)
-        elif source:
-            task = partial(list_photos, source, classes)
-            classes, (names, labels) = on_rank_0(split, source, task)
-            data[split] = Photos(source, names, labels, args)
-    return classes, data
-
-
-def shard(count: int, batch_size: int, seed: int, epoch: int, rank: int, size: int) -> np.ndarray:
-    """The indices of one rank's samples in one epoch, a row a step."""
-    if not (steps := count // (size * batch_size)):
-        sys.exit(f"{size} x {batch_size} is more than all {count} samples. Lower --batch-size.")
-    # Horovod: all ranks shuffle alike, and each takes its slice of every global batch.
-    order = np.random.default_rng([seed, epoch]).permutation(count)
-    # mark: sharding
-    return order[: steps * size * batch_size].reshape(steps, size, batch_size)[:, rank]
-
-
-def plan(photos: Photos, epoch: int) -> np.ndarray:
-    """This rank's share of an epoch. A row holds all the batches of one step."""
-    args, count = photos.args, len(photos.labels)
-    batch_size = args.batch_size * args.batches_per_allreduce
-    return shard(count, batch_size, args.seed, epoch, hvd.rank(), hvd.size())[
-        : args.steps_per_epoch
-    ]
-
-
-def val_plan(photos: Photos) -> list[np.ndarray]:
-    # Horovod: the ranks take batches in turn, so each sample counts once, and none is padding.
-    count, batch = len(photos.labels), photos.args.val_batch_size
-    return np.split(np.arange(count), range(batch, count, batch))[hvd.rank() :: hvd.size()]
+def choose_gpu(gpus: int, local_rank: int) -> int | None:
+    """A scheduler may show each rank only its own GPU, which is then number 0 for all."""
+    return local_rank % gpus if gpus else None
 
 
 def rank_seed(seed: int, epoch: int) -> int:
     """For dropout and the like: another on each rank, and the same after a resume."""
-    return int(np.random.default_rng([seed, epoch, hvd.rank(), 2]).integers(2**31))
+    rng = np.random.default_rng([seed, epoch, hvd.rank(), 2])
+    return int(rng.integers(2**31))
 
 
-# mark: data
-def load(photos: Photos, batches: Iterable[np.ndarray], epoch: int | None) -> Iterator:
-    """Worker processes read ahead. Each has one thread, and ends when this rank does."""
-    keys, workers = [(batch, epoch) for batch in batches], photos.args.workers
-    options = {"num_workers": workers, "pin_memory": torch.cuda.is_initialized()}
-    try:
-        yield from torch.utils.data.DataLoader(photos, batch_size=None, sampler=keys, **options)
-    except BadPhoto as error:  # from a worker, it comes wrapped in a traceback
-        sys.exit(str(error).split("BadPhoto: ", 1)[-1].strip())
+def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") -> Any:
+    """Horovod: one rank does the task, and all get its result or its error. Use a name once."""
+    result = None
+    message = ""
+    if hvd.rank() == 0:
+        try:
+            result = task()
+        except SystemExit as stop:
+            message = str(stop)
+        except Exception as error:  # a damaged file can raise anything
+            message = f"Cannot use {path}: {str(error).rstrip('.')}. {advice}".strip()
+    result, message = hvd.broadcast_object((result, message), root_rank=0, name=name)
+    if message:
+        sys.exit(message)
+    return result
 
 
-# ---- Model ----
-def build_model(name: str, classes: int) -> nn.Module:
-    if name not in (known := torchvision.models.list_models(torchvision.models)):
-        sys.exit(f"There is no --model {name}. Choose from: {', '.join(known)}.")
-    options = {"zero_init_residual": True} if "resne" in name else {}  # each block's last gamma
-    if name in ("googlenet", "inception_v3"):
-        options = {"aux_logits": False, "init_weights": True}
-    model = torchvision.models.get_model(name, num_classes=classes, **options)
-    for layer in model.modules():
-        if isinstance(layer, nn.BatchNorm2d):
-            layer.momentum = 0.1  # as in ResNet; with the 0.01 of some, validation lags behind
-    return model
-
-
-def forward(model: nn.Module, images: Tensor, half: bool) -> Tensor:
-    """From bytes to logits. Bytes are a quarter of the size to send to the GPU."""
-    images = images.to(next(model.parameters()).device, non_blocking=True)
-    images = images.permute(0, 3, 1, 2).contiguous() / 255
-    with torch.autocast(images.device.type, torch.float16, enabled=half):
-        return model(torchvision.transforms.functional.normalize(images, MEAN, DEVIATION)).float()
-
-
-# ---- Training ----
-def learning_rate(args: Namespace, peak: float, epoch: float) -> float:
-    if epoch < args.warmup_epochs:
-        return args.lr + (peak - args.lr) * epoch / args.warmup_epochs
-    if args.lr_mode == "step":  # a tenth at 30, 60 and 80 of 90 epochs, or in proportion
-        return peak / 10 ** sum(epoch * 90 >= at * args.epochs for at in (30, 60, 80))
-    done = (epoch - args.warmup_epochs) / (args.epochs - args.warmup_epochs)
-    return peak * ((1 - done) ** 2 if args.lr_mode == "poly" else math.cos(done * math.pi / 2) ** 2)
-
-
-def train(
-    model: nn.Module, optimizer: Optimizer, lr: Schedule, data: Data, saved: dict, args: Namespace
-) -> None:
-    last, device = saved["metrics"], next(model.parameters()).device
-    scaler = torch.amp.GradScaler(device.type, enabled=args.use_mixed_precision)
-    scaler.load_state_dict(saved.get("scaler") or scaler.state_dict())
-    for epoch in range(last["epoch"], args.epochs):
-        torch.manual_seed(rank_seed(args.seed, epoch))
-        # mark: epoch
-        batches, started, total = plan(data["train"], epoch), time.perf_counter(), torch.zeros(())
-        model.train()
-        for step, (images, labels) in enumerate(load(data["train"], batches, epoch)):
-            for group in optimizer.param_groups:
-                group["lr"] = lr(epoch + step / len(batches))
-            optimizer.zero_grad()
-            for x, y in zip(images.split(args.batch_size), labels.split(args.batch_size)):
-                logits = forward(model, x, args.use_mixed_precision)
-                loss = nn.functional.cross_entropy(logits, y.to(device, non_blocking=True))
-                loss = loss / args.batches_per_allreduce  # gradients add up, and we want their mean
-                scaler.scale(loss).backward()
-                total = total + loss.detach()
-            # Horovod: average first, so that all ranks see one rank's overflow, and all skip.
-            optimizer.synchronize()
-            with optimizer.skip_synchronize():
-                scaler.step(optimizer)
-            scaler.update()
-            if (step + 1) % args.log_interval == 0:
-                log_step(epoch, step + 1, len(batches), total.item() / (step + 1))
-        mean, seconds = total.item() / len(batches), time.perf_counter() - started
-        average_statistics(model)  # mark: statistics
-        last = summarise(last, batches, seconds, group["lr"], mean) | evaluate(model, data["val"])
-        if hvd.rank() == 0:  # Horovod: the ranks are equal, so one saves for all
-            state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()["state"]}
-            run = {"metrics": last, "classes": saved["classes"], "scaler": scaler.state_dict()}
-            save_checkpoint(args.output_dir, state, run)
-            log_epoch(args.output_dir, last)
-
-
-def average_statistics(model: nn.Module) -> None:
-    """Horovod: BatchNorm's statistics have no gradients, so nothing else keeps them equal."""
-    for name, buffer in model.named_buffers():
-        if name.endswith(("running_mean", "running_var")):
-            hvd.allreduce_(buffer, name=name)
-
-
-# mark: untimed
-@torch.no_grad()
-def evaluate(model: nn.Module, photos: Photos) -> dict:
-    model.eval()
-    half, batches = photos.args.use_mixed_precision, load(photos, val_plan(photos), None)
-    return score((forward(model, x, half).cpu().numpy(), y.numpy()) for x, y in batches)
-
-
-def sum_over_ranks(values: np.ndarray) -> list[float]:
-    return hvd.allreduce(torch.from_numpy(values), op=hvd.Sum, name="metrics").tolist()
-
-
-def score(batches: Iterable[Batch]) -> dict:
-    """From each rank's logits and labels to the validation metrics of all."""
-    sums = np.zeros(4)
-    for logits, labels in batches:
-        losses = (
-            np.logaddexp.reduce(logits, axis=1, dtype=float) - logits[range(len(labels)), labels]
-        )
-        hits = np.argsort(-logits, kind="stable")[:, :5] == labels[:, None]
-        sums += losses.sum(), hits[:, 0].sum(), hits.sum(), len(labels)
-    # Horovod: add up first, then divide. A mean of means is wrong when the shares are uneven.
-    *totals, samples = sum_over_ranks(sums)
-    check_finite(totals[0])
-    means = zip(("val_loss", "val_accuracy", "val_top5"), totals)
-    return {name: total / samples for name, total in means} | {"val_samples": int(samples)}
-
-
-def summarise(last: dict, batches: np.ndarray, seconds: float, lr: float, loss: float) -> dict:
-    """The training metrics of the epoch after `last`: one collective an epoch, none a step."""
-    check_finite(loss := sum_over_ranks(np.array([loss]))[0] / hvd.size())
-    return {
-        "epoch": last["epoch"] + 1,
-        "step": last["step"] + len(batches),
-        "world_size": hvd.size(),
-        "lr": float(f"{lr:.7g}"),
-        "train_loss": loss,
-        "images_per_second": round(batches.size * hvd.size() / seconds, 1),
-    }
-
-
-# ---- Logs and checkpoints ----
 def log(text: str, end: str = "\n") -> None:
     if hvd.rank() == 0:  # Horovod: one rank speaks for all
-        print(text + end, end="", flush=True)
+        print(text + end, end="", flush=True)  # one write, as mpirun puts a tag before each
 
 
-def log_start(args: Namespace, data: Data, classes: int, gpu: int | None, threads: int) -> None:
-    samples = ", ".join(f"{len(photos.labels)} in {photos.source}" for photos in data.values())
-    ranks = f"{hvd.size()} rank(s) on {'CPU' if gpu is None else 'GPU'}, {threads} thread(s) each"
-    log(f"{args.model}, {classes} classes; samples: {samples}; {ranks}")
-    if gpu is None and not args.no_cuda:
+def log_devices(samples: str, gpu: int | None, threads: int, no_cuda: bool) -> None:
+    device = "CPU" if gpu is None else "GPU"
+    log(f"{samples}; {hvd.size()} rank(s) on {device}, {threads} thread(s) each")
+    if gpu is None and not no_cuda:
         why = "no GPU was found" if hvd.cuda_built() else "Horovod was built without CUDA"
         log(f"Using the CPU: {why}.")
 
@@ -386,104 +532,401 @@ def log_step(epoch: int, step: int, steps: int, loss: float) -> None:
     check_finite(loss)
     line = f"epoch {epoch + 1}  step {step}/{steps}  loss {loss:.4f}"
     if sys.stderr.isatty() or os.getenv("TTY_INTERACTIVE") == "1":  # as `hvdbook run` sets it
-        log(f"{line}  [{'#' * (20 * step // steps):20}]", end="\r")
+        bar = "#" * (20 * step // steps)
+        log(f"{line}  [{bar:20}]", end="\r")
     else:
         log(line)
+
+
+def check_launch(gpu: int | None) -> None:
+    check_size()
+    host = os.uname().nodename
+    shown = os.getenv("CUDA_VISIBLE_DEVICES")
+    task = os.getenv("SLURM_LOCALID") if os.getenv("SLURM_GPUS_PER_TASK") else None
+    seats = hvd.allgather_object((host, shown, task, gpu))
+    check_gpus(seats)
+
+
+def check_size() -> None:
+    started = max(int(os.getenv(name) or 1) for name in LAUNCHER_SIZES)
+    if started > 1 and hvd.size() == 1:
+        sys.exit(f"{started} processes were started, but Horovod sees 1. Launch with horovodrun.")
+
+
+def check_gpus(seats: list[tuple]) -> None:
+    """A seat is a host, what a rank is shown there, and the GPU that it chose of those."""
+    for seat in seats:
+        host, *_, gpu = seat
+        if gpu is not None and seats.count(seat) > 1:
+            sys.exit(f"{host} has more ranks than GPUs. Lower -np, or pass --no-cuda.")
+
+
+def check_finite(loss: float) -> None:
+    if not math.isfinite(loss):
+        sys.exit(f"The loss is {loss} on rank {hvd.rank()}. Lower --lr, or raise --warmup-epochs.")
+
+
+def check_replicas(weights: Iterable[np.ndarray]) -> None:
+    compare_weights(weights)
+    log("All ranks ended with the same weights.")
+
+
+def compare_weights(weights: Iterable[np.ndarray]) -> None:
+    checksum = 0
+    for array in weights:
+        checksum = zlib.crc32(array.tobytes(), checksum)
+    checksums = hvd.allgather_object(checksum)
+    if len(set(checksums)) > 1:
+        sys.exit("The ranks' weights differ. Check the broadcast and the averaging of gradients.")
+
+
+# mark: untimed
+def record_epoch(folder: Path, metrics: dict, save: Callable[[], None]) -> None:
+    """Horovod: the ranks are equal, so rank 0 saves for all. If it cannot, all of them stop."""
+
+    def write() -> None:
+        save()
+        log_epoch(folder, metrics)
+
+    on_rank_0(f"epoch-{metrics['epoch']}", folder, write)
+
+
+def lock_folder(folder: Path) -> None:
+    """Keep other jobs out. The system frees the lock when this process ends, even by a kill."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder.resolve() / "metrics.jsonl"
+    held = vars(sys).setdefault("locked_metrics", {})  # a notebook may run this file twice
+    if path in held:
+        held[path].close()
+    file = path.open("ab")
+    held[path] = file
+    os.register_at_fork(after_in_child=file.close)  # or a loader's worker could hold it longer
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        sys.exit(f"Another job is writing to {folder}. Wait for it, or change --output-dir.")
+    except OSError as error:  # some cluster file systems have no locks
+        print(f"Cannot lock {folder} ({error.strerror}). Start no other job there.", flush=True)
+
+
+def append_metrics(folder: Path, metrics: dict) -> bool:
+    """Add a line to metrics.jsonl unless it is there. Returns whether it was new."""
+    path = folder / "metrics.jsonl"
+    line = json.dumps(metrics).encode() + b"\n"
+    text = path.read_bytes() if path.exists() else b""
+    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have torn the last one
+    is_new = line not in whole_lines.splitlines(keepends=True)
+    try:
+        with path.open("ab") as file:
+            file.truncate(len(whole_lines))
+            if is_new:
+                file.write(line)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            os.truncate(path, len(whole_lines))
+        sys.exit(f"Cannot write {path}: {first_cause(error)}. Its earlier lines are kept.")
+    return is_new
+
+
+def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = False) -> None:
+    """Write aside, then rename. After a kill or a failure, the old file is still whole."""
+    draft = path.with_name(f"partial-{path.name}")
+    try:
+        write(draft)
+        with draft.open("ab") as file:
+            if checksum:
+                file.write(checksum_line(draft, draft.stat().st_size))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except Exception as error:  # each framework has its own for a full disk
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        sys.exit(f"Cannot write {path}: {first_cause(error)}. Any earlier one is kept.")
+
+
+def first_cause(error: BaseException) -> str:
+    """In one line. A framework often fails a second time as it closes the file."""
+    while error.__context__ is not None:
+        error = error.__context__
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno)
+    return str(error).strip().rpartition("\n")[2]
+
+
+def checksum_line(path: Path, length: int) -> bytes:
+    """For the first `length` bytes of the file."""
+    checksum = 0
+    with path.open("rb") as file:
+        for start in range(0, length, 2**20):
+            block = file.read(min(2**20, length - start))
+            checksum = zlib.crc32(block, checksum)
+    return CHECKSUM_LINE % checksum
+
+
+def stored_checksum(path: Path) -> bytes:
+    """The line that ends the file, or nothing if it has none."""
+    start = path.stat().st_size - len(CHECKSUM_LINE % 0)
+    with path.open("rb") as file:
+        file.seek(max(start, 0))
+        line = file.read()
+    return line if line.startswith(b"\ncrc32 ") else b""
+
+
+def check_not_placeholder(path: Path) -> None:
+    with path.open("rb") as file:
+        start = file.read(64)
+    if not start:
+        raise ValueError("it is empty")
+    if b"version https://git-lfs" in start:
+        raise ValueError("it is only a Git LFS pointer. Run `git lfs pull` to get the file")
+
+
+def check_file(path: Path) -> None:
+    """Before a framework reads it, as they take some damage for data."""
+    check_not_placeholder(path)
+    stored = stored_checksum(path)
+    if stored and stored != checksum_line(path, path.stat().st_size - len(stored)):
+        raise ValueError("it is damaged, as its checksum does not match")
+
+
+def check_format(saved: dict) -> dict:
+    if saved.get("format", FORMAT) not in (1, FORMAT):
+        raise ValueError(f"its format is {saved['format']}, and this script reads 1 and {FORMAT}")
+    return saved
+
+
+def check_resumable(path: Path, saved: dict) -> None:
+    if "format" not in saved:
+        raise ValueError("it is not a checkpoint of this script")
+    check_format(saved)
+    if saved["format"] > 1 and not stored_checksum(path):
+        raise ValueError("its checksum is missing, so it was damaged or saved by another program")
+
+
+class Listing(NamedTuple):
+    """Arrays, as a million Python strings would be copied into every worker process."""
+
+    names: np.ndarray
+    labels: np.ndarray
+
+
+def check_flags(parser: ArgumentParser, args: Namespace) -> None:
+    check_common_flags(parser, args)
+    require_positive(parser, args, "image_size", "batches_per_allreduce")
+    require_not_negative(parser, args, "wd", "workers")
+    if args.steps_per_epoch is not None:
+        require_positive(parser, args, "steps_per_epoch")
+    if args.evaluate and (args.resume or not args.weights):
+        parser.error("--evaluate takes its model from --weights, and has nothing to --resume")
+    if args.synthetic:
+        has_one_source = not args.train_dir and not args.val_dir
+    else:
+        has_one_source = args.val_dir and (args.train_dir or args.evaluate)
+    if not has_one_source:
+        parser.error("give either --train-dir and --val-dir, or --synthetic")
+
+
+def load_data(args: Namespace) -> tuple[list[str], Data]:
+    """The classes, and the photos. Horovod: rank 0 alone lists them, so all ranks have one list."""
+    classes = classes_to_score(args)
+    if args.synthetic:
+        return synthetic_data(classes, args)
+    data = {}
+    for split, source in (("train", args.train_dir), ("val", args.val_dir)):
+        if source:
+            classes, data[split] = list_on_rank_0(split, source, classes, args)
+    return classes, data
+
+
+def classes_to_score(args: Namespace) -> list[str]:
+    """Those that --weights names, if it is to be scored. An unfit file is found out here, early."""
+    if not args.weights:
+        return []
+    classes = on_rank_0("classes", args.weights, lambda: read_model(args.weights).get("classes"))
+    return classes if classes and args.evaluate else []
+
+
+def list_on_rank_0(
+    split: str, source: Path, classes: list[str], args: Namespace
+) -> tuple[list[str], Photos]:
+    def task() -> tuple:
+        found_classes, listing = list_photos(source, classes)
+        return found_classes, listing.names, listing.labels
+
+    found_classes, names, labels = on_rank_0(split, source, task)
+    return found_classes, Photos(source, names, labels, args)
+
+
+def synthetic_data(classes: list[str], args: Namespace) -> tuple[list[str], Data]:
+    classes = classes or [str(number) for number in range(1000)]
+    per_step = hvd.size() * args.batch_size * args.batches_per_allreduce
+    counts = {"train": (args.steps_per_epoch or 20) * per_step, "val": 101}
+    data = {}
+    for split, count in counts.items():
+        numbers = np.arange(count)
+        data[split] = Photos(Path("synthetic", split), numbers, numbers % len(classes), args)
+    return classes, data
+
+
+def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
+    """The photos at any depth, in a fixed order. Links are followed, but not in circles."""
+    here = folder.resolve()
+    if any(path.is_relative_to(here) for path in above):
+        return
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if entry.name.startswith(LITTER):
+            continue
+        if entry.is_dir():
+            for name in walk(Path(entry), (*above, here)):
+                yield f"{entry.name}/{name}"
+        elif PHOTO.search(entry.name):
+            yield entry.name
+
+
+def list_photos(source: Path, classes: list[str]) -> tuple[list[str], Listing]:
+    return list_folder(source, classes)
+
+
+def list_folder(source: Path, classes: list[str]) -> tuple[list[str], Listing]:
+    """The classes, and each photo's name and label. Labels go by class name, never by position."""
+    found = list(walk(source))
+    names = [name for name in found if "/" in name]
+    if found and not names:
+        raise ValueError("it has no class folders. Move each photo into a folder for its class.")
+    if len(names) < len(found):
+        log(f"Leaving out {len(found) - len(names)} photo(s) in {source} that are in no class.")
+    homes = [class_name(name.partition("/")[0]) for name in names]
+    check_class_folders(source, set(homes), gives_the_labels=not classes)
+    if not names:
+        raise ValueError("it has no class folders with photos. Unpack any archives.")
+    classes = list(classes or sorted(set(homes)))
+    unknown = set(homes) - set(classes)
+    if unknown:
+        raise ValueError(f"training has no class {min(unknown)!r}. Rename or remove that folder.")
+    label_of = {name: label for label, name in enumerate(classes)}
+    return classes, Listing(
+        names=np.array([os.fsencode(name) for name in names]),
+        labels=np.array([label_of[home] for home in homes]),
+    )
+
+
+def class_name(folder_name: str) -> str:
+    """A Mac spells accents in another way."""
+    return unicodedata.normalize("NFC", folder_name)
+
+
+def check_class_folders(source: Path, with_photos: set[str], gives_the_labels: bool) -> None:
+    """A class that went missing would shift the labels of all the classes after it."""
+    for folder in sorted(source.iterdir()):
+        is_class = folder.is_dir() and not folder.name.startswith(LITTER)
+        if not is_class or class_name(folder.name) in with_photos:
+            continue
+        others = [path.name for path in folder.iterdir() if not path.name.startswith(LITTER)]
+        fault = (
+            f"has no photo of a known kind, only such as {min(others)}" if others else "is empty"
+        )
+        if gives_the_labels:
+            raise ValueError(f"the class {folder.name!r} {fault}. Add photos, or remove it.")
+        log(f"Leaving out {folder}, which {fault}.")
+
+
+class BadPhoto(Exception):
+    """Carries a message from a loader's worker to its rank."""
+
+
+def open_photo(source: Path, name: str) -> BinaryIO:
+    return (source / name).open("rb")
+
+
+def read_photo(source: Path, name: str) -> Image.Image:
+    """In RGB, as a viewer shows it. The content tells the format, whatever the extension says."""
+    try:
+        with open_photo(source, name) as file, Image.open(file) as photo:
+            if photo.width * photo.height > MAX_PIXELS:
+                raise ValueError(f"it is past the limit of {MAX_PIXELS} pixels")
+            photo.load()
+            with contextlib.suppress(Exception):  # many a sound photo has damaged EXIF tags
+                ImageOps.exif_transpose(photo, in_place=True)
+            return to_rgb(photo)
+    except Exception as error:  # a damaged file can raise anything
+        raise BadPhoto(f"Cannot read {source / name}: {error}. Replace or remove it.") from None
+
+
+def to_rgb(photo: Image.Image) -> Image.Image:
+    if photo.mode.startswith(("I", "F")):  # grey of more than 8 bits, which convert() would clip
+        grey = np.asarray(photo) * (255 / white_level(photo))
+        return Image.fromarray(grey.round().astype(np.uint8)).convert("RGB")
+    if photo.has_transparency_data:
+        white = Image.new("RGBA", photo.size, "white")
+        return Image.alpha_composite(white, photo.convert("RGBA")).convert("RGB")
+    return photo.convert("RGB")
+
+
+def white_level(photo: Image.Image) -> float:
+    """Floats and 32-bit integers do not say which value is white, so their range has to tell."""
+    has_16_bits = photo.mode.startswith("I;16") or photo.format in ("PNG", "PPM")
+    if has_16_bits and photo.mode != "F":
+        return 2**16 - 1
+    values = np.asarray(photo)
+    lowest = values.min()
+    highest = values.max()
+    if lowest >= 0 and highest <= 1:
+        return 1
+    for white in (2**8 - 1, 2**16 - 1, 2**31 - 1):
+        if lowest >= 0 and white / 16 <= highest <= white:
+            return white
+    raise ValueError(f"its values, {lowest} to {highest}, fit no usual scale. Convert it to 8 bits")
+
+
+def fitting(ours: dict, theirs: dict, classes: int, args: Namespace) -> set[str]:
+    """Which weights to load, by names and shapes: all, or all but a head for other classes."""
+    differing = {name for name in ours | theirs if ours.get(name) != theirs.get(name)}
+    not_of_the_head = [name for name in differing if classes not in ours.get(name, ())]
+    if not_of_the_head:
+        first = min(not_of_the_head)
+        raise ValueError(f"it is no {args.model}: {first} does not fit. Check --model.")
+    if differing and args.evaluate:
+        raise ValueError(f"it is not for {classes} classes. Name its classes with --train-dir.")
+    if differing:
+        log(f"Fine-tuning {args.weights} with a new head for {classes} classes.")
+    return ours.keys() - differing
+
+
+def log_start(args: Namespace, data: Data, classes: int, gpu: int | None, threads: int) -> None:
+    counts = ", ".join(f"{len(photos.labels)} in {photos.source}" for photos in data.values())
+    log_devices(f"{args.model}, {classes} classes; samples: {counts}", gpu, threads, args.no_cuda)
 
 
 def log_epoch(folder: Path, metrics: dict) -> None:
     """Print the metrics, and add them to metrics.jsonl unless they are there."""
     text = "val loss {val_loss:.4f}  top-1 {val_accuracy:.2%}  top-5 {val_top5:.2%}"
     if "epoch" in metrics:
-        text = (
-            "epoch {epoch}  loss {train_loss:.4f}  " + text + "  {images_per_second:.0f} images/s"
-        )
+        text = "epoch {epoch}  loss {train_loss:.4f}  " + text
+        text += "  {images_per_second:.0f} images/s"
     log(text.format(**metrics))
-    with (folder / "metrics.jsonl").open("a+") as file:
-        file.seek(0)
-        if (line := json.dumps(metrics) + "\n") not in file:
-            file.write(line)
-
-
-# mark: untimed
-def save_checkpoint(folder: Path, state: dict, run: dict) -> None:
-    """Written aside, then renamed: a kill at any moment leaves a whole checkpoint."""
-    with (draft := folder / f"partial-{CHECKPOINT}").open("wb") as file:
-        torch.save({"format": FORMAT, **run, **state}, file)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(folder / CHECKPOINT)
-
-
-def read_model(path: Path) -> dict:
-    """A checkpoint, a state dict or a safetensors file. None of them can run code."""
-    if path.suffix == ".safetensors":
-        from safetensors.torch import load_file
-
-        return {"model": load_file(path)}
-    saved = torch.load(path, map_location="cpu", weights_only=True)
-    return check_format(saved if "model" in saved else {"model": saved.get("state_dict", saved)})
-
-
-def load_weights(model: nn.Module, classes: int, args: Namespace) -> None:
-    saved = {k.removeprefix("module."): v for k, v in read_model(args.weights)["model"].items()}
-    ours, theirs = (
-        {k: v.shape for k, v in d.items() if v.ndim} for d in (model.state_dict(), saved)
-    )
-    model.load_state_dict({k: saved[k] for k in fitting(ours, theirs, classes, args)}, strict=False)
-
-
-def load_checkpoint(model: nn.Module, path: Path) -> dict:
-    saved = read_model(path)
-    model.load_state_dict(saved.pop("model"))
-    return saved
-
-
-def check_format(saved: dict) -> dict:
-    if saved.get("format", FORMAT) != FORMAT:
-        raise ValueError(f"its format is {saved['format']}, and this script reads {FORMAT}.")
-    return saved
-
-
-def fitting(ours: dict, theirs: dict, classes: int, args: Namespace) -> set[str]:
-    """Which weights to load, by names and shapes: all, or all but a head for other classes."""
-    head = {name for name in ours | theirs if ours.get(name) != theirs.get(name)}
-    if odd := [name for name in head if classes not in ours.get(name, ())]:
-        raise ValueError(f"it is no {args.model}: {min(odd)} does not fit. Check --model.")
-    if head and args.evaluate:
-        raise ValueError(f"it is not for {classes} classes. Name its classes with --train-dir.")
-    if head:
-        log(f"Fine-tuning {args.weights} with a new head for {classes} classes.")
-    return ours.keys() - head
-
-
-def on_rank_0(name: str, path: Path, task: Callable[[], Any]) -> Any:
-    """Horovod: one rank does the task, and all get its result or its error. Use a name once."""
-    try:
-        outcome = task() if hvd.rank() == 0 else None, ""
-    except Exception as error:  # a damaged file can raise anything
-        outcome = None, f"Cannot use {path}: {error}"
-    result, message = hvd.broadcast_object(outcome, root_rank=0, name=name)
-    return sys.exit(message) if message else result
+    append_metrics(folder, metrics)
 
 
 def open_run(args: Namespace, classes: list[str], load: Callable[[Path], dict]) -> dict:
     """Where training starts. Rank 0 alone looks, and tells the rest: no shared disk is needed."""
-    folder, path = args.output_dir, args.output_dir / CHECKPOINT
+    folder = args.output_dir
+    path = folder / CHECKPOINT
 
     def look() -> dict:
+        lock_folder(folder)
         if not path.exists():
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / "metrics.jsonl").touch()
-            log(
-                f"{'No checkpoint, so starting afresh. ' if args.resume else ''}Writing to {folder}"
-            )
+            if args.resume:
+                log(f"No checkpoint, so starting afresh. Writing to {folder}")
+            else:
+                log(f"Writing to {folder}")
             return {"metrics": {"epoch": 0, "step": 0}, "classes": classes}
         if not args.resume:
             raise FileExistsError("it exists, and --resume was not given. Change --output-dir.")
         if read_model(path).get("classes") != classes:
             raise ValueError("it is of other classes. To fine-tune it, give it as --weights.")
         saved = load(path)
+        check_resumable(path, saved)
         log(f"Resuming from {path}")
         log_epoch(folder, saved["metrics"])  # a kill may have come between checkpoint and metrics
         return saved
@@ -491,32 +934,37 @@ def open_run(args: Namespace, classes: list[str], load: Callable[[Path], dict]) 
     return on_rank_0("run", path, look)
 
 
-# ---- Devices and guards ----
-def thread_count(local_ranks: int) -> int:
-    """Ranks on one host share its cores. A rank that is bound to some already has its share."""
-    share = min((os.cpu_count() or 1) // local_ranks, len(os.sched_getaffinity(0)))
-    return int(os.getenv("OMP_NUM_THREADS", "").partition(",")[0] or max(share, 1))
+def check_data(data: Data, classes: int) -> None:
+    """Stop on a lone class, and on hosts that have other photos under the same names."""
+    if classes < 2:
+        sys.exit(
+            "There is only one class, so any model would score 100%. "
+            "Give the folder that holds a sub-folder for each of the classes."
+        )
+    checksums = {}
+    for photos in data.values():
+        if not photos.args.synthetic:
+            checksums.update(spot_checks(photos))
+    reports = hvd.allgather_object(checksums)
+    for rank, report in enumerate(reports):
+        for path, checksum in zip(reports[0], report.values()):
+            if checksum != reports[0][path]:
+                sys.exit(
+                    f"Ranks 0 and {rank} have different data: {path} differs, or is missing. "
+                    "Copy the same files to every host."
+                )
 
 
-def choose_gpu(gpus: int, local_rank: int) -> int | None:
-    """A scheduler may show each rank only its own GPU, which is then number 0 for all."""
-    return local_rank % gpus if gpus else None
-
-
-def check_launch(gpu: int | None) -> None:
-    counts = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-    if hvd.size() == 1 and (started := max(int(os.getenv(name) or 1) for name in counts)) > 1:
-        sys.exit(f"{started} processes were started, but Horovod sees 1. Launch with horovodrun.")
-    task = os.getenv("SLURM_GPUS_PER_TASK") and os.getenv("SLURM_LOCALID")
-    seat = (os.uname().nodename, os.getenv("CUDA_VISIBLE_DEVICES"), task, gpu)
-    check_gpus(hvd.allgather_object(seat))
-
-
-def check_gpus(seats: list[tuple]) -> None:
-    """A seat is a host, what a rank is shown there, and the GPU that it chose of those."""
-    for seat in seats:
-        if seat[-1] is not None and seats.count(seat) > 1:
-            sys.exit(f"{seat[0]} has more ranks than GPUs. Lower -np, or pass --no-cuda.")
+def spot_checks(photos: Photos) -> dict[str, int | None]:
+    """The checksums of up to 100 photos from all over the list, with None for a missing one."""
+    checksums: dict[str, int | None] = {}
+    stride = math.ceil(len(photos.names) / 100)
+    for name in map(os.fsdecode, photos.names[::stride]):
+        path = str(photos.source / name)
+        checksums[path] = None
+        with contextlib.suppress(Exception), open_photo(photos.source, name) as file:
+            checksums[path] = zlib.crc32(file.read(2**20))
+    return checksums
 
 
 @contextlib.contextmanager
@@ -534,76 +982,202 @@ def check_photos(photos: Photos) -> None:
         pass
 
 
-def check_finite(loss: float) -> None:
-    if not math.isfinite(loss):
-        sys.exit(f"The loss is {loss} on rank {hvd.rank()}. Lower --lr, or raise --warmup-epochs.")
+@contextlib.contextmanager
+def averaged_gradients(optimizer: Optimizer) -> Iterator[None]:
+    """Horovod: wait for the allreduce. On a stock build, it runs on after backward() returns."""
+    if hasattr(optimizer, "synchronize"):
+        optimizer.synchronize()
+        with optimizer.skip_synchronize():  # or step() would average once more
+            yield
+    else:  # an optimizer that is not Horovod's
+        yield
 
 
-def check_replicas(weights: Iterable[np.ndarray]) -> None:
-    checksum = zlib.crc32(b"".join(array.tobytes() for array in weights))
-    if len(set(hvd.allgather_object(checksum))) > 1:
-        sys.exit("The ranks' weights differ. Check the broadcast and the averaging of gradients.")
-    log("All ranks ended with the same weights.")
+class Rates:
+    """Lays the script's schedule over the optimizer's own rates, for one step at a time.
+
+    Between steps the optimizer holds only what you or a scheduler put there.
+    """
+
+    def __init__(self, optimizer: Optimizer, peak: float | None = None, scheduler: Any = None):
+        self.optimizer = optimizer
+        self.scheduler = scheduler
+        self.peak = peak or optimizer.param_groups[0]["lr"]  # here the schedule changes nothing
+        self.first_groups = self.group_settings()
+        self.first_scheduler = copy.deepcopy(scheduler.state_dict()) if scheduler else {}
+
+    def apply(self, rate: float) -> None:
+        self.own = [group["lr"] for group in self.optimizer.param_groups]
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["lr"] / self.peak * rate
+
+    def restore(self) -> None:
+        self.by_group = [float(group["lr"]) for group in self.optimizer.param_groups]
+        self.used = self.by_group[0]
+        for group, rate in zip(self.optimizer.param_groups, self.own):
+            group["lr"] = rate
+
+    def group_metrics(self) -> dict:
+        """The last step's rates, if they were not all the same."""
+        if len(set(self.by_group)) == 1:
+            return {}
+        return {"lr_by_group": [float(f"{rate:.7g}") for rate in self.by_group]}
+
+    def step_scheduler(self, val_loss: float | None = None) -> None:
+        if isinstance(self.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+            self.scheduler.step(val_loss)
+        elif self.scheduler:
+            self.scheduler.step()
+
+    def group_settings(self) -> list[dict]:
+        return [
+            {key: copy.copy(value) for key, value in group.items() if key != "params"}
+            for group in self.optimizer.param_groups
+        ]
+
+    def state_dict(self) -> dict:
+        """Only what has changed since the start, so that new flags count after a resume."""
+        groups = []
+        for now, first in zip(self.group_settings(), self.first_groups):
+            changes = changed_entries(now, first)
+            first_rate = first.get("initial_lr", first["lr"])
+            groups.append({"changes": changes, "first_rate": first_rate})
+        scheduler = self.scheduler.state_dict() if self.scheduler else {}
+        return {
+            "groups": groups,
+            "scheduler": changed_entries(scheduler, self.first_scheduler),
+            "scheduler_class": type(self.scheduler).__name__,
+        }
+
+    def load_state_dict(self, state: dict | None) -> None:
+        if not state:
+            return
+        if state["scheduler_class"] != type(self.scheduler).__name__:
+            log("The scheduler is not the checkpoint's, so the rates start afresh.")
+            return
+        for group, saved in zip(self.optimizer.param_groups, state["groups"]):
+            first_rate = group.get("initial_lr", group["lr"])
+            group.update(saved["changes"])
+            if "lr" in saved["changes"] and saved["first_rate"]:
+                group["lr"] *= first_rate / saved["first_rate"]  # for another --lr, or other ranks
+        if self.scheduler:
+            self.scheduler.load_state_dict(self.scheduler.state_dict() | state["scheduler"])
 
 
-def main() -> None:
-    args = parse_args()
+def changed_entries(now: dict, before: dict) -> dict:
+    return {key: value for key, value in now.items() if repr(value) != repr(before.get(key))}
 
-    # Horovod 1/5: init. Each process runs this whole file, and learns here which rank it is.
-    # mark: tuning
-    os.environ.setdefault("HOROVOD_DISABLE_GROUP_FUSION", "1")  # or timing decides the rounding
-    hvd.init()
 
-    # Horovod 2/5: pin the device. Otherwise every rank on a host would crowd onto GPU 0.
-    gpus = torch.cuda.device_count() if hvd.cuda_built() and not args.no_cuda else 0
-    if (gpu := choose_gpu(gpus, hvd.local_rank())) is not None:
-        torch.cuda.set_device(gpu)
-        torch.backends.cudnn.benchmark = True
-    torch.set_num_threads(threads := thread_count(hvd.local_size()))
-    check_launch(gpu)
+def restore_optimizer(optimizer: Optimizer, state: dict | None) -> None:
+    """A stock hvd.broadcast_optimizer_state takes a stray step, so the state comes as an object."""
+    if state:
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
 
-    classes, data = load_data(args)
-    log_start(args, data, len(classes), gpu, threads)
-    torch.manual_seed(args.seed + hvd.rank())
-    model = build_model(args.model, len(classes)).to("cpu" if gpu is None else "cuda")
-    with check_model(args), torch.no_grad():
-        forward(model.eval(), torch.zeros(1, args.image_size, args.image_size, 3), half=False)
-    if args.weights:
-        on_rank_0("weights", args.weights, partial(load_weights, model, len(classes), args))
 
-    # Horovod 3/5: scale the learning rate. N times the samples a step make N times fewer steps,
-    # so each must be N times as long. Early training cannot bear that, hence the warm-up.
-    schedule = partial(learning_rate, args, args.lr * hvd.size() * args.batches_per_allreduce)
+def model_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """All weights and buffers, in a form that a stock Horovod can send. They share its memory."""
+    tensors = dict(model.named_buffers()) | model.state_dict()
+    for name, tensor in tensors.items():
+        if tensor.dtype == torch.bool:
+            tensors[name] = tensor.view(torch.uint8)
+    return tensors
 
-    # Horovod 4/5: average gradients. Every rank then takes the step of one global batch.
-    # Drop the groups for sparse gradients, or if ranks skip layers.
-    weights = list(model.parameters())
-    small = [w for w in weights if w.numel() < LARGE]  # these share one allreduce
-    decayed = {"params": [w for w in weights if w.ndim > 1], "weight_decay": args.wd}
-    spared = {"params": [w for w in weights if w.ndim <= 1]}  # BatchNorm and biases
-    # mark: averaging
-    optimizer = hvd.DistributedOptimizer(
-        SGD([decayed, spared], lr=args.lr, momentum=args.momentum),
-        model.named_parameters(),
-        compression=hvd.Compression.fp16 if args.fp16_allreduce else hvd.Compression.none,
-        backward_passes_per_step=args.batches_per_allreduce,
-        groups=[small, *([w] for w in weights if w.numel() >= LARGE)],
-    )
 
-    # Horovod 5/5: broadcast. Equal steps keep the ranks equal only if they start equal.
-    # open_run sends the optimizer's state; a stock broadcast_optimizer_state takes a stray step.
-    saved = open_run(args, classes, partial(load_checkpoint, model))
-    optimizer.load_state_dict({**optimizer.state_dict(), "state": saved.pop("optimizer", {})})
-    hvd.broadcast_parameters(model.state_dict(), root_rank=0)
+def average_statistics(model: nn.Module) -> None:
+    """Horovod: BatchNorm's statistics have no gradients, so nothing else keeps them equal."""
+    for name, buffer in model.named_buffers():
+        if name.endswith(("running_mean", "running_var")):
+            hvd.allreduce_(buffer, name=name)
 
-    if args.evaluate:
-        scores = evaluate(model, data["val"])
-        if hvd.rank() == 0:
-            log_epoch(args.output_dir, scores)
-    else:
-        check_photos(data["val"])
-        train(model, optimizer, schedule, data, saved, args)
-    check_replicas(array.cpu().numpy() for array in model.state_dict().values())
+
+def sum_over_ranks(values: np.ndarray) -> list[float]:
+    return hvd.allreduce(torch.from_numpy(values), op=hvd.Sum, name="metrics").tolist()
+
+
+def seed_epoch(seed: int, epoch: int) -> None:
+    """So that dropout and augmentation draw the same numbers after a resume."""
+    epoch_seed = rank_seed(seed, epoch)
+    random.seed(epoch_seed)
+    np.random.seed(epoch_seed)
+    torch.manual_seed(epoch_seed)
+
+
+def write_torch(content: dict, path: Path) -> None:
+    with path.open("wb") as file:  # given a path, torch.save hides why a write failed
+        torch.save(content, file)
+
+
+def read_torch(path: Path) -> Any:
+    """Tensors and plain values, and the harmless objects that people save beside them."""
+    check_file(path)
+    if hasattr(torch.serialization, "get_unsafe_globals_in_checkpoint"):  # from PyTorch 2.6
+        make_scalar = np.float64(0).__reduce__()[0]
+        number_types = [type(np.dtype(code)) for code in "?ilefd"]
+        harmless = [Namespace, torch.torch_version.TorchVersion, np.dtype, *number_types]
+        harmless += [(make_scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
+        harmless += [(PosixPath, f"{home}.PosixPath") for home in ("pathlib", "pathlib._local")]
+        torch.serialization.add_safe_globals(harmless)
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise ValueError(
+            "it is not a file of tensors and plain values, and loading it could run code. "
+            "Save model.state_dict() alone"
+        ) from None
+
+
+def save_checkpoint(folder: Path, state: dict, run: dict) -> None:
+    content = {"format": FORMAT, **run, **state}
+    write_safely(folder / CHECKPOINT, partial(write_torch, content), checksum=True)
+
+
+def read_model(path: Path) -> dict:
+    """A checkpoint, a state dict or a safetensors file. None of them can run code."""
+    if path.suffix == ".safetensors":
+        from safetensors.torch import load_file
+
+        check_file(path)
+        return {"model": load_file(path)}
+    saved = read_torch(path)
+    if not isinstance(saved, dict):
+        raise ValueError(f"it holds a {type(saved).__name__}, and not a state dict")
+    if {"format", "metrics", "model"} <= saved.keys():
+        return check_format(saved)
+    keys = [key for key in MODEL_KEYS if isinstance(saved.get(key), dict)]
+    weights = saved[keys[0]] if keys else saved
+    if not any(isinstance(value, Tensor) for value in weights.values()):
+        raise ValueError(f"it has no weights at its top, nor under any of {', '.join(MODEL_KEYS)}")
+    return {"model": weights, "classes": saved.get("classes")}
+
+
+def unwrapped(weights: dict, own_names: Iterable[str]) -> dict[str, Tensor]:
+    """The tensors under the names that a bare model gives them."""
+    tensors = {name: value for name, value in weights.items() if isinstance(value, Tensor)}
+    for wrapper in WRAPPERS:
+        is_ours = any(name.startswith(wrapper) for name in own_names)
+        inside = [name for name in tensors if name.startswith(wrapper)]
+        if inside and not is_ours:
+            return unwrapped({name[len(wrapper) :]: tensors[name] for name in inside}, own_names)
+    return {name.replace("._orig_mod.", "."): tensor for name, tensor in tensors.items()}
+
+
+def load_weights(model: nn.Module, classes: int, args: Namespace) -> None:
+    own = model.state_dict()
+    saved = unwrapped(read_model(args.weights)["model"], own)
+    for name in list(saved):
+        if name.startswith(EXTRA_HEADS) and name not in own:
+            del saved[name]
+    # BatchNorm's counters have no dimensions, and older files lack them.
+    ours = {name: tensor.shape for name, tensor in own.items() if tensor.ndim}
+    theirs = {name: tensor.shape for name, tensor in saved.items() if tensor.ndim}
+    names = fitting(ours, theirs, classes, args)
+    model.load_state_dict({name: saved[name] for name in names}, strict=False)
+
+
+def load_checkpoint(model: nn.Module, path: Path) -> dict:
+    saved = read_model(path)
+    model.load_state_dict(saved.pop("model"))
+    return saved
 
 
 if __name__ == "__main__":

@@ -13,8 +13,8 @@ from tests.support.jobs import CHOSEN, ROOT, copy_project, hvdbook
 from tests.support.pages import MARK, PAGES, blocks, follow, shortened
 
 # These have tests of their own, which also check what they make: imagenet/test_docs.py,
-# mnist/test_readmes.py, and for a notebook's own command, launch/test_notebooks.py.
-ELSEWHERE = r"LOC_val|im2rec|_skeleton\.py"
+# test_minimal.py, and for a notebook's own command, launch/test_notebooks.py.
+ELSEWHERE = r"LOC_val|im2rec|run \w+_minimal"
 MAKE_WEIGHTS = """
 import safetensors.torch, torchvision
 safetensors.torch.save_file(torchvision.models.resnet18().state_dict(), "model.safetensors")

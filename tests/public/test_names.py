@@ -1,6 +1,7 @@
 """What main has offered keeps working: modules, functions, arguments, commands and flags."""
 
 import argparse
+import ast
 import sys
 import types
 
@@ -13,6 +14,7 @@ from tests.public import surface
 from tests.support.jobs import ROOT, hvdbook
 
 NAMES, FLAGS = surface.read_list("names.txt"), surface.read_list("flags.txt")
+EXAMPLES = surface.read_list("examples.txt")
 NEEDS_MATPLOTLIB = "hvdbook.runners.plot_scaling"
 
 
@@ -72,6 +74,25 @@ def test_an_example_has_lost_no_flag(line):
     declarations = source.calls_to("add", "add_argument")
     declared = {getattr(word, "value", None) for call in declarations for word in call.args}
     assert set(flags) <= declared
+
+
+def signatures_in(path):
+    """A stand-in for a script, which cannot be imported without its framework."""
+    names = {}
+    for node in ast.parse(path.read_text()).body:
+        if isinstance(node, ast.ClassDef):
+            names[node.name] = object
+        elif isinstance(node, ast.FunctionDef):
+            node.args.defaults = [ast.Constant(None) for _ in node.args.defaults]
+            header = f"def {node.name}({ast.unparse(node.args)}): pass"
+            exec(f"from __future__ import annotations\n{header}", names)
+    return types.SimpleNamespace(**names)
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_has_lost_no_function_and_no_argument(name):
+    script = signatures_in(catalog.examples()[name].path)
+    assert [entry for entry in EXAMPLES[name] if not surface.is_offered(script, entry)] == []
 
 
 def test_every_alias_is_in_the_list():

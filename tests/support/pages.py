@@ -1,6 +1,5 @@
 """Reads the pages' code blocks, and follows them as a reader would. See docs/authoring.md."""
 
-import ast
 import re
 import shlex
 
@@ -9,6 +8,7 @@ import jupytext
 from docs._ext import script_pages
 from tests.support import photos
 from tests.support.jobs import ALL_IMAGENET, ROOT, hvdbook, write
+from tests.support.sources import with_functions
 
 PATTERNS = ("*.md", "docs/**/*.md", "examples/*/*.md", "examples/**/*.py", "notebooks/*.[mp][dy]")
 PAGES = [str(path.relative_to(ROOT)) for pattern in PATTERNS for path in sorted(ROOT.glob(pattern))]
@@ -28,7 +28,9 @@ def blocks(page):
 def shortening(words):
     """The flags that make one of a page's commands quick."""
     if words[0] == "make":  # CI calls these itself, and this test is part of one
-        return ["--dry-run"] * (words[1] in ("lint", "docs") or words[1].startswith("test"))
+        return ["--dry-run"] * (
+            words[1] in ("lint", "docs", "examples") or words[1].startswith("test")
+        )
     if "pytest" in words and "--nbval" not in words:
         return ["--collect-only"]
     if "hvdbook" not in words:
@@ -61,21 +63,13 @@ def shortened(block):
             yield " ".join([re.sub(r"\s+# .*", "", line), *shortening(words)])
 
 
-def replace_function(path, code):
-    (new,) = ast.parse(code).body
-    lines = path.read_text().splitlines()
-    (old,) = [n for n in ast.parse(path.read_text()).body if getattr(n, "name", "") == new.name]
-    lines[old.lineno - 1 : old.end_lineno] = code.splitlines()
-    path.write_text("\n".join(lines) + "\n")
-
-
 def follow(language, block, root):
     """Returns what the block's commands printed."""
     if language == "python" and (name := re.match(r"# (In )?(\S+\.py)\n", block)):
         if not name[1]:
             write(root / name[2], block)
         for path in [*root.glob(name[2])] if name[1] else ():
-            replace_function(path, block)
+            path.write_text(with_functions(path.read_text(), block))
     if language != "sh":
         return ""
     script = "\n".join(['hvdbook() { python3 -m hvdbook "$@"; }', *shortened(block)])

@@ -8,21 +8,46 @@ Expect about 90% on the shipped sample. The pattern is in agree_on_steps and pad
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import gzip
 import json
 import math
 import os
+import re
 import sys
 import time
 import zlib
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
-# Horovod: MXNet fixes its threads at import, too early for hvd.local_size(). Ask the launcher.
-local_ranks = int(os.getenv("HOROVOD_LOCAL_SIZE") or os.getenv("OMPI_COMM_WORLD_LOCAL_SIZE") or 1)
-share = min((os.cpu_count() or 1) // local_ranks, len(os.sched_getaffinity(0)))
-os.environ.setdefault("OMP_NUM_THREADS", str(max(share, 1)))
+
+def thread_count(local_ranks: int) -> int:
+    """Ranks on one host share its cores. A rank that is bound to some already has its share."""
+    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
+    if chosen:
+        return int(chosen)
+    share = (os.cpu_count() or 1) // local_ranks
+    allowed = len(os.sched_getaffinity(0))
+    return max(min(share, allowed), 1)
+
+
+def ranks_on_this_host() -> int:
+    """As the launcher says it. Slurm writes such as 4(x2)."""
+    names = (
+        "HOROVOD_LOCAL_SIZE OMPI_COMM_WORLD_LOCAL_SIZE MPI_LOCALNRANKS SLURM_STEP_TASKS_PER_NODE"
+    )
+    for name in names.split():
+        if os.getenv(name):
+            return int(re.split(r"\D", os.environ[name])[0])
+    return 1
+
+
+# Horovod: MXNet fixes its threads at import, too early for hvd.local_size().
+os.environ["OMP_NUM_THREADS"] = str(thread_count(ranks_on_this_host()))
 
 # ruff: noqa: E402
 import horovod.mxnet as hvd
@@ -31,85 +56,100 @@ import numpy as np
 from mxnet.gluon import Block, nn
 from mxnet.gluon.loss import SoftmaxCrossEntropyLoss
 
-Split = tuple[np.ndarray, np.ndarray]  # images and labels
-
-
-def agree_on_steps(paths: list[Path], batch_size: int) -> tuple[int, int]:
-    """The steps an epoch of the rank with the most, and the samples of all ranks."""
-    sizes = []
-    for path in paths:
-        with np.load(path) as file:
-            sizes.append(len(file["labels"]))  # the images stay on disk
-    mine = sum(math.ceil(size / batch_size) for size in sizes), sum(sizes)
-    steps, samples = zip(*hvd.allgather_object(mine, name="counts"))
-    return max(steps), sum(samples)
-
-
-def padded(batches: Iterator[Split], steps: int, batch_size: int) -> Iterator[tuple]:
-    """Exactly so many full batches, with a weight for each sample: 1, or 0 for padding."""
-    nothing = np.zeros((0, 784), np.float32), np.zeros(0, np.int64)
-    for _ in range(steps):
-        # Horovod: a rank that has run out still takes the step, and adds a gradient of zeros.
-        images, labels = next(batches, nothing)
-        weights, gap = np.ones(len(labels), np.float32), (0, batch_size - len(labels))
-        yield np.pad(images, [gap, (0, 0)]), np.pad(labels, gap), np.pad(weights, gap)
-
 
 def main() -> None:
     args = parse_args()
     device = start(args.no_cuda)
-    folder = hvd.broadcast_object(args.output_dir, name="folder")  # its default differs by rank
+    folder = open_folder(args.output_dir)
     paths = write_files(folder / "files", args.file_sizes)
-    model, cross_entropy = build_model(), SoftmaxCrossEntropyLoss()
+    model = build_model()
     model.initialize(mx.init.Xavier(), device)
+    cross_entropy = SoftmaxCrossEntropyLoss()
     optimizer = mx.optimizer.SGD(learning_rate=args.lr * hvd.size(), momentum=0.9)
     trainer = hvd.DistributedTrainer(model.collect_params(), optimizer)
     hvd.broadcast_parameters(model.collect_params(), root_rank=0)
 
     steps, samples = agree_on_steps(paths, args.batch_size)
     for epoch in range(args.epochs):
-        total = 0.0
+        total_loss = 0.0
         for batch in padded(read_batches(paths, args.batch_size, epoch), steps, args.batch_size):
-            images, labels, weights = (mx.nd.array(array, device) for array in batch)
+            images, labels, weights = [mx.nd.array(array, device) for array in batch]
             with mx.autograd.record():
                 loss = cross_entropy(model(images), labels) * weights
             loss.backward()
             trainer.step(args.batch_size)  # Horovod: the same on all ranks, padding included
-            total += float(loss.sum().asscalar())
-        losses = hvd.allgather_object(total, name="loss")
+            total_loss += float(loss.sum().asscalar())
+        losses = hvd.allgather_object(total_loss, name="loss")
         if hvd.rank() == 0:
             metrics = {"epoch": epoch + 1, "world_size": hvd.size(), "samples": samples}
             metrics["train_loss"] = sum(losses) / samples
             log_epoch(folder, metrics | score(model, device))
-            model.save_parameters(str(folder / "model.params"))
+            save_model(model, folder / "model.params")
     check_replicas(weight.data().asnumpy() for weight in model.collect_params().values())
+
+
+def agree_on_steps(paths: list[Path], batch_size: int) -> tuple[int, int]:
+    """The steps an epoch of the rank with the most, and the samples of all ranks."""
+    steps = 0
+    samples = 0
+    for path in paths:
+        with np.load(path) as file:
+            size = len(file["labels"])  # the images stay on disk
+        steps += math.ceil(size / batch_size)
+        samples += size
+    all_steps = hvd.allgather_object(steps, name="steps")
+    all_samples = hvd.allgather_object(samples, name="samples")
+    return max(all_steps), sum(all_samples)
+
+
+def padded(batches: Iterator[Split], steps: int, batch_size: int) -> Iterator[tuple]:
+    """Exactly so many full batches, with a weight for each sample: 1, or 0 for padding."""
+    nothing = Split(np.zeros((0, 784), np.float32), np.zeros(0, np.int64))
+    for _ in range(steps):
+        # Horovod: a rank that has run out still takes the step, and adds a gradient of zeros.
+        images, labels = next(batches, nothing)
+        weights = np.ones(len(labels), np.float32)
+        gap = (0, batch_size - len(labels))  # rows to add before, and after
+        yield np.pad(images, [gap, (0, 0)]), np.pad(labels, gap), np.pad(weights, gap)
 
 
 def write_files(folder: Path, sizes: list[int]) -> list[Path]:
     """This rank's files. They are cut from the sample here; yours exist, and you list them."""
     folder.mkdir(parents=True, exist_ok=True)
-    (images, labels), ends = load_digits("train"), np.cumsum(sizes)
-    paths = [folder / f"part-{number}.npz" for number in range(len(sizes))]
-    mine = slice(hvd.rank(), None, hvd.size())  # Horovod: each file goes to one rank
-    for path, end, size in list(zip(paths, ends, sizes))[mine]:
-        np.savez(path, images=images[end - size : end], labels=labels[end - size : end])
-    return paths[mine]
+    images, labels = load_digits("train")
+    paths = []
+    for number in range(hvd.rank(), len(sizes), hvd.size()):  # Horovod: each goes to one rank
+        first = sum(sizes[:number])
+        part = slice(first, first + sizes[number])
+        path = folder / f"part-{number}.npz"
+        np.savez(path, images=images[part], labels=labels[part])
+        paths.append(path)
+    return paths
 
 
 def read_batches(paths: list[Path], batch_size: int, epoch: int) -> Iterator[Split]:
     """One file is read at a time, when its turn comes. Its last batch may be short."""
-    random = np.random.default_rng([epoch, hvd.rank()])
-    for number in random.permutation(len(paths)):
+    rng = np.random.default_rng([epoch, hvd.rank()])
+    for number in rng.permutation(len(paths)):
         with np.load(paths[number]) as file:
-            images, labels = file["images"], file["labels"]
-        order = random.permutation(len(labels))
+            images = file["images"]
+            labels = file["labels"]
+        order = rng.permutation(len(labels))
         for first in range(0, len(order), batch_size):
             batch = order[first : first + batch_size]
-            yield images[batch], labels[batch]
+            yield Split(images[batch], labels[batch])
+
+
+def build_model() -> Block:
+    model = nn.HybridSequential()
+    model.add(nn.Dense(128, activation="relu", in_units=784))
+    model.add(nn.Dense(10, in_units=128))
+    model.hybridize()
+    return model
 
 
 def parse_args() -> Namespace:
-    run = f"runs/{Path(__file__).stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    run = new_run_folder()
     parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
     add("--file-sizes", type=int, nargs="+", default=[900, 2600, 1500, 1001], help="in samples")
@@ -119,54 +159,156 @@ def parse_args() -> Namespace:
     add("--lr", type=float, default=0.02, help="learning rate for one process")
     add("--no-cuda", action="store_true", help="train on the CPU")
     args = parser.parse_args()
-    for name in ("epochs", "batch_size", "lr"):
-        if not getattr(args, name) > 0:
-            parser.error(f"--{name.replace('_', '-')} must be above 0")
+    require_positive(parser, args, "epochs", "batch_size", "lr")
     if min(args.file_sizes) < 0 or not 0 < sum(args.file_sizes) <= 6001:
         parser.error("--file-sizes must not be negative, and must add up to 1 to 6001 samples")
-    if (args.output_dir / "metrics.jsonl").exists():
-        parser.error(f"{args.output_dir} holds a run already. Change --output-dir.")
+    require_new_folder(parser, args)
     return args
 
 
-# ---- The same in the other recipes ----
-def start(no_cuda: bool) -> mx.Context:
-    """Init, and pin the device."""
-    hvd.init()
-    counts = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-    if hvd.size() == 1 and any(int(os.getenv(name) or 1) > 1 for name in counts):
-        sys.exit("Several processes were started, but Horovod sees 1. Launch with horovodrun.")
-    mx.random.seed(hvd.rank())  # so that it takes the broadcast to make the ranks equal
-    gpus = mx.context.num_gpus() if hvd.cuda_built() and not no_cuda else 0
-    return mx.gpu(hvd.local_rank() % gpus) if gpus else mx.cpu()
+# ---- Support: you need not read on ----
+# In the cookbook, `make examples` writes this block from scripts/support. A copy is yours to edit.
+
+LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+CHECKSUM_LINE = b"\ncrc32 %08x\n"  # follows the framework's own file, whose readers ignore it
 
 
-def load_digits(split: str) -> Split:
-    """Flat images from 0 to 1, and their labels. The split is train or t10k."""
-    places = (folder / "data/mnist-sample" for folder in Path(__file__).resolve().parents)
-    folder = next(filter(Path.is_dir, places), Path("data/mnist-sample"))
+def new_run_folder() -> str:
+    now = time.strftime("%Y%m%d-%H%M%S")
+    return f"runs/{Path(__file__).stem}-{now}-{os.getpid()}"
+
+
+def require_positive(parser: ArgumentParser, args: Namespace, *names: str) -> None:
+    for name in names:
+        if not getattr(args, name) > 0:
+            parser.error(f"--{name.replace('_', '-')} must be above 0")
+
+
+def choose_gpu(gpus: int, local_rank: int) -> int | None:
+    """A scheduler may show each rank only its own GPU, which is then number 0 for all."""
+    return local_rank % gpus if gpus else None
+
+
+def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") -> Any:
+    """Horovod: one rank does the task, and all get its result or its error. Use a name once."""
+    result = None
+    message = ""
+    if hvd.rank() == 0:
+        try:
+            result = task()
+        except SystemExit as stop:
+            message = str(stop)
+        except Exception as error:  # a damaged file can raise anything
+            message = f"Cannot use {path}: {str(error).rstrip('.')}. {advice}".strip()
+    result, message = hvd.broadcast_object((result, message), root_rank=0, name=name)
+    if message:
+        sys.exit(message)
+    return result
+
+
+def check_size() -> None:
+    started = max(int(os.getenv(name) or 1) for name in LAUNCHER_SIZES)
+    if started > 1 and hvd.size() == 1:
+        sys.exit(f"{started} processes were started, but Horovod sees 1. Launch with horovodrun.")
+
+
+def check_replicas(weights: Iterable[np.ndarray]) -> None:
+    compare_weights(weights)
+
+
+def compare_weights(weights: Iterable[np.ndarray]) -> None:
+    checksum = 0
+    for array in weights:
+        checksum = zlib.crc32(array.tobytes(), checksum)
+    checksums = hvd.allgather_object(checksum)
+    if len(set(checksums)) > 1:
+        sys.exit("The ranks' weights differ. Check the broadcast and the averaging of gradients.")
+
+
+def lock_folder(folder: Path) -> None:
+    """Keep other jobs out. The system frees the lock when this process ends, even by a kill."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder.resolve() / "metrics.jsonl"
+    held = vars(sys).setdefault("locked_metrics", {})  # a notebook may run this file twice
+    if path in held:
+        held[path].close()
+    file = path.open("ab")
+    held[path] = file
+    os.register_at_fork(after_in_child=file.close)  # or a loader's worker could hold it longer
     try:
-        images = gzip.decompress((folder / f"{split}-images-idx3-ubyte.gz").read_bytes())
-        labels = gzip.decompress((folder / f"{split}-labels-idx1-ubyte.gz").read_bytes())
-        pixels = np.frombuffer(images, np.uint8, offset=16).reshape(-1, 784)
-        return pixels / np.float32(255), np.frombuffer(labels, np.uint8, offset=8).astype(np.int64)
-    except (OSError, EOFError, ValueError, zlib.error) as error:
-        sys.exit(f"Cannot read {folder}: {error}. `hvdbook new` copies a recipe with its data.")
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        sys.exit(f"Another job is writing to {folder}. Wait for it, or change --output-dir.")
+    except OSError as error:  # some cluster file systems have no locks
+        print(f"Cannot lock {folder} ({error.strerror}). Start no other job there.", flush=True)
 
 
-def build_model() -> Block:
-    model = nn.HybridSequential()
-    model.add(nn.Dense(128, activation="relu", in_units=784), nn.Dense(10, in_units=128))
-    model.hybridize()
-    return model
+def append_metrics(folder: Path, metrics: dict) -> bool:
+    """Add a line to metrics.jsonl unless it is there. Returns whether it was new."""
+    path = folder / "metrics.jsonl"
+    line = json.dumps(metrics).encode() + b"\n"
+    text = path.read_bytes() if path.exists() else b""
+    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have torn the last one
+    is_new = line not in whole_lines.splitlines(keepends=True)
+    try:
+        with path.open("ab") as file:
+            file.truncate(len(whole_lines))
+            if is_new:
+                file.write(line)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            os.truncate(path, len(whole_lines))
+        sys.exit(f"Cannot write {path}: {first_cause(error)}. Its earlier lines are kept.")
+    return is_new
 
 
-def score(model: Block, device: mx.Context) -> dict:
-    """On all the validation data, as the sample is small. The skeletons share it out."""
-    images, labels = (mx.nd.array(array, device) for array in load_digits("t10k"))
-    loss = SoftmaxCrossEntropyLoss()(logits := model(images), labels).mean().asscalar()
-    right = int((logits.argmax(1) == labels).sum().asscalar())
-    return {"val_loss": float(loss), "val_accuracy": right / len(labels)}
+def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = False) -> None:
+    """Write aside, then rename. After a kill or a failure, the old file is still whole."""
+    draft = path.with_name(f"partial-{path.name}")
+    try:
+        write(draft)
+        with draft.open("ab") as file:
+            if checksum:
+                file.write(checksum_line(draft, draft.stat().st_size))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except Exception as error:  # each framework has its own for a full disk
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        sys.exit(f"Cannot write {path}: {first_cause(error)}. Any earlier one is kept.")
+
+
+def first_cause(error: BaseException) -> str:
+    """In one line. A framework often fails a second time as it closes the file."""
+    while error.__context__ is not None:
+        error = error.__context__
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno)
+    return str(error).strip().rpartition("\n")[2]
+
+
+def checksum_line(path: Path, length: int) -> bytes:
+    """For the first `length` bytes of the file."""
+    checksum = 0
+    with path.open("rb") as file:
+        for start in range(0, length, 2**20):
+            block = file.read(min(2**20, length - start))
+            checksum = zlib.crc32(block, checksum)
+    return CHECKSUM_LINE % checksum
+
+
+class Split(NamedTuple):
+    images: np.ndarray
+    labels: np.ndarray
+
+
+def find_sample() -> Path:
+    """The shipped digits, beside this script or in a folder above it."""
+    for folder in Path(__file__).resolve().parents:
+        if (folder / "data/mnist-sample").is_dir():
+            return folder / "data/mnist-sample"
+    return Path("data/mnist-sample")
 
 
 def log_epoch(folder: Path, metrics: dict) -> None:
@@ -174,17 +316,76 @@ def log_epoch(folder: Path, metrics: dict) -> None:
     if not all(map(math.isfinite, metrics.values())):
         sys.exit(f"The loss is not finite in epoch {metrics['epoch']}. Lower --lr.")
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "metrics.jsonl").open("a+") as file:
-        file.seek(0)
-        if (line := json.dumps(metrics) + "\n") not in file:
-            file.write(line)
-            print("  ".join(f"{k} {round(v, 4)}" for k, v in metrics.items()), flush=True)
+    if append_metrics(folder, metrics):
+        words = [f"{name} {round(value, 4)}" for name, value in metrics.items()]
+        print("  ".join(words), flush=True)
 
 
-def check_replicas(weights: Iterable[np.ndarray]) -> None:
-    checksum = zlib.crc32(b"".join(array.tobytes() for array in weights))
-    if len(set(hvd.allgather_object(checksum))) > 1:
-        sys.exit("The ranks' weights differ. Check the broadcast and the averaging of gradients.")
+def write_mxnet(save: Callable[[str], None], path: Path) -> None:
+    """On a full disk, MXNet may cut the file off and say nothing. So read it back."""
+    with contextlib.suppress(mx.MXNetError):
+        save(str(path))
+        mx.nd.load(str(path))
+        return
+    with path.open("ab") as file:  # MXNet does not tell the cause, and the system may
+        file.write(bytes(2**16))
+    raise OSError("MXNet wrote only a part of it")
+
+
+def load_digits(split: str) -> Split:
+    """Flat images from 0 to 1, and their labels. The split is train or t10k."""
+    folder = find_sample()
+    try:
+        images = gzip.decompress((folder / f"{split}-images-idx3-ubyte.gz").read_bytes())
+        labels = gzip.decompress((folder / f"{split}-labels-idx1-ubyte.gz").read_bytes())
+        pixels = np.frombuffer(images, np.uint8, offset=16).reshape(-1, 784)
+        digits = np.frombuffer(labels, np.uint8, offset=8)
+    except (OSError, EOFError, ValueError, zlib.error) as error:
+        sys.exit(f"Cannot read {folder}: {error}. `hvdbook new` copies a recipe with its data.")
+    return Split(pixels / np.float32(255), digits.astype(np.int64))
+
+
+def has_metrics(folder: Path) -> bool:
+    path = folder / "metrics.jsonl"
+    return path.exists() and path.stat().st_size > 0
+
+
+def require_new_folder(parser: ArgumentParser, args: Namespace) -> None:
+    if has_metrics(args.output_dir):
+        parser.error(f"{args.output_dir} holds a run already. Change --output-dir.")
+
+
+def open_folder(folder: Path) -> Path:
+    """Rank 0 makes and locks its output folder. All get that path, as each has another default."""
+
+    def lock() -> Path:
+        lock_folder(folder)
+        return folder
+
+    return on_rank_0("folder", folder, lock, advice="Check --output-dir.")
+
+
+def start(no_cuda: bool) -> mx.Context:
+    """Init, and pin the device."""
+    hvd.init()
+    check_size()
+    mx.random.seed(hvd.rank())  # so that it takes the broadcast to make the ranks equal
+    gpus = mx.context.num_gpus() if hvd.cuda_built() and not no_cuda else 0
+    gpu = choose_gpu(gpus, hvd.local_rank())
+    return mx.cpu() if gpu is None else mx.gpu(gpu)
+
+
+def score(model: Block, device: mx.Context) -> dict:
+    """On all the validation data, as the sample is small. The MNIST scripts share it out."""
+    images, labels = [mx.nd.array(array, device) for array in load_digits("t10k")]
+    logits = model(images)
+    loss = SoftmaxCrossEntropyLoss()(logits, labels).mean().asscalar()
+    correct = (logits.argmax(1) == labels).sum().asscalar()
+    return {"val_loss": float(loss), "val_accuracy": int(correct) / len(labels)}
+
+
+def save_model(model: Block, path: Path) -> None:
+    write_safely(path, partial(write_mxnet, model.save_parameters))
 
 
 if __name__ == "__main__":

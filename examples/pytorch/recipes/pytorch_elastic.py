@@ -3,13 +3,15 @@
     hvdbook run pytorch_elastic --no-cuda -np 3
 
 Each worker prints its process id: kill one, and the others finish the job. Expect about 92% on the
-shipped sample. The pattern is in train and main.
+shipped sample. The pattern is in main and train.
 A `# mark:` comment names a place for a tool, such as `hvdbook scale`. It changes no training.
 """
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import fcntl
 import gzip
 import json
 import math
@@ -18,18 +20,39 @@ import sys
 import time
 import zlib
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import horovod.torch as hvd
 import numpy as np
 import torch
-from horovod.common.exceptions import HostsUpdatedInterrupt
+from horovod.common.exceptions import HorovodInternalError, HostsUpdatedInterrupt
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.optim import SGD, Optimizer
 
-Split = tuple[np.ndarray, np.ndarray]  # images and labels
+
+def main() -> None:
+    args = parse_args()
+    device = start(args.no_cuda)
+    data = load_tensors("train", device)
+    model = build_model().to(device)
+    optimizer = SGD(model.parameters(), lr=args.lr, momentum=0.9, weight_decay=args.wd)
+    optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
+
+    # Horovod: the state gets the optimizer's momentum, and not the optimizer itself. To send that,
+    # a stock build takes a stray step on each new worker, which weight decay makes a real one.
+    state = hvd.elastic.TorchState(
+        model,
+        momentum={},
+        history=[],  # the metrics of each finished epoch
+        done=0,  # samples of this epoch
+        loss=0.0,  # their sum
+        folder=args.output_dir,
+    )
+    train(state, optimizer, data, args)  # Horovod: no collective before it; new workers would hang
 
 
 @hvd.elastic.run  # Horovod: called again, with rank 0's state, whenever the workers change
@@ -37,102 +60,84 @@ def train(state: hvd.elastic.TorchState, optimizer: Optimizer, data: list, args:
     # Horovod: only a stock build needs this, or a new worker falls back to its random weights.
     # mark: first-save
     state.save()
-    optimizer.load_state_dict({**optimizer.state_dict(), "state": copy.deepcopy(state.momentum)})
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": copy.deepcopy(state.momentum)})
     for group in optimizer.param_groups:
         group["lr"] = args.lr * hvd.size()  # Horovod: rank and size have changed
-    device = data[0].device
-    check_workers(state, device)
+    images, labels = data
+    check_workers(state, images.device)
 
-    while (epoch := len(state.history)) < args.epochs:
+    while len(state.history) < args.epochs:
+        epoch = len(state.history)
         loss = 0.0
         for _ in range(args.commit_interval):
             # Horovod: the state counts samples, not steps, so it holds at any number of workers.
-            mine, taken = next_batch(len(data[1]), args.batch_size, epoch, state.done)
-            loss += take_step(state.model, optimizer, [a[mine] for a in data], args.batch_size)
+            mine, taken = next_batch(len(labels), args.batch_size, epoch, state.done)
+            loss += take_step(state.model, optimizer, [images[mine], labels[mine]], args.batch_size)
             state.done += taken
-            if ended := state.done == len(data[1]):
+            if state.done == len(labels):
                 break
         state.loss += hvd.allreduce(torch.tensor(loss), op=hvd.Sum, name="loss").item()
-        if ended:
-            metrics = {"epoch": epoch + 1, "world_size": hvd.size()}
-            metrics |= {"train_loss": state.loss / state.done} | score(state.model, device)
-            # A new list: the last commit holds the old one itself, not a copy.
-            state.history, state.done, state.loss = [*state.history, metrics], 0, 0.0
+        epoch_has_ended = state.done == len(labels)
+        if epoch_has_ended:
+            end_epoch(state, images.device)
         state.momentum = momentum_of(optimizer)
         try:
             state.commit()  # Horovod: where a failure falls back to, and where new workers come in
         except HostsUpdatedInterrupt:  # always sync: one may come in the place of one that left
             raise HostsUpdatedInterrupt(skip_sync=False) from None
-        if ended:
+        if epoch_has_ended:
             write_results(state)
-    check_replicas(weight.detach().cpu().numpy() for weight in state.model.parameters())
+    check_replicas(weights_of(state.model))
+
+
+def end_epoch(state: hvd.elastic.TorchState, device: torch.device) -> None:
+    metrics = {
+        "epoch": len(state.history) + 1,
+        "world_size": hvd.size(),
+        "train_loss": state.loss / state.done,
+        **score(state.model, device),
+    }
+    state.history = [*state.history, metrics]  # a new list: the last commit holds the old one
+    state.done = 0
+    state.loss = 0.0
 
 
 def write_results(state: hvd.elastic.TorchState) -> None:
     """Any worker may become rank 0, so all that it writes comes from the state."""
-    if state.history and not math.isfinite(state.history[-1]["val_loss"]):
+    if not state.history:
+        return
+    if not math.isfinite(state.history[-1]["val_loss"]):
         sys.exit("The loss is not finite. Lower --lr.")  # on all, or the rest would carry on
-    if state.history and hvd.rank() == 0:
+
+    def write() -> None:
         for metrics in state.history:
             log_epoch(state.folder, metrics)
-        torch.save(state.model.state_dict(), state.folder / "partial-model.pt")
-        (state.folder / "partial-model.pt").replace(state.folder / "model.pt")
+        save_model(state.model, state.folder / "model.pt")
+
+    on_rank_0("results", state.folder, write)
 
 
 def check_workers(state: hvd.elastic.TorchState, device: torch.device) -> None:
     """A worker that exits alone is simply left out, so all must agree to end the job."""
-    used = not state.history and (state.folder / "metrics.jsonl").exists()
-    if any(hvd.allgather_object(used, name="used")):
+    is_used = not state.history and has_metrics(state.folder)
+    if any(hvd.allgather_object(is_used, name="used")):
         why = "an earlier job's, or this one's if all who held its state have gone"
         sys.exit(f"{state.folder} holds a run already: {why}. Change --output-dir.")
-    seat = os.uname().nodename, os.getenv("CUDA_VISIBLE_DEVICES"), device.index
-    if len(set(hvd.allgather_object(seat, name="seat"))) < hvd.size() and device.type == "cuda":
+    if not state.history and not state.done:  # later, a rank 0 that is leaving may hold the lock
+        open_folder(state.folder)
+    seat = (os.uname().nodename, os.getenv("CUDA_VISIBLE_DEVICES"), device.index)
+    seats = hvd.allgather_object(seat, name="seat")
+    if device.type == "cuda" and len(set(seats)) < len(seats):
         sys.exit("Two workers share a GPU. On one machine, pass --no-cuda.")
     print(f"Process {os.getpid()} is rank {hvd.rank()} of {hvd.size()}.", flush=True)
     write_results(state)  # the last rank 0 may have left between a commit and its writing
 
 
-def main() -> None:
-    args = parse_args()
-    device = start(args.no_cuda)
-    data = [torch.from_numpy(array).to(device) for array in load_digits("train")]
-    model = build_model().to(device)
-    optimizer = SGD(model.parameters(), lr=args.lr, momentum=0.9, weight_decay=args.wd)
-    optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
-
-    # Horovod: the state gets the optimizer's momentum, and not the optimizer itself. To send
-    # that, it would take a stray step on each new worker, which weight decay makes a real one.
-    progress = {"history": [], "done": 0, "loss": 0.0, "folder": args.output_dir}
-    state = hvd.elastic.TorchState(model, momentum={}, **progress)
-    train(state, optimizer, data, args)  # Horovod: no collective before it; new workers would hang
-
-
-def parse_args() -> Namespace:
-    run = f"runs/{Path(__file__).stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
-    parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
-    add = parser.add_argument
-    add("--commit-interval", type=int, default=10, help="steps between commits")
-    add("--wd", type=float, default=1e-4, help="weight decay")
-    add("--output-dir", type=Path, default=run, help="for metrics.jsonl and the model")
-    add("--epochs", type=int, default=30, help="passes over the data")
-    add("--batch-size", type=int, default=64, help="per process")
-    add("--lr", type=float, default=0.02, help="learning rate for one process")
-    add("--no-cuda", action="store_true", help="train on the CPU")
-    args = parser.parse_args()
-    for name in ("epochs", "batch_size", "lr", "commit_interval"):
-        if not getattr(args, name) > 0:
-            parser.error(f"--{name.replace('_', '-')} must be above 0")
-    if not args.wd >= 0:
-        parser.error("--wd must be 0 or more")
-    return args
-
-
-# ---- The same in the other recipes ----
 def next_batch(count: int, batch_size: int, epoch: int, done: int) -> tuple[np.ndarray, int]:
     """This rank's next samples, and how many all ranks take. An epoch's last step may be short."""
     order = np.random.default_rng(epoch).permutation(count)  # Horovod: alike on all ranks
-    whole = order[done : done + hvd.size() * batch_size]
-    return whole[hvd.rank() :: hvd.size()], len(whole)
+    global_batch = order[done : done + hvd.size() * batch_size]
+    return global_batch[hvd.rank() :: hvd.size()], len(global_batch)
 
 
 def take_step(model: nn.Module, optimizer: Optimizer, batch: list, batch_size: int) -> float:
@@ -145,53 +150,186 @@ def take_step(model: nn.Module, optimizer: Optimizer, batch: list, batch_size: i
     return loss.item()
 
 
-def momentum_of(optimizer: Optimizer) -> dict:
-    """A copy of the optimizer's state, on the CPU."""
-    state = optimizer.state_dict()["state"]
-    return {n: {k: v.to("cpu", copy=True) for k, v in each.items()} for n, each in state.items()}
-
-
-def start(no_cuda: bool) -> torch.device:
-    """Init, share the host's cores, and pin the device."""
-    hvd.init()
-    counts = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-    if hvd.size() == 1 and any(int(os.getenv(name) or 1) > 1 for name in counts):
-        sys.exit("Several processes were started, but Horovod sees 1. Launch with horovodrun.")
-    if "OMP_NUM_THREADS" not in os.environ:
-        share = min((os.cpu_count() or 1) // hvd.local_size(), len(os.sched_getaffinity(0)))
-        torch.set_num_threads(max(share, 1))
-    torch.manual_seed(hvd.rank())  # so that it takes the broadcast to make the ranks equal
-    if no_cuda or not (hvd.cuda_built() and torch.cuda.is_available()):
-        return torch.device("cpu")
-    torch.cuda.set_device(gpu := hvd.local_rank() % torch.cuda.device_count())
-    return torch.device("cuda", gpu)
-
-
-def load_digits(split: str) -> Split:
-    """Flat images from 0 to 1, and their labels. The split is train or t10k."""
-    places = (folder / "data/mnist-sample" for folder in Path(__file__).resolve().parents)
-    folder = next(filter(Path.is_dir, places), Path("data/mnist-sample"))
-    try:
-        images = gzip.decompress((folder / f"{split}-images-idx3-ubyte.gz").read_bytes())
-        labels = gzip.decompress((folder / f"{split}-labels-idx1-ubyte.gz").read_bytes())
-        pixels = np.frombuffer(images, np.uint8, offset=16).reshape(-1, 784)
-        return pixels / np.float32(255), np.frombuffer(labels, np.uint8, offset=8).astype(np.int64)
-    except (OSError, EOFError, ValueError, zlib.error) as error:
-        sys.exit(f"Cannot read {folder}: {error}. `hvdbook new` copies a recipe with its data.")
-
-
 def build_model() -> nn.Module:
     return nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
 
 
-@torch.no_grad()
-def score(model: nn.Module, device: torch.device) -> dict:
-    """On all the validation data, as the sample is small. The skeletons share it out."""
-    images, labels = (torch.from_numpy(array).to(device) for array in load_digits("t10k"))
-    logits = model.eval()(images)
-    model.train()
-    right = (logits.argmax(1) == labels).sum().item()
-    return {"val_loss": cross_entropy(logits, labels).item(), "val_accuracy": right / len(labels)}
+def parse_args() -> Namespace:
+    run = new_run_folder()
+    parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
+    add = parser.add_argument
+    add("--commit-interval", type=int, default=10, help="steps between commits")
+    add("--wd", type=float, default=1e-4, help="weight decay")
+    add("--output-dir", type=Path, default=run, help="for metrics.jsonl and the model")
+    add("--epochs", type=int, default=30, help="passes over the data")
+    add("--batch-size", type=int, default=64, help="per process")
+    add("--lr", type=float, default=0.02, help="learning rate for one process")
+    add("--no-cuda", action="store_true", help="train on the CPU")
+    args = parser.parse_args()
+    require_positive(parser, args, "epochs", "batch_size", "lr", "commit_interval")
+    require_not_negative(parser, args, "wd")
+    return args
+
+
+# ---- Support: you need not read on ----
+# In the cookbook, `make examples` writes this block from scripts/support. A copy is yours to edit.
+
+LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+CHECKSUM_LINE = b"\ncrc32 %08x\n"  # follows the framework's own file, whose readers ignore it
+
+
+def new_run_folder() -> str:
+    now = time.strftime("%Y%m%d-%H%M%S")
+    return f"runs/{Path(__file__).stem}-{now}-{os.getpid()}"
+
+
+def require_positive(parser: ArgumentParser, args: Namespace, *names: str) -> None:
+    for name in names:
+        if not getattr(args, name) > 0:
+            parser.error(f"--{name.replace('_', '-')} must be above 0")
+
+
+def require_not_negative(parser: ArgumentParser, args: Namespace, *names: str) -> None:
+    for name in names:
+        if not getattr(args, name) >= 0:
+            parser.error(f"--{name.replace('_', '-')} must be at least 0")
+
+
+def thread_count(local_ranks: int) -> int:
+    """Ranks on one host share its cores. A rank that is bound to some already has its share."""
+    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
+    if chosen:
+        return int(chosen)
+    share = (os.cpu_count() or 1) // local_ranks
+    allowed = len(os.sched_getaffinity(0))
+    return max(min(share, allowed), 1)
+
+
+def choose_gpu(gpus: int, local_rank: int) -> int | None:
+    """A scheduler may show each rank only its own GPU, which is then number 0 for all."""
+    return local_rank % gpus if gpus else None
+
+
+def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") -> Any:
+    """Horovod: one rank does the task, and all get its result or its error. Use a name once."""
+    result = None
+    message = ""
+    if hvd.rank() == 0:
+        try:
+            result = task()
+        except SystemExit as stop:
+            message = str(stop)
+        except Exception as error:  # a damaged file can raise anything
+            message = f"Cannot use {path}: {str(error).rstrip('.')}. {advice}".strip()
+    result, message = hvd.broadcast_object((result, message), root_rank=0, name=name)
+    if message:
+        sys.exit(message)
+    return result
+
+
+def check_size() -> None:
+    started = max(int(os.getenv(name) or 1) for name in LAUNCHER_SIZES)
+    if started > 1 and hvd.size() == 1:
+        sys.exit(f"{started} processes were started, but Horovod sees 1. Launch with horovodrun.")
+
+
+def check_replicas(weights: Iterable[np.ndarray]) -> None:
+    compare_weights(weights)
+
+
+def compare_weights(weights: Iterable[np.ndarray]) -> None:
+    checksum = 0
+    for array in weights:
+        checksum = zlib.crc32(array.tobytes(), checksum)
+    checksums = hvd.allgather_object(checksum)
+    if len(set(checksums)) > 1:
+        sys.exit("The ranks' weights differ. Check the broadcast and the averaging of gradients.")
+
+
+def lock_folder(folder: Path) -> None:
+    """Keep other jobs out. The system frees the lock when this process ends, even by a kill."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder.resolve() / "metrics.jsonl"
+    held = vars(sys).setdefault("locked_metrics", {})  # a notebook may run this file twice
+    if path in held:
+        held[path].close()
+    file = path.open("ab")
+    held[path] = file
+    os.register_at_fork(after_in_child=file.close)  # or a loader's worker could hold it longer
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        sys.exit(f"Another job is writing to {folder}. Wait for it, or change --output-dir.")
+    except OSError as error:  # some cluster file systems have no locks
+        print(f"Cannot lock {folder} ({error.strerror}). Start no other job there.", flush=True)
+
+
+def append_metrics(folder: Path, metrics: dict) -> bool:
+    """Add a line to metrics.jsonl unless it is there. Returns whether it was new."""
+    path = folder / "metrics.jsonl"
+    line = json.dumps(metrics).encode() + b"\n"
+    text = path.read_bytes() if path.exists() else b""
+    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have torn the last one
+    is_new = line not in whole_lines.splitlines(keepends=True)
+    try:
+        with path.open("ab") as file:
+            file.truncate(len(whole_lines))
+            if is_new:
+                file.write(line)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            os.truncate(path, len(whole_lines))
+        sys.exit(f"Cannot write {path}: {first_cause(error)}. Its earlier lines are kept.")
+    return is_new
+
+
+def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = False) -> None:
+    """Write aside, then rename. After a kill or a failure, the old file is still whole."""
+    draft = path.with_name(f"partial-{path.name}")
+    try:
+        write(draft)
+        with draft.open("ab") as file:
+            if checksum:
+                file.write(checksum_line(draft, draft.stat().st_size))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except Exception as error:  # each framework has its own for a full disk
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        sys.exit(f"Cannot write {path}: {first_cause(error)}. Any earlier one is kept.")
+
+
+def first_cause(error: BaseException) -> str:
+    """In one line. A framework often fails a second time as it closes the file."""
+    while error.__context__ is not None:
+        error = error.__context__
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno)
+    return str(error).strip().rpartition("\n")[2]
+
+
+def checksum_line(path: Path, length: int) -> bytes:
+    """For the first `length` bytes of the file."""
+    checksum = 0
+    with path.open("rb") as file:
+        for start in range(0, length, 2**20):
+            block = file.read(min(2**20, length - start))
+            checksum = zlib.crc32(block, checksum)
+    return CHECKSUM_LINE % checksum
+
+
+class Split(NamedTuple):
+    images: np.ndarray
+    labels: np.ndarray
+
+
+def find_sample() -> Path:
+    """The shipped digits, beside this script or in a folder above it."""
+    for folder in Path(__file__).resolve().parents:
+        if (folder / "data/mnist-sample").is_dir():
+            return folder / "data/mnist-sample"
+    return Path("data/mnist-sample")
 
 
 def log_epoch(folder: Path, metrics: dict) -> None:
@@ -199,17 +337,88 @@ def log_epoch(folder: Path, metrics: dict) -> None:
     if not all(map(math.isfinite, metrics.values())):
         sys.exit(f"The loss is not finite in epoch {metrics['epoch']}. Lower --lr.")
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "metrics.jsonl").open("a+") as file:
-        file.seek(0)
-        if (line := json.dumps(metrics) + "\n") not in file:
-            file.write(line)
-            print("  ".join(f"{k} {round(v, 4)}" for k, v in metrics.items()), flush=True)
+    if append_metrics(folder, metrics):
+        words = [f"{name} {round(value, 4)}" for name, value in metrics.items()]
+        print("  ".join(words), flush=True)
 
 
-def check_replicas(weights: Iterable[np.ndarray]) -> None:
-    checksum = zlib.crc32(b"".join(array.tobytes() for array in weights))
-    if len(set(hvd.allgather_object(checksum))) > 1:
-        sys.exit("The ranks' weights differ. Check the broadcast and the averaging of gradients.")
+def write_torch(content: dict, path: Path) -> None:
+    with path.open("wb") as file:  # given a path, torch.save hides why a write failed
+        torch.save(content, file)
+
+
+def load_digits(split: str) -> Split:
+    """Flat images from 0 to 1, and their labels. The split is train or t10k."""
+    folder = find_sample()
+    try:
+        images = gzip.decompress((folder / f"{split}-images-idx3-ubyte.gz").read_bytes())
+        labels = gzip.decompress((folder / f"{split}-labels-idx1-ubyte.gz").read_bytes())
+        pixels = np.frombuffer(images, np.uint8, offset=16).reshape(-1, 784)
+        digits = np.frombuffer(labels, np.uint8, offset=8)
+    except (OSError, EOFError, ValueError, zlib.error) as error:
+        sys.exit(f"Cannot read {folder}: {error}. `hvdbook new` copies a recipe with its data.")
+    return Split(pixels / np.float32(255), digits.astype(np.int64))
+
+
+def has_metrics(folder: Path) -> bool:
+    path = folder / "metrics.jsonl"
+    return path.exists() and path.stat().st_size > 0
+
+
+def open_folder(folder: Path) -> Path:
+    """Rank 0 makes and locks its output folder. All get that path, as each has another default."""
+
+    def lock() -> Path:
+        lock_folder(folder)
+        return folder
+
+    return on_rank_0("folder", folder, lock, advice="Check --output-dir.")
+
+
+def start(no_cuda: bool) -> torch.device:
+    """Init, share the host's cores, and pin the device."""
+    hvd.init()
+    check_size()
+    torch.set_num_threads(thread_count(hvd.local_size()))
+    torch.manual_seed(hvd.rank())  # so that it takes the broadcast to make the ranks equal
+    gpus = torch.cuda.device_count() if hvd.cuda_built() and not no_cuda else 0
+    gpu = choose_gpu(gpus, hvd.local_rank())
+    if gpu is None:
+        return torch.device("cpu")
+    torch.cuda.set_device(gpu)
+    return torch.device("cuda", gpu)
+
+
+def load_tensors(split: str, device: torch.device | str) -> list[torch.Tensor]:
+    """The images and the labels."""
+    return [torch.from_numpy(array).to(device) for array in load_digits(split)]
+
+
+def momentum_of(optimizer: Optimizer) -> dict:
+    """A copy of the optimizer's state, on the CPU."""
+    copies = {}
+    for index, state in optimizer.state_dict()["state"].items():
+        copies[index] = {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
+    return copies
+
+
+@torch.no_grad()
+def score(model: nn.Module, device: torch.device) -> dict:
+    """On all the validation data, as the sample is small. The MNIST scripts share it out."""
+    images, labels = load_tensors("t10k", device)
+    model.eval()
+    logits = model(images)
+    model.train()
+    correct = (logits.argmax(1) == labels).sum().item()
+    return {"val_loss": cross_entropy(logits, labels).item(), "val_accuracy": correct / len(labels)}
+
+
+def save_model(model: nn.Module, path: Path) -> None:
+    write_safely(path, partial(write_torch, model.state_dict()))
+
+
+def weights_of(model: nn.Module) -> list[np.ndarray]:
+    return [weight.detach().cpu().numpy() for weight in model.parameters()]
 
 
 if __name__ == "__main__":
@@ -217,3 +426,5 @@ if __name__ == "__main__":
         main()
     except OSError as error:
         sys.exit(f"{error}. Check --output-dir.")
+    except HorovodInternalError as error:  # a traceback from each rank would bury the cause
+        sys.exit(f"Look for another rank's message. {error}")

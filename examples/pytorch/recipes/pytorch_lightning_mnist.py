@@ -4,13 +4,16 @@
     hvdbook run pytorch_lightning_mnist --no-cuda --batches-per-allreduce 2 --clip 1
 
 Under horovodrun or mpirun it uses Horovod; started with plain python, it is plain Lightning.
-Expect about 90% on the shipped sample. Copy all down to build_trainer as it is.
+Expect about 90% on the shipped sample. Copy the part "Horovod for Lightning" as it is.
 A `# mark:` comment names a place for a tool, such as `hvdbook scale`. It changes no training.
 """
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import gzip
+import itertools
 import json
 import math
 import os
@@ -21,9 +24,8 @@ import warnings
 import zlib
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
-from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import horovod.torch as hvd
 import lightning
@@ -43,16 +45,57 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from torchmetrics import Accuracy, Metric
 
 CHECKPOINT = "checkpoint.ckpt"
-Split = tuple[np.ndarray, np.ndarray]  # images and labels
 
 
+def main() -> None:
+    args = parse_args()
+    warnings.filterwarnings("ignore", "Checkpoint directory .* is not empty")  # the logs are there
+    saver = ModelCheckpoint(args.output_dir, "checkpoint", enable_version_counter=False)
+    trainer = build_trainer(
+        args.no_cuda,
+        max_epochs=args.epochs,
+        accumulate_grad_batches=args.batches_per_allreduce,
+        gradient_clip_val=args.clip,
+        logger=CSVLogger(args.output_dir, name="logs"),
+        callbacks=[saver],
+        log_every_n_steps=1,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    started = max(int(os.getenv(name) or 1) for name in LAUNCHER_SIZES)
+    if started > 1 and trainer.world_size == 1:
+        sys.exit("Several processes were started, but Lightning sees 1. Launch with horovodrun.")
+    if launched():
+        torch.set_num_threads(thread_count(hvd.local_size()))
+    if trainer.is_global_zero:
+        lock_folder(args.output_dir)
+
+    training, validation = build_loaders(args.batch_size, trainer.global_rank, trainer.world_size)
+    torch.manual_seed(trainer.global_rank)  # so that it takes the broadcast to make the ranks equal
+    model = Classifier(args.lr, args.output_dir)
+    path = args.output_dir / CHECKPOINT
+    path = trainer.strategy.broadcast(path if path.exists() else None)  # Horovod: as rank 0 sees it
+    if args.resume and not path:
+        trainer.print(f"No checkpoint in {args.output_dir}, so starting afresh.")
+    try:
+        trainer.fit(model, training, validation, ckpt_path=path, weights_only=True)
+    except SIGTERMException:
+        sys.exit(128 + signal.SIGTERM)  # Lightning would exit with 0, as if the job had finished
+    if launched():
+        check_replicas(weights_of(model))
+
+
+# ---- Horovod for Lightning ----
 class HorovodEnvironment(ClusterEnvironment):
     """Tells Lightning that the processes are there already, and which one this is."""
 
     creates_processes_externally = True
-    main_address, main_port = "", 0  # Horovod makes its own connections
-    global_rank, world_size = staticmethod(hvd.rank), staticmethod(hvd.size)
-    local_rank, node_rank = staticmethod(hvd.local_rank), staticmethod(hvd.cross_rank)
+    main_address = ""  # Horovod makes its own connections
+    main_port = 0
+    global_rank = staticmethod(hvd.rank)
+    world_size = staticmethod(hvd.size)
+    local_rank = staticmethod(hvd.local_rank)
+    node_rank = staticmethod(hvd.cross_rank)
 
     def __init__(self) -> None:
         hvd.init()
@@ -72,14 +115,16 @@ class HorovodEnvironment(ClusterEnvironment):
 class HorovodStrategy(ParallelStrategy):
     """For a Trainer with devices=1: each process drives one."""
 
-    strategy_name, is_distributed = "horovod", True
+    strategy_name = "horovod"
+    is_distributed = True
 
     def __init__(self) -> None:
         super().__init__(cluster_environment=HorovodEnvironment())
 
     @property
     def root_device(self) -> torch.device:
-        if (device := self.parallel_devices[0]).type != "cuda":
+        device = self.parallel_devices[0]
+        if device.type != "cuda":
             return device
         return torch.device("cuda", self.local_rank % torch.cuda.device_count())
 
@@ -95,9 +140,9 @@ class HorovodStrategy(ParallelStrategy):
         copy_from_rank_0([*self.model.parameters(), *self.model.buffers()])
         # Horovod: torchmetrics looks for torch.distributed, and without it covers one rank.
         for metric in self.model.modules():
-            if isinstance(metric, Metric):
-                # mark: metric-sync
-                metric.dist_sync_fn, metric.distributed_available_fn = gather, launched
+            if isinstance(metric, Metric):  # mark: metric-sync
+                metric.dist_sync_fn = gather
+                metric.distributed_available_fn = launched
 
     def post_backward(self, closure_loss: torch.Tensor) -> None:
         """Average before Lightning unscales, clips and steps. No optimizer is wrapped."""
@@ -105,13 +150,15 @@ class HorovodStrategy(ParallelStrategy):
         if module.automatic_optimization and module.trainer.fit_loop._should_accumulate():
             return
         # Horovod: all must send the same tensors, even where a rank's batch left a layer unused.
-        has_grad = torch.tensor([float(w.grad is not None) for w in module.parameters()])
-        used = hvd.allreduce(has_grad, name="used").tolist()
+        has_gradient = [float(weight.grad is not None) for weight in module.parameters()]
+        is_used = hvd.allreduce(torch.tensor(has_gradient), name="used").tolist()
         handles = []
-        for name, weight in compress(module.named_parameters(), used):
-            grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-            grad = grad.float() if grad.dtype == torch.bfloat16 else grad  # which it cannot reduce
-            handles.append((weight, hvd.allreduce_async(grad.contiguous(), name=name)))
+        for name, weight in itertools.compress(module.named_parameters(), is_used):
+            gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            if gradient.dtype == torch.bfloat16:  # which a stock Horovod cannot reduce
+                gradient = gradient.float()
+            handle = hvd.allreduce_async(gradient.contiguous(), name=name)
+            handles.append((weight, handle))
         for weight, handle in handles:
             weight.grad = torch.empty_like(weight).copy_(hvd.synchronize(handle))
 
@@ -135,7 +182,8 @@ class HorovodStrategy(ParallelStrategy):
         each = self.all_gather(tensor)
         if name in ("mean", "avg"):
             return each.sum(0) / self.world_size
-        return {"sum": each.sum, "max": each.amax, "min": each.amin}[name](0)
+        reductions = {"sum": torch.sum, "max": torch.amax, "min": torch.amin}
+        return reductions[name](each, dim=0)
 
     def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> Any:
         if sync_grads:
@@ -150,7 +198,7 @@ class HorovodStrategy(ParallelStrategy):
 
 
 def copy_from_rank_0(tensors: Iterable[torch.Tensor]) -> None:
-    """As bytes, since Horovod refuses bool, bfloat16 and channels_last."""
+    """As bytes, since a stock Horovod refuses bool, bfloat16 and channels_last."""
     for number, tensor in enumerate(tensors):
         flat = tensor.detach().reshape(-1).contiguous()
         received = hvd.broadcast(flat.view(torch.uint8), 0, name=f"state.{number}")
@@ -159,7 +207,8 @@ def copy_from_rank_0(tensors: Iterable[torch.Tensor]) -> None:
 
 def gather(tensor: torch.Tensor, group: Any = None) -> list[torch.Tensor]:
     """Each rank's tensor, whatever its type and shape."""
-    return [one.to(tensor.device) for one in hvd.allgather_object(tensor.detach().cpu(), "gather")]
+    tensors = hvd.allgather_object(tensor.detach().cpu(), "gather")
+    return [each.to(tensor.device) for each in tensors]
 
 
 def launched() -> bool:
@@ -178,7 +227,9 @@ def build_trainer(no_cuda: bool, **options: Any) -> lightning.Trainer:
 class Classifier(lightning.LightningModule):
     def __init__(self, lr: float, folder: Path) -> None:
         super().__init__()
-        self.network, self.lr, self.folder = build_model(), lr, folder
+        self.network = build_model()
+        self.lr = lr
+        self.folder = folder
         self.accuracy = Accuracy("multiclass", num_classes=10)
 
     def configure_optimizers(self) -> Optimizer:
@@ -190,14 +241,16 @@ class Classifier(lightning.LightningModule):
             group["lr"] = self.lr * self.trainer.world_size * self.trainer.accumulate_grad_batches
 
     def training_step(self, batch: list, index: int) -> torch.Tensor:
-        loss = cross_entropy(self.network(batch[0]), batch[1])
+        images, labels = batch
+        loss = cross_entropy(self.network(images), labels)
         self.log("train_loss", loss, on_step=False, on_epoch=True, sync_dist=True)
         return loss
 
     def validation_step(self, batch: list, index: int) -> None:
-        logits = self.network(batch[0])
-        self.accuracy.update(logits, batch[1])
-        self.log("val_loss", cross_entropy(logits, batch[1]), sync_dist=True)
+        images, labels = batch
+        logits = self.network(images)
+        self.accuracy.update(logits, labels)
+        self.log("val_loss", cross_entropy(logits, labels), sync_dist=True)
         self.log("val_accuracy", self.accuracy)
 
     def on_train_epoch_end(self) -> None:
@@ -218,52 +271,26 @@ class EachOnce(DistributedSampler):
         return len(range(self.rank, len(self.dataset), self.num_replicas))
 
 
-def main() -> None:
-    args = parse_args()
-    warnings.filterwarnings("ignore", "Checkpoint directory .* is not empty")  # the logs are there
-    saver = ModelCheckpoint(args.output_dir, "checkpoint", enable_version_counter=False)
-    trainer = build_trainer(
-        args.no_cuda,
-        max_epochs=args.epochs,
-        accumulate_grad_batches=args.batches_per_allreduce,
-        gradient_clip_val=args.clip,
-        logger=CSVLogger(args.output_dir, name="logs"),
-        callbacks=[saver],
-        log_every_n_steps=1,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-    )
-    rank, size = trainer.global_rank, trainer.world_size
-    counts = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-    if size == 1 and any(int(os.getenv(name) or 1) > 1 for name in counts):
-        sys.exit("Several processes were started, but Lightning sees 1. Launch with horovodrun.")
-    if launched() and "OMP_NUM_THREADS" not in os.environ:
-        share = min((os.cpu_count() or 1) // hvd.local_size(), len(os.sched_getaffinity(0)))
-        torch.set_num_threads(max(share, 1))
-
-    data, held = (TensorDataset(*map(torch.from_numpy, load_digits(s))) for s in ("train", "t10k"))
-    if size * args.batch_size > len(data):
-        sys.exit(f"{size} x {args.batch_size} is more than all samples. Lower --batch-size.")
+def build_loaders(batch_size: int, rank: int, size: int) -> tuple[DataLoader, DataLoader]:
+    """For training, and for validation."""
+    training = TensorDataset(*load_tensors("train", "cpu"))
+    validation = TensorDataset(*load_tensors("t10k", "cpu"))
+    if size * batch_size > len(training):
+        sys.exit(f"{size} x {batch_size} is more than all samples. Lower --batch-size.")
     # With a sampler of its own, one process sees the order that many do.
-    sampler = DistributedSampler(data, size, rank, drop_last=True)
-    training = DataLoader(data, args.batch_size, sampler=sampler, drop_last=True)
-    validation = DataLoader(held, 256, sampler=EachOnce(held, size, rank))
+    sampler = DistributedSampler(training, size, rank, drop_last=True)
+    return (
+        DataLoader(training, batch_size, sampler=sampler, drop_last=True),
+        DataLoader(validation, 256, sampler=EachOnce(validation, size, rank)),
+    )
 
-    torch.manual_seed(rank)  # so that it takes the broadcast to make the ranks equal
-    model, path = Classifier(args.lr, args.output_dir), args.output_dir / CHECKPOINT
-    path = trainer.strategy.broadcast(path if path.exists() else None)  # Horovod: as rank 0 sees it
-    if args.resume and not path:
-        trainer.print(f"No checkpoint in {args.output_dir}, so starting afresh.")
-    try:
-        trainer.fit(model, training, validation, ckpt_path=path, weights_only=True)
-    except SIGTERMException:
-        sys.exit(128 + signal.SIGTERM)  # Lightning would exit with 0, as if the job had finished
-    if launched():
-        check_replicas(weight.detach().cpu().numpy() for weight in model.parameters())
+
+def build_model() -> nn.Module:
+    return nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
 
 
 def parse_args() -> Namespace:
-    run = f"runs/{Path(__file__).stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    run = new_run_folder()
     parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
     add("--batches-per-allreduce", type=int, default=1, help="batches to accumulate for a step")
@@ -275,33 +302,115 @@ def parse_args() -> Namespace:
     add("--lr", type=float, default=0.02, help="learning rate for one batch of one process")
     add("--no-cuda", action="store_true", help="train on the CPU")
     args = parser.parse_args()
-    for name in ("epochs", "batch_size", "lr", "batches_per_allreduce"):
-        if not getattr(args, name) > 0:
-            parser.error(f"--{name.replace('_', '-')} must be above 0")
-    if not args.clip >= 0:
-        parser.error("--clip must be 0 or more")
-    used = any((args.output_dir / name).exists() for name in (CHECKPOINT, "metrics.jsonl"))
-    if used and not args.resume:
-        parser.error(f"{args.output_dir} holds a run already. Add --resume, or change the folder.")
+    require_positive(parser, args, "epochs", "batch_size", "lr", "batches_per_allreduce")
+    require_not_negative(parser, args, "clip")
+    require_new_folder_or_resume(parser, args)
     return args
 
 
-# ---- The same in the other recipes ----
-def load_digits(split: str) -> Split:
-    """Flat images from 0 to 1, and their labels. The split is train or t10k."""
-    places = (folder / "data/mnist-sample" for folder in Path(__file__).resolve().parents)
-    folder = next(filter(Path.is_dir, places), Path("data/mnist-sample"))
+# ---- Support: you need not read on ----
+# In the cookbook, `make examples` writes this block from scripts/support. A copy is yours to edit.
+
+LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+
+
+def new_run_folder() -> str:
+    now = time.strftime("%Y%m%d-%H%M%S")
+    return f"runs/{Path(__file__).stem}-{now}-{os.getpid()}"
+
+
+def require_positive(parser: ArgumentParser, args: Namespace, *names: str) -> None:
+    for name in names:
+        if not getattr(args, name) > 0:
+            parser.error(f"--{name.replace('_', '-')} must be above 0")
+
+
+def require_not_negative(parser: ArgumentParser, args: Namespace, *names: str) -> None:
+    for name in names:
+        if not getattr(args, name) >= 0:
+            parser.error(f"--{name.replace('_', '-')} must be at least 0")
+
+
+def thread_count(local_ranks: int) -> int:
+    """Ranks on one host share its cores. A rank that is bound to some already has its share."""
+    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
+    if chosen:
+        return int(chosen)
+    share = (os.cpu_count() or 1) // local_ranks
+    allowed = len(os.sched_getaffinity(0))
+    return max(min(share, allowed), 1)
+
+
+def check_replicas(weights: Iterable[np.ndarray]) -> None:
+    compare_weights(weights)
+
+
+def compare_weights(weights: Iterable[np.ndarray]) -> None:
+    checksum = 0
+    for array in weights:
+        checksum = zlib.crc32(array.tobytes(), checksum)
+    checksums = hvd.allgather_object(checksum)
+    if len(set(checksums)) > 1:
+        sys.exit("The ranks' weights differ. Check the broadcast and the averaging of gradients.")
+
+
+def lock_folder(folder: Path) -> None:
+    """Keep other jobs out. The system frees the lock when this process ends, even by a kill."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder.resolve() / "metrics.jsonl"
+    held = vars(sys).setdefault("locked_metrics", {})  # a notebook may run this file twice
+    if path in held:
+        held[path].close()
+    file = path.open("ab")
+    held[path] = file
+    os.register_at_fork(after_in_child=file.close)  # or a loader's worker could hold it longer
     try:
-        images = gzip.decompress((folder / f"{split}-images-idx3-ubyte.gz").read_bytes())
-        labels = gzip.decompress((folder / f"{split}-labels-idx1-ubyte.gz").read_bytes())
-        pixels = np.frombuffer(images, np.uint8, offset=16).reshape(-1, 784)
-        return pixels / np.float32(255), np.frombuffer(labels, np.uint8, offset=8).astype(np.int64)
-    except (OSError, EOFError, ValueError, zlib.error) as error:
-        sys.exit(f"Cannot read {folder}: {error}. `hvdbook new` copies a recipe with its data.")
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        sys.exit(f"Another job is writing to {folder}. Wait for it, or change --output-dir.")
+    except OSError as error:  # some cluster file systems have no locks
+        print(f"Cannot lock {folder} ({error.strerror}). Start no other job there.", flush=True)
 
 
-def build_model() -> nn.Module:
-    return nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
+def append_metrics(folder: Path, metrics: dict) -> bool:
+    """Add a line to metrics.jsonl unless it is there. Returns whether it was new."""
+    path = folder / "metrics.jsonl"
+    line = json.dumps(metrics).encode() + b"\n"
+    text = path.read_bytes() if path.exists() else b""
+    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have torn the last one
+    is_new = line not in whole_lines.splitlines(keepends=True)
+    try:
+        with path.open("ab") as file:
+            file.truncate(len(whole_lines))
+            if is_new:
+                file.write(line)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            os.truncate(path, len(whole_lines))
+        sys.exit(f"Cannot write {path}: {first_cause(error)}. Its earlier lines are kept.")
+    return is_new
+
+
+def first_cause(error: BaseException) -> str:
+    """In one line. A framework often fails a second time as it closes the file."""
+    while error.__context__ is not None:
+        error = error.__context__
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno)
+    return str(error).strip().rpartition("\n")[2]
+
+
+class Split(NamedTuple):
+    images: np.ndarray
+    labels: np.ndarray
+
+
+def find_sample() -> Path:
+    """The shipped digits, beside this script or in a folder above it."""
+    for folder in Path(__file__).resolve().parents:
+        if (folder / "data/mnist-sample").is_dir():
+            return folder / "data/mnist-sample"
+    return Path("data/mnist-sample")
 
 
 def log_epoch(folder: Path, metrics: dict) -> None:
@@ -309,17 +418,42 @@ def log_epoch(folder: Path, metrics: dict) -> None:
     if not all(map(math.isfinite, metrics.values())):
         sys.exit(f"The loss is not finite in epoch {metrics['epoch']}. Lower --lr.")
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "metrics.jsonl").open("a+") as file:
-        file.seek(0)
-        if (line := json.dumps(metrics) + "\n") not in file:
-            file.write(line)
-            print("  ".join(f"{k} {round(v, 4)}" for k, v in metrics.items()), flush=True)
+    if append_metrics(folder, metrics):
+        words = [f"{name} {round(value, 4)}" for name, value in metrics.items()]
+        print("  ".join(words), flush=True)
 
 
-def check_replicas(weights: Iterable[np.ndarray]) -> None:
-    checksum = zlib.crc32(b"".join(array.tobytes() for array in weights))
-    if len(set(hvd.allgather_object(checksum))) > 1:
-        sys.exit("The ranks' weights differ. Check the broadcast and the averaging of gradients.")
+def load_digits(split: str) -> Split:
+    """Flat images from 0 to 1, and their labels. The split is train or t10k."""
+    folder = find_sample()
+    try:
+        images = gzip.decompress((folder / f"{split}-images-idx3-ubyte.gz").read_bytes())
+        labels = gzip.decompress((folder / f"{split}-labels-idx1-ubyte.gz").read_bytes())
+        pixels = np.frombuffer(images, np.uint8, offset=16).reshape(-1, 784)
+        digits = np.frombuffer(labels, np.uint8, offset=8)
+    except (OSError, EOFError, ValueError, zlib.error) as error:
+        sys.exit(f"Cannot read {folder}: {error}. `hvdbook new` copies a recipe with its data.")
+    return Split(pixels / np.float32(255), digits.astype(np.int64))
+
+
+def has_metrics(folder: Path) -> bool:
+    path = folder / "metrics.jsonl"
+    return path.exists() and path.stat().st_size > 0
+
+
+def require_new_folder_or_resume(parser: ArgumentParser, args: Namespace) -> None:
+    is_used = has_metrics(args.output_dir) or (args.output_dir / CHECKPOINT).exists()
+    if is_used and not args.resume:
+        parser.error(f"{args.output_dir} holds a run already. Add --resume, or change the folder.")
+
+
+def load_tensors(split: str, device: torch.device | str) -> list[torch.Tensor]:
+    """The images and the labels."""
+    return [torch.from_numpy(array).to(device) for array in load_digits(split)]
+
+
+def weights_of(model: nn.Module) -> list[np.ndarray]:
+    return [weight.detach().cpu().numpy() for weight in model.parameters()]
 
 
 if __name__ == "__main__":

@@ -9,7 +9,10 @@ and train.
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import gzip
+import io
 import json
 import math
 import os
@@ -19,6 +22,7 @@ import zlib
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any, NamedTuple
 
 os.environ["KERAS_BACKEND"] = "tensorflow"  # whatever ~/.keras says: Horovod's ops are TensorFlow's
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")  # or every rank prints TensorFlow's notices
@@ -28,11 +32,23 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-if int(keras.__version__.split(".")[0]) < 3:
+if keras.__version__.startswith("2."):
     sys.exit(f"This needs Keras 3, and has found Keras {keras.__version__}.")
 
-Split = tuple[np.ndarray, np.ndarray]  # images and labels
 cross_entropy = keras.losses.SparseCategoricalCrossentropy(from_logits=True, reduction=None)
+
+
+def main() -> None:
+    args = parse_args()
+    start(args.no_cuda)
+    open_folder(args.output_dir)
+    model = build_model()
+    optimizer = keras.optimizers.SGD(args.lr * hvd.size(), momentum=0.9)
+    optimizer.build(model.trainable_variables)  # so that its state is there before the first step
+    variables = [variable.value for variable in model.weights + optimizer.variables]
+    hvd.broadcast_variables(variables, root_rank=0)
+    train(model, make_step(model, optimizer), args)
+    check_replicas(weight.numpy() for weight in model.trainable_weights)
 
 
 def make_step(model: keras.Model, optimizer: keras.Optimizer) -> Callable:
@@ -53,8 +69,11 @@ def make_step(model: keras.Model, optimizer: keras.Optimizer) -> Callable:
 
 
 def train(model: keras.Model, step: Callable, args: Namespace) -> None:
-    (images, labels), validation = load_digits("train"), load_digits("t10k")
-    best_loss, best_epoch, best_weights = math.inf, 0, model.get_weights()
+    images, labels = load_digits("train")
+    validation = load_digits("t10k")
+    best_loss = math.inf
+    best_epoch = 0
+    best_weights = model.get_weights()
     for epoch in range(1, args.epochs + 1):
         batches = shard(len(labels), args.batch_size, epoch - 1)
         loss = np.mean([step(images[batch], labels[batch]) for batch in batches])
@@ -62,43 +81,46 @@ def train(model: keras.Model, step: Callable, args: Namespace) -> None:
         # Horovod: decide on sums that all ranks share. One that stopped on its own loss would
         # leave the others waiting in their next step.
         sums = tf.constant([loss, *evaluate(model, *validation)], tf.float64)
-        loss, val_loss, right, count = hvd.allreduce(sums, op=hvd.Sum).numpy().tolist()
+        loss, val_loss, correct, samples = hvd.allreduce(sums, op=hvd.Sum).numpy().tolist()
         if val_loss < best_loss:
-            best_loss, best_epoch, best_weights = val_loss, epoch, model.get_weights()
+            best_loss = val_loss
+            best_epoch = epoch
+            best_weights = model.get_weights()
         if hvd.rank() == 0:
             metrics = {"epoch": epoch, "world_size": hvd.size(), "train_loss": loss / hvd.size()}
-            metrics |= {"val_loss": val_loss / count, "val_accuracy": right / count}
+            metrics |= {"val_loss": val_loss / samples, "val_accuracy": correct / samples}
             log_epoch(args.output_dir, metrics)
         if epoch - best_epoch >= args.patience:
             break
 
     model.set_weights(best_weights)
     if hvd.rank() == 0:
-        model.save_weights(args.output_dir / "model.weights.h5")
+        save_model(model, args.output_dir / "model.weights.h5")
         print(f"Stopped after epoch {epoch}, and saved the weights of epoch {best_epoch}.")
 
 
 def evaluate(model: keras.Model, images: np.ndarray, labels: np.ndarray) -> list[float]:
-    """This rank's sums: loss, right answers, samples. The ranks take samples in turn."""
-    images, labels = (array[hvd.rank() :: hvd.size()] for array in (images, labels))
-    logits = model(images).numpy()
-    return [np.sum(cross_entropy(labels, logits)), np.sum(logits.argmax(1) == labels), len(labels)]
+    """This rank's sums: loss, right answers, samples."""
+    mine = slice(hvd.rank(), None, hvd.size())  # Horovod: the ranks take samples in turn
+    targets = labels[mine]
+    logits = model(images[mine]).numpy()
+    loss = np.sum(cross_entropy(targets, logits))
+    correct = np.sum(logits.argmax(1) == targets)
+    return [loss, correct, len(targets)]
 
 
-def main() -> None:
-    args = parse_args()
-    start(args.no_cuda)
-    model = build_model()
-    optimizer = keras.optimizers.SGD(args.lr * hvd.size(), momentum=0.9)
-    optimizer.build(model.trainable_variables)  # so that its state is there before the first step
-    variables = [variable.value for variable in model.weights + optimizer.variables]
-    hvd.broadcast_variables(variables, root_rank=0)
-    train(model, make_step(model, optimizer), args)
-    check_replicas(weight.numpy() for weight in model.trainable_weights)
+def build_model() -> keras.Model:
+    return keras.Sequential(
+        [
+            keras.Input((784,)),
+            keras.layers.Dense(128, activation="relu"),
+            keras.layers.Dense(10),
+        ]
+    )
 
 
 def parse_args() -> Namespace:
-    run = f"runs/{Path(__file__).stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    run = new_run_folder()
     parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
     add("--patience", type=int, default=3, help="epochs without a lower validation loss to bear")
@@ -108,54 +130,175 @@ def parse_args() -> Namespace:
     add("--lr", type=float, default=0.05, help="learning rate for one process")
     add("--no-cuda", action="store_true", help="train on the CPU")
     args = parser.parse_args()
-    for name in ("epochs", "batch_size", "lr", "patience"):
-        if not getattr(args, name) > 0:
-            parser.error(f"--{name.replace('_', '-')} must be above 0")
-    if (args.output_dir / "metrics.jsonl").exists():
-        parser.error(f"{args.output_dir} holds a run already. Change --output-dir.")
+    require_positive(parser, args, "epochs", "batch_size", "lr", "patience")
+    require_new_folder(parser, args)
     return args
 
 
-# ---- The same in the other recipes ----
-def start(no_cuda: bool) -> None:
-    """Init, share the host's cores, and pin the device."""
-    hvd.init()
-    counts = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-    if hvd.size() == 1 and any(int(os.getenv(name) or 1) > 1 for name in counts):
-        sys.exit("Several processes were started, but Horovod sees 1. Launch with horovodrun.")
-    share = min((os.cpu_count() or 1) // hvd.local_size(), len(os.sched_getaffinity(0)))
-    threads = int(os.getenv("OMP_NUM_THREADS", "").partition(",")[0] or max(share, 1))
-    tf.config.threading.set_intra_op_parallelism_threads(threads)
-    tf.config.threading.set_inter_op_parallelism_threads(threads)
-    gpus = tf.config.list_physical_devices("GPU") if hvd.cuda_built() and not no_cuda else []
-    tf.config.set_visible_devices(gpus and gpus[hvd.local_rank() % len(gpus)], "GPU")
-    keras.utils.set_random_seed(hvd.rank())  # so that it takes the broadcast to make ranks equal
+# ---- Support: you need not read on ----
+# In the cookbook, `make examples` writes this block from scripts/support. A copy is yours to edit.
 
-
-def load_digits(split: str) -> Split:
-    """Flat images from 0 to 1, and their labels. The split is train or t10k."""
-    places = (folder / "data/mnist-sample" for folder in Path(__file__).resolve().parents)
-    folder = next(filter(Path.is_dir, places), Path("data/mnist-sample"))
-    try:
-        images = gzip.decompress((folder / f"{split}-images-idx3-ubyte.gz").read_bytes())
-        labels = gzip.decompress((folder / f"{split}-labels-idx1-ubyte.gz").read_bytes())
-        pixels = np.frombuffer(images, np.uint8, offset=16).reshape(-1, 784)
-        return pixels / np.float32(255), np.frombuffer(labels, np.uint8, offset=8).astype(np.int64)
-    except (OSError, EOFError, ValueError, zlib.error) as error:
-        sys.exit(f"Cannot read {folder}: {error}. `hvdbook new` copies a recipe with its data.")
+LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+CHECKSUM_LINE = b"\ncrc32 %08x\n"  # follows the framework's own file, whose readers ignore it
 
 
 def shard(count: int, batch_size: int, epoch: int) -> np.ndarray:
-    """The indices of this rank's samples in one epoch, a row a step."""
-    if not (steps := count // (whole := hvd.size() * batch_size)):
+    """The indices of this rank's samples in one epoch, with a row for each step."""
+    whole = hvd.size() * batch_size
+    steps = count // whole
+    if steps == 0:
         sys.exit(f"A global batch of {whole} is more than all {count} samples. Lower --batch-size.")
     order = np.random.default_rng(epoch).permutation(count)  # Horovod: alike on all ranks
-    return order[: steps * whole].reshape(steps, hvd.size(), batch_size)[:, hvd.rank()]
+    global_batches = order[: steps * whole].reshape(steps, hvd.size(), batch_size)
+    return global_batches[:, hvd.rank()]
 
 
-def build_model() -> keras.Model:
-    layers = keras.layers.Dense(128, activation="relu"), keras.layers.Dense(10)
-    return keras.Sequential([keras.Input((784,)), *layers])
+def new_run_folder() -> str:
+    now = time.strftime("%Y%m%d-%H%M%S")
+    return f"runs/{Path(__file__).stem}-{now}-{os.getpid()}"
+
+
+def require_positive(parser: ArgumentParser, args: Namespace, *names: str) -> None:
+    for name in names:
+        if not getattr(args, name) > 0:
+            parser.error(f"--{name.replace('_', '-')} must be above 0")
+
+
+def thread_count(local_ranks: int) -> int:
+    """Ranks on one host share its cores. A rank that is bound to some already has its share."""
+    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
+    if chosen:
+        return int(chosen)
+    share = (os.cpu_count() or 1) // local_ranks
+    allowed = len(os.sched_getaffinity(0))
+    return max(min(share, allowed), 1)
+
+
+def choose_gpu(gpus: int, local_rank: int) -> int | None:
+    """A scheduler may show each rank only its own GPU, which is then number 0 for all."""
+    return local_rank % gpus if gpus else None
+
+
+def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") -> Any:
+    """Horovod: one rank does the task, and all get its result or its error. Use a name once."""
+    result = None
+    message = ""
+    if hvd.rank() == 0:
+        try:
+            result = task()
+        except SystemExit as stop:
+            message = str(stop)
+        except Exception as error:  # a damaged file can raise anything
+            message = f"Cannot use {path}: {str(error).rstrip('.')}. {advice}".strip()
+    result, message = hvd.broadcast_object((result, message), root_rank=0, name=name)
+    if message:
+        sys.exit(message)
+    return result
+
+
+def check_size() -> None:
+    started = max(int(os.getenv(name) or 1) for name in LAUNCHER_SIZES)
+    if started > 1 and hvd.size() == 1:
+        sys.exit(f"{started} processes were started, but Horovod sees 1. Launch with horovodrun.")
+
+
+def check_replicas(weights: Iterable[np.ndarray]) -> None:
+    compare_weights(weights)
+
+
+def compare_weights(weights: Iterable[np.ndarray]) -> None:
+    checksum = 0
+    for array in weights:
+        checksum = zlib.crc32(array.tobytes(), checksum)
+    checksums = hvd.allgather_object(checksum)
+    if len(set(checksums)) > 1:
+        sys.exit("The ranks' weights differ. Check the broadcast and the averaging of gradients.")
+
+
+def lock_folder(folder: Path) -> None:
+    """Keep other jobs out. The system frees the lock when this process ends, even by a kill."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder.resolve() / "metrics.jsonl"
+    held = vars(sys).setdefault("locked_metrics", {})  # a notebook may run this file twice
+    if path in held:
+        held[path].close()
+    file = path.open("ab")
+    held[path] = file
+    os.register_at_fork(after_in_child=file.close)  # or a loader's worker could hold it longer
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        sys.exit(f"Another job is writing to {folder}. Wait for it, or change --output-dir.")
+    except OSError as error:  # some cluster file systems have no locks
+        print(f"Cannot lock {folder} ({error.strerror}). Start no other job there.", flush=True)
+
+
+def append_metrics(folder: Path, metrics: dict) -> bool:
+    """Add a line to metrics.jsonl unless it is there. Returns whether it was new."""
+    path = folder / "metrics.jsonl"
+    line = json.dumps(metrics).encode() + b"\n"
+    text = path.read_bytes() if path.exists() else b""
+    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have torn the last one
+    is_new = line not in whole_lines.splitlines(keepends=True)
+    try:
+        with path.open("ab") as file:
+            file.truncate(len(whole_lines))
+            if is_new:
+                file.write(line)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            os.truncate(path, len(whole_lines))
+        sys.exit(f"Cannot write {path}: {first_cause(error)}. Its earlier lines are kept.")
+    return is_new
+
+
+def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = False) -> None:
+    """Write aside, then rename. After a kill or a failure, the old file is still whole."""
+    draft = path.with_name(f"partial-{path.name}")
+    try:
+        write(draft)
+        with draft.open("ab") as file:
+            if checksum:
+                file.write(checksum_line(draft, draft.stat().st_size))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except Exception as error:  # each framework has its own for a full disk
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        sys.exit(f"Cannot write {path}: {first_cause(error)}. Any earlier one is kept.")
+
+
+def first_cause(error: BaseException) -> str:
+    """In one line. A framework often fails a second time as it closes the file."""
+    while error.__context__ is not None:
+        error = error.__context__
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno)
+    return str(error).strip().rpartition("\n")[2]
+
+
+def checksum_line(path: Path, length: int) -> bytes:
+    """For the first `length` bytes of the file."""
+    checksum = 0
+    with path.open("rb") as file:
+        for start in range(0, length, 2**20):
+            block = file.read(min(2**20, length - start))
+            checksum = zlib.crc32(block, checksum)
+    return CHECKSUM_LINE % checksum
+
+
+class Split(NamedTuple):
+    images: np.ndarray
+    labels: np.ndarray
+
+
+def find_sample() -> Path:
+    """The shipped digits, beside this script or in a folder above it."""
+    for folder in Path(__file__).resolve().parents:
+        if (folder / "data/mnist-sample").is_dir():
+            return folder / "data/mnist-sample"
+    return Path("data/mnist-sample")
 
 
 def log_epoch(folder: Path, metrics: dict) -> None:
@@ -163,17 +306,80 @@ def log_epoch(folder: Path, metrics: dict) -> None:
     if not all(map(math.isfinite, metrics.values())):
         sys.exit(f"The loss is not finite in epoch {metrics['epoch']}. Lower --lr.")
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "metrics.jsonl").open("a+") as file:
-        file.seek(0)
-        if (line := json.dumps(metrics) + "\n") not in file:
-            file.write(line)
-            print("  ".join(f"{k} {round(v, 4)}" for k, v in metrics.items()), flush=True)
+    if append_metrics(folder, metrics):
+        words = [f"{name} {round(value, 4)}" for name, value in metrics.items()]
+        print("  ".join(words), flush=True)
 
 
-def check_replicas(weights: Iterable[np.ndarray]) -> None:
-    checksum = zlib.crc32(b"".join(array.tobytes() for array in weights))
-    if len(set(hvd.allgather_object(checksum))) > 1:
-        sys.exit("The ranks' weights differ. Check the broadcast and the averaging of gradients.")
+def pin_device(no_cuda: bool) -> int | None:
+    """Show TensorFlow only this rank's GPU. Returns its number, or None for the CPU."""
+    gpus = tf.config.list_physical_devices("GPU") if hvd.cuda_built() and not no_cuda else []
+    gpu = choose_gpu(len(gpus), hvd.local_rank())
+    if gpu is None:
+        tf.config.set_visible_devices([], "GPU")
+    else:
+        tf.config.set_visible_devices(gpus[gpu], "GPU")
+        tf.config.experimental.set_memory_growth(gpus[gpu], True)
+    return gpu
+
+
+class WeightsInMemory(io.BytesIO):
+    """On a full disk, HDF5 prints tracebacks and may crash. So it writes here, and Python saves."""
+
+    def __init__(self, model: keras.Model):
+        model.save_weights(self)
+
+    def __str__(self) -> str:
+        return "memory.weights.h5"  # Keras goes by the name
+
+
+def load_digits(split: str) -> Split:
+    """Flat images from 0 to 1, and their labels. The split is train or t10k."""
+    folder = find_sample()
+    try:
+        images = gzip.decompress((folder / f"{split}-images-idx3-ubyte.gz").read_bytes())
+        labels = gzip.decompress((folder / f"{split}-labels-idx1-ubyte.gz").read_bytes())
+        pixels = np.frombuffer(images, np.uint8, offset=16).reshape(-1, 784)
+        digits = np.frombuffer(labels, np.uint8, offset=8)
+    except (OSError, EOFError, ValueError, zlib.error) as error:
+        sys.exit(f"Cannot read {folder}: {error}. `hvdbook new` copies a recipe with its data.")
+    return Split(pixels / np.float32(255), digits.astype(np.int64))
+
+
+def has_metrics(folder: Path) -> bool:
+    path = folder / "metrics.jsonl"
+    return path.exists() and path.stat().st_size > 0
+
+
+def require_new_folder(parser: ArgumentParser, args: Namespace) -> None:
+    if has_metrics(args.output_dir):
+        parser.error(f"{args.output_dir} holds a run already. Change --output-dir.")
+
+
+def open_folder(folder: Path) -> Path:
+    """Rank 0 makes and locks its output folder. All get that path, as each has another default."""
+
+    def lock() -> Path:
+        lock_folder(folder)
+        return folder
+
+    return on_rank_0("folder", folder, lock, advice="Check --output-dir.")
+
+
+def start(no_cuda: bool) -> None:
+    """Init, share the host's cores, and pin the device."""
+    hvd.init()
+    check_size()
+    threads = thread_count(hvd.local_size())
+    tf.config.threading.set_intra_op_parallelism_threads(threads)
+    tf.config.threading.set_inter_op_parallelism_threads(threads)
+    pin_device(no_cuda)
+    keras.utils.set_random_seed(hvd.rank())  # so that it takes the broadcast to make ranks equal
+
+
+def save_model(model: keras.Model, path: Path) -> None:
+    weights = WeightsInMemory(model)
+    write_safely(path, lambda draft: draft.write_bytes(weights.getbuffer()))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,10 @@ Expect about 90% on the shipped sample. The pattern is in agree_on_steps and pad
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import gzip
+import io
 import json
 import math
 import os
@@ -16,8 +19,9 @@ import sys
 import time
 import zlib
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 os.environ["KERAS_BACKEND"] = "tensorflow"  # whatever ~/.keras says: Horovod's ops are TensorFlow's
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")  # or every rank prints TensorFlow's notices
@@ -27,37 +31,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-if int(keras.__version__.split(".")[0]) < 3:
+if keras.__version__.startswith("2."):
     sys.exit(f"This needs Keras 3, and has found Keras {keras.__version__}.")
-
-Split = tuple[np.ndarray, np.ndarray]  # images and labels
-
-
-def agree_on_steps(paths: list[Path], batch_size: int) -> tuple[int, int]:
-    """The steps an epoch of the rank with the most, and the samples of all ranks."""
-    sizes = []
-    for path in paths:
-        with np.load(path) as file:
-            sizes.append(len(file["labels"]))  # the images stay on disk
-    mine = sum(math.ceil(size / batch_size) for size in sizes), sum(sizes)
-    steps, samples = zip(*hvd.allgather_object(mine, name="counts"))
-    return max(steps), sum(samples)
-
-
-def padded(batches: Iterator[Split], steps: int, batch_size: int) -> Iterator[tuple]:
-    """Exactly so many full batches, with a weight for each sample: 1, or 0 for padding."""
-    nothing = np.zeros((0, 784), np.float32), np.zeros(0, np.int64)
-    for _ in range(steps):
-        # Horovod: a rank that has run out still takes the step, and adds a gradient of zeros.
-        images, labels = next(batches, nothing)
-        weights, gap = np.ones(len(labels), np.float32), (0, batch_size - len(labels))
-        yield np.pad(images, [gap, (0, 0)]), np.pad(labels, gap), np.pad(weights, gap)
 
 
 def main() -> None:
     args = parse_args()
     start(args.no_cuda)
-    folder = hvd.broadcast_object(args.output_dir, name="folder")  # its default differs by rank
+    folder = open_folder(args.output_dir)
     paths = write_files(folder / "files", args.file_sizes)
     model = build_model()
     optimizer = DistributedSGD(args.lr * hvd.size(), momentum=0.9)
@@ -70,55 +51,87 @@ def main() -> None:
     for epoch in range(args.epochs):
         batches = padded(read_batches(paths, args.batch_size, epoch), steps, args.batch_size)
         history = model.fit(batches, steps_per_epoch=steps, shuffle=False, verbose=0).history
-        losses = hvd.allgather_object(history["loss"][0] * steps * args.batch_size, name="loss")
+        total_loss = history["loss"][0] * steps * args.batch_size
+        losses = hvd.allgather_object(total_loss, name="loss")
         if hvd.rank() == 0:
             metrics = {"epoch": epoch + 1, "world_size": hvd.size(), "samples": samples}
-            log_epoch(folder, metrics | {"train_loss": sum(losses) / samples} | score(model))
-            model.save_weights(folder / "model.weights.h5")
+            metrics["train_loss"] = sum(losses) / samples
+            log_epoch(folder, metrics | score(model))
+            save_model(model, folder / "model.weights.h5")
     check_replicas(weight.numpy() for weight in model.trainable_weights)
+
+
+def agree_on_steps(paths: list[Path], batch_size: int) -> tuple[int, int]:
+    """The steps an epoch of the rank with the most, and the samples of all ranks."""
+    steps = 0
+    samples = 0
+    for path in paths:
+        with np.load(path) as file:
+            size = len(file["labels"])  # the images stay on disk
+        steps += math.ceil(size / batch_size)
+        samples += size
+    all_steps = hvd.allgather_object(steps, name="steps")
+    all_samples = hvd.allgather_object(samples, name="samples")
+    return max(all_steps), sum(all_samples)
+
+
+def padded(batches: Iterator[Split], steps: int, batch_size: int) -> Iterator[tuple]:
+    """Exactly so many full batches, with a weight for each sample: 1, or 0 for padding."""
+    nothing = Split(np.zeros((0, 784), np.float32), np.zeros(0, np.int64))
+    for _ in range(steps):
+        # Horovod: a rank that has run out still takes the step, and adds a gradient of zeros.
+        images, labels = next(batches, nothing)
+        weights = np.ones(len(labels), np.float32)
+        gap = (0, batch_size - len(labels))  # rows to add before, and after
+        yield np.pad(images, [gap, (0, 0)]), np.pad(labels, gap), np.pad(weights, gap)
 
 
 class DistributedSGD(keras.optimizers.SGD):
     """Under Keras 3, a stock hvd.DistributedOptimizer averages nothing. This does."""
 
     def apply(self, grads: list, trainable_variables: list | None = None) -> None:
-        means = iter(hvd.grouped_allreduce([grad for grad in grads if grad is not None]))
-        super().apply([g if g is None else next(means) for g in grads], trainable_variables)
-
-
-def score(model: keras.Model) -> dict:
-    """On all the validation data, as the sample is small. The skeletons share it out."""
-    images, labels = load_digits("t10k")
-    logits = model(images).numpy()
-    accuracy = float((logits.argmax(1) == labels).mean())
-    return {"val_loss": float(model.loss(labels, logits)), "val_accuracy": accuracy}
+        super().apply(mean_gradients(grads, hvd.Compression.none), trainable_variables)
 
 
 def write_files(folder: Path, sizes: list[int]) -> list[Path]:
     """This rank's files. They are cut from the sample here; yours exist, and you list them."""
     folder.mkdir(parents=True, exist_ok=True)
-    (images, labels), ends = load_digits("train"), np.cumsum(sizes)
-    paths = [folder / f"part-{number}.npz" for number in range(len(sizes))]
-    mine = slice(hvd.rank(), None, hvd.size())  # Horovod: each file goes to one rank
-    for path, end, size in list(zip(paths, ends, sizes))[mine]:
-        np.savez(path, images=images[end - size : end], labels=labels[end - size : end])
-    return paths[mine]
+    images, labels = load_digits("train")
+    paths = []
+    for number in range(hvd.rank(), len(sizes), hvd.size()):  # Horovod: each goes to one rank
+        first = sum(sizes[:number])
+        part = slice(first, first + sizes[number])
+        path = folder / f"part-{number}.npz"
+        np.savez(path, images=images[part], labels=labels[part])
+        paths.append(path)
+    return paths
 
 
 def read_batches(paths: list[Path], batch_size: int, epoch: int) -> Iterator[Split]:
     """One file is read at a time, when its turn comes. Its last batch may be short."""
-    random = np.random.default_rng([epoch, hvd.rank()])
-    for number in random.permutation(len(paths)):
+    rng = np.random.default_rng([epoch, hvd.rank()])
+    for number in rng.permutation(len(paths)):
         with np.load(paths[number]) as file:
-            images, labels = file["images"], file["labels"]
-        order = random.permutation(len(labels))
+            images = file["images"]
+            labels = file["labels"]
+        order = rng.permutation(len(labels))
         for first in range(0, len(order), batch_size):
             batch = order[first : first + batch_size]
-            yield images[batch], labels[batch]
+            yield Split(images[batch], labels[batch])
+
+
+def build_model() -> keras.Model:
+    return keras.Sequential(
+        [
+            keras.Input((784,)),
+            keras.layers.Dense(128, activation="relu"),
+            keras.layers.Dense(10),
+        ]
+    )
 
 
 def parse_args() -> Namespace:
-    run = f"runs/{Path(__file__).stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    run = new_run_folder()
     parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
     add("--file-sizes", type=int, nargs="+", default=[900, 2600, 1500, 1001], help="in samples")
@@ -128,48 +141,166 @@ def parse_args() -> Namespace:
     add("--lr", type=float, default=0.02, help="learning rate for one process")
     add("--no-cuda", action="store_true", help="train on the CPU")
     args = parser.parse_args()
-    for name in ("epochs", "batch_size", "lr"):
-        if not getattr(args, name) > 0:
-            parser.error(f"--{name.replace('_', '-')} must be above 0")
+    require_positive(parser, args, "epochs", "batch_size", "lr")
     if min(args.file_sizes) < 0 or not 0 < sum(args.file_sizes) <= 6001:
         parser.error("--file-sizes must not be negative, and must add up to 1 to 6001 samples")
-    if (args.output_dir / "metrics.jsonl").exists():
-        parser.error(f"{args.output_dir} holds a run already. Change --output-dir.")
+    require_new_folder(parser, args)
     return args
 
 
-# ---- The same in the other recipes ----
-def start(no_cuda: bool) -> None:
-    """Init, share the host's cores, and pin the device."""
-    hvd.init()
-    counts = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-    if hvd.size() == 1 and any(int(os.getenv(name) or 1) > 1 for name in counts):
-        sys.exit("Several processes were started, but Horovod sees 1. Launch with horovodrun.")
-    share = min((os.cpu_count() or 1) // hvd.local_size(), len(os.sched_getaffinity(0)))
-    threads = int(os.getenv("OMP_NUM_THREADS", "").partition(",")[0] or max(share, 1))
-    tf.config.threading.set_intra_op_parallelism_threads(threads)
-    tf.config.threading.set_inter_op_parallelism_threads(threads)
-    gpus = tf.config.list_physical_devices("GPU") if hvd.cuda_built() and not no_cuda else []
-    tf.config.set_visible_devices(gpus and gpus[hvd.local_rank() % len(gpus)], "GPU")
-    keras.utils.set_random_seed(hvd.rank())  # so that it takes the broadcast to make ranks equal
+# ---- Support: you need not read on ----
+# In the cookbook, `make examples` writes this block from scripts/support. A copy is yours to edit.
+
+LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+CHECKSUM_LINE = b"\ncrc32 %08x\n"  # follows the framework's own file, whose readers ignore it
 
 
-def load_digits(split: str) -> Split:
-    """Flat images from 0 to 1, and their labels. The split is train or t10k."""
-    places = (folder / "data/mnist-sample" for folder in Path(__file__).resolve().parents)
-    folder = next(filter(Path.is_dir, places), Path("data/mnist-sample"))
+def new_run_folder() -> str:
+    now = time.strftime("%Y%m%d-%H%M%S")
+    return f"runs/{Path(__file__).stem}-{now}-{os.getpid()}"
+
+
+def require_positive(parser: ArgumentParser, args: Namespace, *names: str) -> None:
+    for name in names:
+        if not getattr(args, name) > 0:
+            parser.error(f"--{name.replace('_', '-')} must be above 0")
+
+
+def thread_count(local_ranks: int) -> int:
+    """Ranks on one host share its cores. A rank that is bound to some already has its share."""
+    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
+    if chosen:
+        return int(chosen)
+    share = (os.cpu_count() or 1) // local_ranks
+    allowed = len(os.sched_getaffinity(0))
+    return max(min(share, allowed), 1)
+
+
+def choose_gpu(gpus: int, local_rank: int) -> int | None:
+    """A scheduler may show each rank only its own GPU, which is then number 0 for all."""
+    return local_rank % gpus if gpus else None
+
+
+def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") -> Any:
+    """Horovod: one rank does the task, and all get its result or its error. Use a name once."""
+    result = None
+    message = ""
+    if hvd.rank() == 0:
+        try:
+            result = task()
+        except SystemExit as stop:
+            message = str(stop)
+        except Exception as error:  # a damaged file can raise anything
+            message = f"Cannot use {path}: {str(error).rstrip('.')}. {advice}".strip()
+    result, message = hvd.broadcast_object((result, message), root_rank=0, name=name)
+    if message:
+        sys.exit(message)
+    return result
+
+
+def check_size() -> None:
+    started = max(int(os.getenv(name) or 1) for name in LAUNCHER_SIZES)
+    if started > 1 and hvd.size() == 1:
+        sys.exit(f"{started} processes were started, but Horovod sees 1. Launch with horovodrun.")
+
+
+def check_replicas(weights: Iterable[np.ndarray]) -> None:
+    compare_weights(weights)
+
+
+def compare_weights(weights: Iterable[np.ndarray]) -> None:
+    checksum = 0
+    for array in weights:
+        checksum = zlib.crc32(array.tobytes(), checksum)
+    checksums = hvd.allgather_object(checksum)
+    if len(set(checksums)) > 1:
+        sys.exit("The ranks' weights differ. Check the broadcast and the averaging of gradients.")
+
+
+def lock_folder(folder: Path) -> None:
+    """Keep other jobs out. The system frees the lock when this process ends, even by a kill."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder.resolve() / "metrics.jsonl"
+    held = vars(sys).setdefault("locked_metrics", {})  # a notebook may run this file twice
+    if path in held:
+        held[path].close()
+    file = path.open("ab")
+    held[path] = file
+    os.register_at_fork(after_in_child=file.close)  # or a loader's worker could hold it longer
     try:
-        images = gzip.decompress((folder / f"{split}-images-idx3-ubyte.gz").read_bytes())
-        labels = gzip.decompress((folder / f"{split}-labels-idx1-ubyte.gz").read_bytes())
-        pixels = np.frombuffer(images, np.uint8, offset=16).reshape(-1, 784)
-        return pixels / np.float32(255), np.frombuffer(labels, np.uint8, offset=8).astype(np.int64)
-    except (OSError, EOFError, ValueError, zlib.error) as error:
-        sys.exit(f"Cannot read {folder}: {error}. `hvdbook new` copies a recipe with its data.")
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        sys.exit(f"Another job is writing to {folder}. Wait for it, or change --output-dir.")
+    except OSError as error:  # some cluster file systems have no locks
+        print(f"Cannot lock {folder} ({error.strerror}). Start no other job there.", flush=True)
 
 
-def build_model() -> keras.Model:
-    layers = keras.layers.Dense(128, activation="relu"), keras.layers.Dense(10)
-    return keras.Sequential([keras.Input((784,)), *layers])
+def append_metrics(folder: Path, metrics: dict) -> bool:
+    """Add a line to metrics.jsonl unless it is there. Returns whether it was new."""
+    path = folder / "metrics.jsonl"
+    line = json.dumps(metrics).encode() + b"\n"
+    text = path.read_bytes() if path.exists() else b""
+    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have torn the last one
+    is_new = line not in whole_lines.splitlines(keepends=True)
+    try:
+        with path.open("ab") as file:
+            file.truncate(len(whole_lines))
+            if is_new:
+                file.write(line)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            os.truncate(path, len(whole_lines))
+        sys.exit(f"Cannot write {path}: {first_cause(error)}. Its earlier lines are kept.")
+    return is_new
+
+
+def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = False) -> None:
+    """Write aside, then rename. After a kill or a failure, the old file is still whole."""
+    draft = path.with_name(f"partial-{path.name}")
+    try:
+        write(draft)
+        with draft.open("ab") as file:
+            if checksum:
+                file.write(checksum_line(draft, draft.stat().st_size))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except Exception as error:  # each framework has its own for a full disk
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        sys.exit(f"Cannot write {path}: {first_cause(error)}. Any earlier one is kept.")
+
+
+def first_cause(error: BaseException) -> str:
+    """In one line. A framework often fails a second time as it closes the file."""
+    while error.__context__ is not None:
+        error = error.__context__
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno)
+    return str(error).strip().rpartition("\n")[2]
+
+
+def checksum_line(path: Path, length: int) -> bytes:
+    """For the first `length` bytes of the file."""
+    checksum = 0
+    with path.open("rb") as file:
+        for start in range(0, length, 2**20):
+            block = file.read(min(2**20, length - start))
+            checksum = zlib.crc32(block, checksum)
+    return CHECKSUM_LINE % checksum
+
+
+class Split(NamedTuple):
+    images: np.ndarray
+    labels: np.ndarray
+
+
+def find_sample() -> Path:
+    """The shipped digits, beside this script or in a folder above it."""
+    for folder in Path(__file__).resolve().parents:
+        if (folder / "data/mnist-sample").is_dir():
+            return folder / "data/mnist-sample"
+    return Path("data/mnist-sample")
 
 
 def log_epoch(folder: Path, metrics: dict) -> None:
@@ -177,17 +308,95 @@ def log_epoch(folder: Path, metrics: dict) -> None:
     if not all(map(math.isfinite, metrics.values())):
         sys.exit(f"The loss is not finite in epoch {metrics['epoch']}. Lower --lr.")
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "metrics.jsonl").open("a+") as file:
-        file.seek(0)
-        if (line := json.dumps(metrics) + "\n") not in file:
-            file.write(line)
-            print("  ".join(f"{k} {round(v, 4)}" for k, v in metrics.items()), flush=True)
+    if append_metrics(folder, metrics):
+        words = [f"{name} {round(value, 4)}" for name, value in metrics.items()]
+        print("  ".join(words), flush=True)
 
 
-def check_replicas(weights: Iterable[np.ndarray]) -> None:
-    checksum = zlib.crc32(b"".join(array.tobytes() for array in weights))
-    if len(set(hvd.allgather_object(checksum))) > 1:
-        sys.exit("The ranks' weights differ. Check the broadcast and the averaging of gradients.")
+def mean_gradients(gradients: list, compression: Any) -> list:
+    """In one allreduce. A weight that the loss does not depend on has None for its gradient."""
+    present = [gradient for gradient in gradients if gradient is not None]
+    means = iter(hvd.grouped_allreduce(present, compression=compression))  # mark: allreduce
+    return [None if gradient is None else next(means) for gradient in gradients]
+
+
+def pin_device(no_cuda: bool) -> int | None:
+    """Show TensorFlow only this rank's GPU. Returns its number, or None for the CPU."""
+    gpus = tf.config.list_physical_devices("GPU") if hvd.cuda_built() and not no_cuda else []
+    gpu = choose_gpu(len(gpus), hvd.local_rank())
+    if gpu is None:
+        tf.config.set_visible_devices([], "GPU")
+    else:
+        tf.config.set_visible_devices(gpus[gpu], "GPU")
+        tf.config.experimental.set_memory_growth(gpus[gpu], True)
+    return gpu
+
+
+class WeightsInMemory(io.BytesIO):
+    """On a full disk, HDF5 prints tracebacks and may crash. So it writes here, and Python saves."""
+
+    def __init__(self, model: keras.Model):
+        model.save_weights(self)
+
+    def __str__(self) -> str:
+        return "memory.weights.h5"  # Keras goes by the name
+
+
+def load_digits(split: str) -> Split:
+    """Flat images from 0 to 1, and their labels. The split is train or t10k."""
+    folder = find_sample()
+    try:
+        images = gzip.decompress((folder / f"{split}-images-idx3-ubyte.gz").read_bytes())
+        labels = gzip.decompress((folder / f"{split}-labels-idx1-ubyte.gz").read_bytes())
+        pixels = np.frombuffer(images, np.uint8, offset=16).reshape(-1, 784)
+        digits = np.frombuffer(labels, np.uint8, offset=8)
+    except (OSError, EOFError, ValueError, zlib.error) as error:
+        sys.exit(f"Cannot read {folder}: {error}. `hvdbook new` copies a recipe with its data.")
+    return Split(pixels / np.float32(255), digits.astype(np.int64))
+
+
+def has_metrics(folder: Path) -> bool:
+    path = folder / "metrics.jsonl"
+    return path.exists() and path.stat().st_size > 0
+
+
+def require_new_folder(parser: ArgumentParser, args: Namespace) -> None:
+    if has_metrics(args.output_dir):
+        parser.error(f"{args.output_dir} holds a run already. Change --output-dir.")
+
+
+def open_folder(folder: Path) -> Path:
+    """Rank 0 makes and locks its output folder. All get that path, as each has another default."""
+
+    def lock() -> Path:
+        lock_folder(folder)
+        return folder
+
+    return on_rank_0("folder", folder, lock, advice="Check --output-dir.")
+
+
+def start(no_cuda: bool) -> None:
+    """Init, share the host's cores, and pin the device."""
+    hvd.init()
+    check_size()
+    threads = thread_count(hvd.local_size())
+    tf.config.threading.set_intra_op_parallelism_threads(threads)
+    tf.config.threading.set_inter_op_parallelism_threads(threads)
+    pin_device(no_cuda)
+    keras.utils.set_random_seed(hvd.rank())  # so that it takes the broadcast to make ranks equal
+
+
+def score(model: keras.Model) -> dict:
+    """On all the validation data, as the sample is small. The MNIST scripts share it out."""
+    images, labels = load_digits("t10k")
+    logits = model(images).numpy()
+    accuracy = (logits.argmax(1) == labels).mean()
+    return {"val_loss": float(model.loss(labels, logits)), "val_accuracy": float(accuracy)}
+
+
+def save_model(model: keras.Model, path: Path) -> None:
+    weights = WeightsInMemory(model)
+    write_safely(path, lambda draft: draft.write_bytes(weights.getbuffer()))
 
 
 if __name__ == "__main__":

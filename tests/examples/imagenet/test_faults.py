@@ -2,12 +2,13 @@
 
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 
 from benchmarks.edits import Copy
 from tests.support import photos
-from tests.support.jobs import alive, family, finish, started, train, wait_until, write
+from tests.support.jobs import alive, family, finish, started, train, wait_until, wrapped, write
 from tests.support.weights import checkpoint
 
 
@@ -61,3 +62,14 @@ def test_without_averaged_statistics_the_guard_fires(script, digits, tmp_path):
     text = Copy(script.path).remove("statistics").text
     flags = [*photos.small(script, digits), "--epochs", 1, "--steps-per-epoch", 1]
     train(write(tmp_path / "cut.py", text), tmp_path, *flags).fails_with("weights differ")
+
+
+@pytest.mark.ci_only_with("pytorch_imagenet")
+def test_hosts_with_other_photos_under_the_same_names_are_refused(script, tmp_path):
+    for rank in "01":
+        photos.write_digits(tmp_path / rank, train=70, val=5)
+    other = photos.save(min(tmp_path.glob("1/train/one/*"))).relative_to(tmp_path / "1")
+    program = wrapped(script, tmp_path, "import os; os.chdir(os.environ['HOROVOD_RANK'])")
+    flags = [*photos.small(script, Path()), "--framework", script.framework]
+    run = train(program, tmp_path / "run", *flags, cwd=tmp_path)
+    run.fails_with(f"Ranks 0 and 1 have different data: {other}")

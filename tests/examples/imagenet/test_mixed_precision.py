@@ -28,11 +28,11 @@ script.DistributedModel.add_batch = add_batch
     "gluon_imagenet": """
 def train(model, trainer, *more, real=script.train):
     script.amp.init(target_precision_ops=[])
-    more[-1].use_mixed_precision = True
-    def step(count, real=trainer.step):
+    more[-2].use_mixed_precision = True
+    def allreduce_grads(real=trainer.allreduce_grads):
         trainer._params[0].grad()[:] += [0, float("inf")][script.hvd.rank()]
-        real(count)
-    trainer.step = step
+        real()
+    trainer.allreduce_grads = allreduce_grads
     real(model, trainer, *more)
 script.train = train
 """,

@@ -1,10 +1,12 @@
 """The default model, accumulation, and the flags that the learning run does not show."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
 from tests.support import photos
-from tests.support.jobs import IMAGENET, hvdbook, train, write
+from tests.support.jobs import IMAGENET, hvdbook, train, wrapped, write
 from tests.support.weights import checkpoint, differing, is_statistic, weights
 
 # GluonCV's ResNet-18 is torchvision's, under nearly the same names.
@@ -17,6 +19,8 @@ for name, array in arrays.items():
     renamed[name] = mx.nd.array(array)
 mx.nd.save(sys.argv[2], renamed)
 """
+# torchvision draws other crops than MXNet's scripts do.
+SAME_CROPS = "script.random_crop = lambda photo, side, rng: photo.resize((side, side))"
 
 
 def learned_part(arrays):
@@ -65,10 +69,16 @@ def test_pytorch_gluon_and_module_train_the_same_resnet_alike(two_steps, tmp_pat
     program, params = write(tmp_path / "convert.py", TO_GLUON), tmp_path / "resnet18.params"
     hvdbook("exec", "mxnet", "--", "python", program, start / "weights.npz", params).ok()
     flags = ["--steps-per-epoch", 5, "--lr", 0.005, "--warmup-epochs", 1e6, "--wd", 0.1]
-    expected = two_steps(torch, *flags, "--weights", checkpoint(start)).metrics[0]
+
+    def train_loss(name, weights_file):
+        script = IMAGENET[name]
+        script = dataclasses.replace(script, path=wrapped(script, tmp_path / name, SAME_CROPS))
+        more = ["--weights", weights_file, "--framework", script.framework]
+        return two_steps(script, *flags, *more).metrics[0]["train_loss"]
+
+    expected = train_loss("pytorch_imagenet", checkpoint(start))
     for name in ("gluon_imagenet", "module_imagenet"):
-        metrics = two_steps(IMAGENET[name], *flags, "--weights", params).metrics[0]
-        assert metrics["train_loss"] == pytest.approx(expected["train_loss"], rel=1e-3)
+        assert train_loss(name, params) == pytest.approx(expected, rel=1e-3)
 
 
 @pytest.mark.full

@@ -26,8 +26,8 @@ def test_resume_without_a_checkpoint_starts_afresh_and_says_so(main, tmp_path, c
 
 
 def test_a_newer_format_is_refused(main, tmp_path):
-    format1.write(FRAMEWORK, tmp_path, version=2)
-    with pytest.raises(SystemExit, match="its format is 2, and this script reads 1"):
+    format1.write(FRAMEWORK, tmp_path, version=3)
+    with pytest.raises(SystemExit, match="its format is 3, and this script reads 1 and 2"):
         main("--resume")
 
 

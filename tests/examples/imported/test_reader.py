@@ -9,6 +9,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from tests.examples.imported.conftest import LFS_POINTER
 from tests.support import idx
 
 ARRAYS = idx.sample(11)
@@ -121,3 +122,32 @@ def test_a_huge_header_is_refused_before_memory_is_taken(example, tmp_path, coun
     tracemalloc.stop()
     assert re.search(f"claims {count} samples.*limit is 1 to 1000000", message)
     assert peak < 1_000_000
+
+
+def test_a_git_lfs_pointer_is_named_as_one(example, tmp_path):
+    (save(tmp_path) / IMAGES).write_bytes(LFS_POINTER)
+    assert "Git LFS pointer. Run `git lfs pull`" in refusal(example, tmp_path)
+
+
+@pytest.mark.parametrize("place", ["", "EMNIST/raw/"])
+def test_emnist_gets_advice_that_works(example, tmp_path, place):
+    save(tmp_path, lambda name: f"{place}emnist-digits-{name.replace('t10k', 'test')}")
+    message = refusal(example, tmp_path)
+    assert "To train on EMNIST" in message and "hvdbook data mnist" not in message
+    assert set(re.findall(r"train-\S+-ubyte", message)) == {IMAGES, LABELS}
+
+
+def test_more_classes_get_the_number_to_set(example, tmp_path, monkeypatch):
+    letters = np.arange(16, 27)
+    (save(tmp_path) / LABELS).write_bytes(idx.encode(letters))
+    assert "Set CLASSES to 27" in refusal(example, tmp_path)
+    monkeypatch.setattr(example, "CLASSES", 27)
+    assert list(example.load_mnist(tmp_path)[0].labels) == list(letters)
+
+
+@pytest.mark.parametrize("name", ["qmnist-train-labels-idx2-int", "train-labels-idx2-int", LABELS])
+def test_qmnists_labels_are_named_as_a_table(example, tmp_path, name):
+    (save(tmp_path) / LABELS).unlink()
+    (tmp_path / name).write_bytes(struct.pack(">3I", 0xC02, 11, 8) + bytes(11 * 8 * 4))
+    message = refusal(example, tmp_path)
+    assert "QMNIST keeps its labels in a table" in message and "new copy" not in message

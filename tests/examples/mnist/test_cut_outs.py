@@ -9,7 +9,7 @@ from tests.support.jobs import ALL_SCRIPTS, SAMPLE, SCRIPTS, write
 
 def without_averaging(copy):
     if copy.name == "keras_mnist.py":
-        return copy.replace_name("averaging", "DistributedSGD", "keras.optimizers.SGD")
+        return copy.remove("averaging")
     if copy.name == "gluon_mnist.py":
         plain = "mx.gluon.Trainer({0}, {1})"
         return copy.replace_call("averaging", "hvd.DistributedTrainer", plain)

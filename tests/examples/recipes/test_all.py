@@ -1,17 +1,11 @@
 """What holds for every recipe."""
 
-import ast
-import collections
 import re
 
 import pytest
 
 from tests.support.jobs import RECIPES, ROOT, train
-from tests.support.sources import definitions
 
-# The other two are whole twins of pytorch_mnist.
-SHORT = [name for name in RECIPES if name not in ("pytorch_ddp_mnist", "pytorch_fast_mnist")]
-OF_THE_FRAMEWORK = {"start", "build_model", "score"}
 each = pytest.mark.parametrize("recipe", RECIPES, indirect=True)
 
 
@@ -19,25 +13,9 @@ def test_there_are_thirteen():
     assert len(RECIPES) == 13
 
 
-def test_what_recipes_share_is_identical():
-    versions = collections.defaultdict(list)
-    for name in SHORT:
-        source = RECIPES[name].path.read_text()
-        shared = definitions(source.partition("# ---- The same in the other recipes ----")[2])
-        assert shared.keys() >= {"load_digits", "log_epoch", "check_replicas"}
-        for key, text in definitions(source).items():
-            if key in shared or key in ("write_files", "read_batches", "agree_on_steps", "padded"):
-                versions[key, key in OF_THE_FRAMEWORK and RECIPES[name].framework].append(text)
-    assert len(versions["load_digits", False]) == 11
-    assert [key for key, texts in versions.items() if len(set(texts)) > 1] == []
-
-
 @pytest.mark.parametrize("name", RECIPES)
-def test_it_stands_alone_is_python_3_9_and_has_a_page(name):
+def test_it_has_a_page(name):
     script = RECIPES[name]
-    tree = ast.parse(script.path.read_text(), feature_version=(3, 9))
-    imports = [n for n in ast.walk(tree) if isinstance(n, ast.Import | ast.ImportFrom)]
-    assert not re.search("hvdbook|urllib|requests", " ".join(map(ast.unparse, imports)))
     page = (ROOT / f"docs/recipes/{name}.md").read_text()
     assert re.findall(r"(?m)^## The (\w+)", page) == ["problem", "pattern", "trap"]
     assert f"{{literalinclude}} ../../{script.path.relative_to(ROOT)}" in page

@@ -4,22 +4,22 @@ import shutil
 
 import pytest
 
+from scripts.write_examples import DDP_WORDS
 from tests.support.equivalence import assert_same_training, train_exactly
 from tests.support.jobs import ALL_SCRIPTS, RECIPES, hvdbook, train
 from tests.support.sources import definitions
 
 RECIPE, TWIN = "pytorch_ddp_mnist", ALL_SCRIPTS["pytorch_mnist"]
-IN_ITS_WORDS = {"hvd.rank()": "RANK", "hvd.size()": "SIZE", "hvd.allgather_object": "gather"}
-IN_ITS_WORDS |= {"# Horovod": "# DDP"}
 
 
 def test_it_differs_from_its_twin_only_where_the_libraries_do():
     source = TWIN.path.read_text()
-    for theirs, ours in IN_ITS_WORDS.items():
+    for theirs, ours in DDP_WORDS.items():
         source = source.replace(theirs, ours)
     ours, theirs = definitions(RECIPES[RECIPE].path.read_text()), definitions(source)
-    differ = {name for name in theirs if ours[name] != theirs[name]}
-    assert differ == {"train", "sum_over_ranks", "log_start", "open_run", "check_launch", "main"}
+    differ = {name for name in ours.keys() & theirs if ours[name] != theirs[name]}
+    of_the_library = {"sum_over_ranks", "average_statistics", "log_devices", "check_size"}
+    assert differ == {"main", "train", *of_the_library}
 
 
 def test_it_has_its_twins_losses_and_resumes_its_checkpoint(recipe, exact_run, tmp_path):

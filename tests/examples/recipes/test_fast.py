@@ -12,7 +12,7 @@ RECIPE, TWIN = "pytorch_fast_mnist", ALL_SCRIPTS["pytorch_mnist"]
 def test_it_differs_from_its_twin_only_in_the_model_and_the_optimizer():
     ours, theirs = (definitions(s.path.read_text()) for s in (RECIPES[RECIPE], TWIN))
     differ = {name for name in ours | theirs if ours.get(name) != theirs.get(name)}
-    assert differ == {"build_model", "FlatSGD", "as_stored", "main"}
+    assert differ == {"build_model", "build_optimizer", "FlatSGD", "as_stored", "main"}
 
 
 def test_it_has_its_twins_losses_and_each_resumes_the_other(recipe, exact_run, tmp_path):

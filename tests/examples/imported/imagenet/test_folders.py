@@ -28,7 +28,6 @@ def test_litter_is_neither_photo_nor_class(example, tmp_path, capsys):
     litter += ["__MACOSX/a/1.jpg", "a/@eaDir/1.jpg/thumb.jpg", "$RECYCLE.BIN/1.jpg", "plot.png"]
     for name in ["a/1.jpg", "b/1.jpg", "__pycache__/x.pyc", ".Trash-1000/files/1.jpg", *litter]:
         save(tmp_path / name)
-    (tmp_path / "New folder").mkdir()
     assert listing(example, tmp_path) == (["a", "b"], {"a/1.jpg": "a", "b/1.jpg": "b"})
     assert "Leaving out 1 photo(s)" in capsys.readouterr().out
 
@@ -82,3 +81,28 @@ def test_listing_opens_no_photo(example, tmp_path):
     (tmp_path / "a").mkdir()
     (tmp_path / "a/1.jpg").symlink_to("nowhere")
     assert listing(example, tmp_path)[1] == {"a/1.jpg": "a"}
+
+
+@pytest.mark.parametrize(
+    ("content", "fault"),
+    [([], "is empty"), ([".DS_Store"], "is empty"), (["1.cr2", "2.dng"], "only such as 1.cr2")],
+)
+def test_a_class_without_photos_does_not_shift_the_labels(
+    example, tmp_path, capsys, content, fault
+):
+    (tmp_path / "b").mkdir()
+    for name in ["a/1.jpg", "c/1.jpg", *(f"b/{name}" for name in content)]:
+        save(tmp_path / name)
+    with pytest.raises(ValueError, match=f"the class 'b' .*{fault}"):
+        listing(example, tmp_path)
+
+    assert listing(example, tmp_path, list("abc"))[1] == {"a/1.jpg": "a", "c/1.jpg": "c"}
+    assert f"Leaving out {tmp_path}/b" in capsys.readouterr().out, "in validation, a notice will do"
+
+
+def test_one_class_is_refused(example, call, tmp_path):
+    """As when the folder above the classes is given."""
+    for name in ("data/train/a/1.jpg", "data/train/b/1.jpg"):
+        save(tmp_path / name)
+    with pytest.raises(SystemExit, match="only one class"):
+        call(example.main, "--train-dir", tmp_path / "data", "--val-dir", tmp_path / "data")

@@ -111,3 +111,21 @@ def test_the_loader_reads_only_a_little_ahead(example, photos_in, tmp_path):
     for path in paths[8:]:
         save(path, Image.new("RGB", (8, 8), "blue"))
     assert [int(images[0, 0, 0, 2]) for images, _ in batches] == [0] * 7 + [255] * 32
+
+
+@pytest.mark.parametrize(
+    ("dtype", "white"),
+    [("float32", 1), ("float32", 255), ("float32", 65535), ("int32", 255), ("int32", 65535)],
+)
+def test_a_tiff_of_floats_or_32_bits_keeps_its_greys(example, tmp_path, dtype, white):
+    greys = np.array([[0, 51, 102, 204]])
+    save(tmp_path / "1.tif", Image.fromarray((greys * white / 255).astype(dtype)), format="TIFF")
+    photo = np.asarray(example.read_photo(tmp_path, "1.tif"))
+    assert np.array_equal(photo, np.dstack([greys] * 3))
+
+
+@pytest.mark.parametrize("values", [[-1, 1], [0, 3.5], [0, 1000], [0, np.nan]])
+def test_one_whose_scale_is_unclear_is_named(example, tmp_path, values):
+    save(tmp_path / "1.tif", Image.fromarray(np.array([values], "float32")), format="TIFF")
+    with pytest.raises(example.BadPhoto, match=r"1\.tif: its values.* fit no usual scale"):
+        example.read_photo(tmp_path, "1.tif")

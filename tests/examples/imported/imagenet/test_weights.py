@@ -1,14 +1,16 @@
 """--weights with files that the framework itself wrote, through main() on one rank."""
 
+import argparse
 import itertools
 import json
 import os
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.examples.imported.conftest import FRAMEWORK
+from tests.examples.imported.conftest import FRAMEWORK, LFS_POINTER
 from tests.support import photos
 
 KINDS = {
@@ -19,6 +21,7 @@ KINDS = {
 MODEL = photos.WITHOUT_DROPOUT[FRAMEWORK]
 OTHER_MODEL = "mobilenet" if FRAMEWORK == "tensorflow" else "resnet34"
 BIAS = np.array([0, 3, 1], np.float32)  # of a head that ignores the photo
+LOSS = np.log(np.exp(BIAS).sum()) - (3 + 3 + 1) / 3  # of the photos in some/
 
 
 def write_pytorch(folder):
@@ -80,8 +83,7 @@ def evaluate(example, call, files, tmp_path):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_file_is_scored_with_the_classes_of_the_training_folder(evaluate, files, kind):
-    loss = np.log(np.exp(BIAS).sum()) - (3 + 3 + 1) / 3
-    expected = {"val_loss": loss, "val_accuracy": 2 / 3, "val_top5": 1, "val_samples": 3}
+    expected = {"val_loss": LOSS, "val_accuracy": 2 / 3, "val_top5": 1, "val_samples": 3}
     assert evaluate(kind, "--train-dir", files / "all") == pytest.approx(expected, rel=1e-5)
 
 
@@ -124,3 +126,50 @@ def test_an_unfit_file_is_named_and_runs_no_code(evaluate, files, tmp_path, faul
     with pytest.raises(SystemExit, match=f"Cannot use {path}: "):
         evaluate(path)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("content", "fault"), [(b"", "empty"), (LFS_POINTER, "only a Git LFS")])
+def test_a_placeholder_is_named_as_one(evaluate, tmp_path, kind, content, fault):
+    (tmp_path / kind).write_bytes(content)
+    with pytest.raises(SystemExit, match=f"Cannot use {tmp_path / kind}: it is {fault}"):
+        evaluate(tmp_path / kind)
+
+
+if FRAMEWORK == "pytorch":
+    import torch
+    import torchvision
+
+    def behind(prefix, state):
+        return {prefix + name: tensor for name, tensor in state.items()}
+
+    FLAGS = argparse.Namespace(lr=0.1, data=Path("photos"))
+    AS_PEOPLE_SAVE = {
+        "compiled": lambda state: behind("_orig_mod.", state),
+        "compiled and parallel": lambda state: {"model": behind("module._orig_mod.", state)},
+        "lightning": lambda state: {
+            "state_dict": behind("model.", state) | {"criterion.weight": torch.ones(3)}
+        },
+        "tutorial": lambda state: {"model_state_dict": state, "loss": np.float32(0.5), "epoch": 3},
+        "with flags": lambda state: {"model": state, "args": FLAGS, "torch": torch.__version__},
+        "with a name": lambda state: {"model": "resnet18", "state_dict": state, "format": "pt"},
+    }
+
+    @pytest.mark.parametrize("way", AS_PEOPLE_SAVE)
+    def test_a_state_dict_is_found_however_it_is_wrapped(evaluate, files, tmp_path, way):
+        torch.save(AS_PEOPLE_SAVE[way](torch.load(files / "a.pth")), tmp_path / "saved.pt")
+        scores = evaluate(tmp_path / "saved.pt", "--train-dir", files / "all")
+        assert scores["val_loss"] == pytest.approx(LOSS, rel=1e-5)
+
+    @pytest.mark.parametrize(("name", "side"), [("googlenet", 32), ("inception_v3", 75)])
+    def test_the_extra_heads_are_left_out(evaluate, files, tmp_path, name, side):
+        model = torchvision.models.get_model(name, num_classes=3, init_weights=False)
+        head = {"fc.weight": 0 * model.fc.weight.data, "fc.bias": torch.from_numpy(BIAS)}
+        torch.save(model.state_dict() | head, tmp_path / "saved.pt")
+        flags = ["--model", name, "--image-size", side, "--train-dir", files / "all"]
+        assert evaluate(tmp_path / "saved.pt", *flags)["val_loss"] == pytest.approx(LOSS, rel=1e-5)
+
+    def test_a_whole_pickled_model_is_refused_with_the_way_out(evaluate, tmp_path):
+        torch.save(torch.nn.Linear(1, 1), tmp_path / "saved.pt")
+        with pytest.raises(SystemExit, match=r"could run code\. Save model\.state_dict\(\) alone"):
+            evaluate(tmp_path / "saved.pt")

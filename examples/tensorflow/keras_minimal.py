@@ -1,0 +1,80 @@
+"""The five lessons in Keras, and nothing else.
+
+    hvdbook run keras_minimal --no-cuda
+
+Expect about 93% on the shipped digits. It runs under Keras 3, and with TF_USE_LEGACY_KERAS=1
+under Keras 2, which a stock Horovod needs.
+"""
+
+import argparse
+import gzip
+import sys
+from pathlib import Path
+
+import horovod.tensorflow.keras as hvd
+import numpy as np
+import tensorflow as tf
+
+BATCH_SIZE = 32  # per process
+LEARNING_RATE = 0.02  # for one process
+
+
+def read_digits(name: str, header_bytes: int) -> np.ndarray:
+    """One of the shipped files. They lie beside this script, or in a folder above it."""
+    for folder in Path(__file__).resolve().parents:
+        path = folder / "data/mnist-sample" / f"{name}-ubyte.gz"
+        if path.exists():
+            return np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=header_bytes)
+    sys.exit("There is no data/mnist-sample. `hvdbook new` copies a script with its data.")
+
+
+def load(split: str) -> tf.data.Dataset:
+    images = read_digits(f"{split}-images-idx3", 16).reshape(-1, 784)
+    labels = read_digits(f"{split}-labels-idx1", 8)
+    return tf.data.Dataset.from_tensor_slices((images / np.float32(255), labels))
+
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--epochs", type=int, default=10, help="passes over the data")
+parser.add_argument("--no-cuda", action="store_true", help="train on the CPU")
+args = parser.parse_args()
+
+# Horovod 1/5: init. Each process runs this whole file, and learns here which rank it is.
+hvd.init()
+
+# Horovod 2/5: pin the device. Otherwise every rank on a host would crowd onto GPU 0.
+gpus = tf.config.list_physical_devices("GPU") if hvd.cuda_built() and not args.no_cuda else []
+tf.config.set_visible_devices([gpus[hvd.local_rank()]] if gpus else [], "GPU")
+
+# Horovod: each rank takes its own samples, and all ranks equally many.
+training = load("train")
+share = len(training) // hvd.size()
+mine = training.shard(hvd.size(), hvd.rank()).take(share)
+batches = mine.shuffle(share).batch(BATCH_SIZE, drop_remainder=True)
+
+model = tf.keras.Sequential(
+    [
+        tf.keras.Input((784,)),
+        tf.keras.layers.Dense(128, activation="relu"),
+        tf.keras.layers.Dense(10, activation="softmax"),
+    ]
+)
+
+# Horovod 3/5: scale the learning rate. N ranks take N times fewer steps an epoch.
+sgd = tf.keras.optimizers.SGD(LEARNING_RATE * hvd.size(), momentum=0.9)
+
+# Horovod 4/5: average gradients. Every rank then takes the step of one global batch.
+optimizer = hvd.DistributedOptimizer(sgd)
+# Keras 3 steps through `apply`. A stock Horovod leaves that as it is, and so averages nothing.
+if hasattr(sgd, "apply") and type(optimizer).apply is type(sgd).apply:
+    sys.exit("This Horovod cannot average under Keras 3. Set TF_USE_LEGACY_KERAS=1.")
+model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
+
+# Horovod 5/5: broadcast. Equal steps keep the ranks equal only if they start equal.
+broadcast = hvd.callbacks.BroadcastGlobalVariablesCallback(root_rank=0)
+
+model.fit(batches, epochs=args.epochs, callbacks=[broadcast], shuffle=False, verbose=0)
+
+if hvd.rank() == 0:  # Horovod: the ranks are equal, so one scores and speaks for all
+    _, accuracy = model.evaluate(load("t10k").batch(BATCH_SIZE), verbose=0)
+    print(f"accuracy {accuracy:.1%}")

@@ -1,0 +1,41 @@
+"""For Gluon's recipe."""
+
+
+def start(no_cuda: bool) -> mx.Context:
+    """Init, and pin the device."""
+    hvd.init()
+    check_size()
+    mx.random.seed(hvd.rank())  # so that it takes the broadcast to make the ranks equal
+    gpus = mx.context.num_gpus() if hvd.cuda_built() and not no_cuda else 0
+    gpu = choose_gpu(gpus, hvd.local_rank())
+    return mx.cpu() if gpu is None else mx.gpu(gpu)
+
+
+def build_model() -> Block:
+    model = nn.HybridSequential()
+    model.add(nn.Dense(128, activation="relu", in_units=784))
+    model.add(nn.Dense(10, in_units=128))
+    model.hybridize()
+    return model
+
+
+def score(model: Block, device: mx.Context) -> dict:
+    """On all the validation data, as the sample is small. The MNIST scripts share it out."""
+    images, labels = [mx.nd.array(array, device) for array in load_digits("t10k")]
+    logits = model(images)
+    loss = SoftmaxCrossEntropyLoss()(logits, labels).mean().asscalar()
+    correct = (logits.argmax(1) == labels).sum().asscalar()
+    return {"val_loss": float(loss), "val_accuracy": int(correct) / len(labels)}
+
+
+def save_model(model: Block, path: Path) -> None:
+    write_safely(path, partial(write_mxnet, model.save_parameters))
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except OSError as error:
+        sys.exit(f"{error}. Check --output-dir.")
+    finally:
+        mx.nd.waitall()  # MXNet works in the background, and an error at exit leaves the status 0

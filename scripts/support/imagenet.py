@@ -1,0 +1,481 @@
+"""What the ImageNet scripts share."""
+
+MEAN = (0.485, 0.456, 0.406)  # of ImageNet's red, green and blue
+
+DEVIATION = (0.229, 0.224, 0.225)
+
+
+class Batch(NamedTuple):
+    images: np.ndarray
+    labels: np.ndarray
+
+
+class Listing(NamedTuple):
+    """Arrays, as a million Python strings would be copied into every worker process."""
+
+    names: np.ndarray
+    labels: np.ndarray
+
+
+Data = dict[str, "Photos"]  # under "train" and "val"
+
+MAX_PIXELS = Image.MAX_IMAGE_PIXELS = 120_000_000
+
+PHOTO = re.compile(r"(?i)\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|avif|heic|p[gp]m)$")
+
+LITTER = (
+    ".",
+    "__MACOSX",
+    "__pycache__",
+    "@eaDir",
+    "$RECYCLE.BIN",
+    "System Volume Information",
+    "lost+found",
+)
+
+
+class Photos:
+    """Holds names and labels, and reads a batch when asked: cropped for an epoch, or to score."""
+
+    def __init__(self, source: Path, names: np.ndarray, labels: np.ndarray, args: Namespace):
+        self.source = source
+        self.names = names
+        self.labels = labels
+        self.args = args
+
+    def __getitem__(self, key: tuple[np.ndarray, int | None]) -> Batch:
+        indices, epoch = key
+        images = [self.read(index, epoch) for index in indices]
+        return Batch(np.stack(images), self.labels[indices])
+
+    def read(self, index: int, epoch: int | None) -> np.ndarray:
+        side = self.args.image_size
+        if self.args.synthetic:
+            return np.random.default_rng(index).integers(256, size=(side, side, 3), dtype=np.uint8)
+        photo = read_photo(self.source, os.fsdecode(self.names[index]))
+        if epoch is None:
+            return np.asarray(centre_crop(photo, side))
+        # Horovod: a seed for each photo. No two ranks crop alike, and a resumed run crops the same.
+        rng = np.random.default_rng([self.args.seed, epoch, index, 1])
+        return np.asarray(random_crop(photo, side, rng))
+
+
+def random_crop(photo: Image.Image, side: int, rng: np.random.Generator) -> Image.Image:
+    """8% to 100% of the area, in a shape between 3:4 and 4:3, and mirrored half of the time."""
+    for _ in range(10):
+        area = photo.width * photo.height * rng.uniform(0.08, 1)
+        ratio = (4 / 3) ** rng.uniform(-1, 1)
+        width = math.sqrt(area * ratio)
+        height = math.sqrt(area / ratio)
+        if width <= photo.width and height <= photo.height:
+            break
+    else:  # none of the ten fitted
+        width = height = min(photo.size)
+    left = rng.uniform(0, photo.width - width)
+    top = rng.uniform(0, photo.height - height)
+    box = (left, top, left + width, top + height)
+    crop = photo.resize((side, side), Image.Resampling.BILINEAR, box)
+    return ImageOps.mirror(crop) if rng.random() < 0.5 else crop
+
+
+def centre_crop(photo: Image.Image, side: int) -> Image.Image:
+    """Resize the short side to 256 and keep the central 224, or likewise for another `side`."""
+    size = np.array(photo.size)
+    resized = size * round(side * 256 / 224) // size.min()
+    corner = np.round((resized - side) / 2)
+    left, top = corner * size / resized
+    right, bottom = (corner + side) * size / resized
+    return photo.resize((side, side), Image.Resampling.BILINEAR, (left, top, right, bottom))
+
+
+def plan(photos: Photos, epoch: int) -> np.ndarray:
+    """This rank's share of an epoch. A row holds all the batches of one step."""
+    args = photos.args
+    per_step = args.batch_size * args.batches_per_allreduce
+    steps = shard(len(photos.labels), per_step, args.seed, epoch, hvd.rank(), hvd.size())
+    return steps[: args.steps_per_epoch]
+
+
+def val_plan(photos: Photos) -> list[np.ndarray]:
+    count = len(photos.labels)
+    batch_size = photos.args.val_batch_size
+    batches = np.split(np.arange(count), range(batch_size, count, batch_size))
+    # Horovod: the ranks take batches in turn, so each sample counts once, and none is padding.
+    return batches[hvd.rank() :: hvd.size()]
+
+
+# mark: data
+def load(photos: Photos, batches: Iterable[np.ndarray], epoch: int | None) -> Iterator[Batch]:
+    """Threads read ahead: Pillow lets go of the GIL, and a thread cannot outlive its rank."""
+    ahead: deque[Future] = deque()
+    try:
+        with ThreadPoolExecutor(max(photos.args.workers, 1)) as pool:
+            for batch in batches:
+                ahead.append(pool.submit(photos.__getitem__, (batch, epoch)))
+                if len(ahead) > photos.args.workers:
+                    yield ahead.popleft().result()
+            for future in ahead:
+                yield future.result()
+    except BadPhoto as error:
+        print(error, file=sys.stderr, flush=True)
+        os._exit(1)  # at once: the framework would bury an exception, or wait for its other work
+
+
+def learning_rate(args: Namespace, peak: float, epoch: float) -> float:
+    """The rate rises from --lr to `peak` over the warm-up, and then falls by --lr-mode."""
+    if epoch < args.warmup_epochs:
+        return args.lr + (peak - args.lr) * epoch / args.warmup_epochs
+    if args.lr_mode == "constant":
+        return peak
+    if args.lr_mode == "step":  # a tenth at 30, 60 and 80 of 90 epochs, or in proportion
+        drops = sum(epoch * 90 >= milestone * args.epochs for milestone in (30, 60, 80))
+        return peak / 10**drops
+    progress = (epoch - args.warmup_epochs) / (args.epochs - args.warmup_epochs)
+    if args.lr_mode == "poly":
+        return peak * (1 - progress) ** 2
+    return peak * math.cos(progress * math.pi / 2) ** 2
+
+
+def score(batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> dict:
+    """From each rank's logits and labels to the validation metrics of all."""
+    sums = np.zeros(4)
+    for logits, labels in batches:
+        true_logits = logits[range(len(labels)), labels]
+        losses = np.logaddexp.reduce(logits, axis=1, dtype=float) - true_logits
+        best_five = np.argsort(-logits, kind="stable")[:, :5]
+        hits = best_five == labels[:, None]
+        sums += [losses.sum(), hits[:, 0].sum(), hits.sum(), len(labels)]
+    # Horovod: add up first, then divide. A mean of means is wrong when the shares are uneven.
+    loss, top_1, top_5, samples = sum_over_ranks(sums)
+    check_finite(loss)
+    return {
+        "val_loss": loss / samples,
+        "val_accuracy": top_1 / samples,
+        "val_top5": top_5 / samples,
+        "val_samples": int(samples),
+    }
+
+
+def summarise(last: dict, batches: np.ndarray, seconds: float, lr: float, loss: float) -> dict:
+    """The training metrics of the epoch after `last`, over all ranks."""
+    (total_loss,) = sum_over_ranks(np.array([loss]))
+    check_finite(total_loss)
+    return {
+        "epoch": last["epoch"] + 1,
+        "step": last["step"] + len(batches),
+        "world_size": hvd.size(),
+        "lr": float(f"{lr:.7g}"),
+        "train_loss": total_loss / hvd.size(),
+        "images_per_second": round(batches.size * hvd.size() / seconds, 1),
+    }
+
+
+def parse_args() -> Namespace:
+    run = new_run_folder()
+    workers = min(4, len(os.sched_getaffinity(0)))
+    parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
+    add = parser.add_argument
+    add("--train-dir", type=Path, help="photos, a folder a class")
+    add("--val-dir", type=Path, help="validation photos, likewise")
+    add("--synthetic", action="store_true", help="noise in 1,000 classes, instead of photos")
+    add("--model", type=str.lower, default="resnet50", help="a name in the framework's zoo")
+    add("--image-size", type=int, default=224, help="the side of a crop")
+    add("--weights", type=Path, help="a saved model, to fine-tune or to score")
+    add("--evaluate", action="store_true", help="only score --weights")
+    add("--output-dir", type=Path, default=run, help="for the checkpoint and metrics.jsonl")
+    add("--resume", action="store_true", help="go on from the checkpoint in --output-dir")
+    add("--epochs", "--num-epochs", type=int, default=90, help="in all, with those before a resume")
+    add("--steps-per-epoch", type=int, help="end each epoch after so many, at the latest")
+    add("--batch-size", type=int, default=32, help="per process")
+    add("--val-batch-size", "--test-batch-size", type=int, default=32, help="per process")
+    add("--batches-per-allreduce", type=int, default=1, help="batches that make one step")
+    add("--lr", "--base-lr", type=float, default=0.0125, help="learning rate for one batch")
+    add("--warmup-epochs", type=float, default=5, help="to rise from lr to the scaled rate")
+    add(
+        "--lr-mode",
+        choices=["step", "cosine", "poly", "constant"],
+        default="step",
+        help="how it then falls",
+    )
+    add("--momentum", type=float, default=0.9, help="of SGD")
+    add("--wd", type=float, default=1e-4, help="weight decay; none on BatchNorm and biases")
+    add("--seed", type=int, default=42, help="for the weights, and the data's order and crops")
+    add("--workers", type=int, default=workers, help="that read photos, per process")
+    add("--log-interval", type=int, default=20, help="steps between reports of progress")
+    add("--use-mixed-precision", action="store_true", help="compute in half precision")
+    add("--fp16-allreduce", action="store_true", help="send gradients in half precision")
+    add("--no-cuda", action="store_true", help="train on the CPU")
+    args = parser.parse_args()
+    check_flags(parser, args)
+    return args
+
+
+def check_flags(parser: ArgumentParser, args: Namespace) -> None:
+    check_common_flags(parser, args)
+    require_positive(parser, args, "image_size", "batches_per_allreduce")
+    require_not_negative(parser, args, "wd", "workers")
+    if args.steps_per_epoch is not None:
+        require_positive(parser, args, "steps_per_epoch")
+    if args.evaluate and (args.resume or not args.weights):
+        parser.error("--evaluate takes its model from --weights, and has nothing to --resume")
+    if args.synthetic:
+        has_one_source = not args.train_dir and not args.val_dir
+    else:
+        has_one_source = args.val_dir and (args.train_dir or args.evaluate)
+    if not has_one_source:
+        parser.error("give either --train-dir and --val-dir, or --synthetic")
+
+
+def load_data(args: Namespace) -> tuple[list[str], Data]:
+    """The classes, and the photos. Horovod: rank 0 alone lists them, so all ranks have one list."""
+    classes = classes_to_score(args)
+    if args.synthetic:
+        return synthetic_data(classes, args)
+    data = {}
+    for split, source in (("train", args.train_dir), ("val", args.val_dir)):
+        if source:
+            classes, data[split] = list_on_rank_0(split, source, classes, args)
+    return classes, data
+
+
+def classes_to_score(args: Namespace) -> list[str]:
+    """Those that --weights names, if it is to be scored. An unfit file is found out here, early."""
+    if not args.weights:
+        return []
+    classes = on_rank_0("classes", args.weights, lambda: read_model(args.weights).get("classes"))
+    return classes if classes and args.evaluate else []
+
+
+def list_on_rank_0(
+    split: str, source: Path, classes: list[str], args: Namespace
+) -> tuple[list[str], Photos]:
+    def task() -> tuple:
+        found_classes, listing = list_photos(source, classes)
+        return found_classes, listing.names, listing.labels
+
+    found_classes, names, labels = on_rank_0(split, source, task)
+    return found_classes, Photos(source, names, labels, args)
+
+
+def synthetic_data(classes: list[str], args: Namespace) -> tuple[list[str], Data]:
+    classes = classes or [str(number) for number in range(1000)]
+    per_step = hvd.size() * args.batch_size * args.batches_per_allreduce
+    counts = {"train": (args.steps_per_epoch or 20) * per_step, "val": 101}
+    data = {}
+    for split, count in counts.items():
+        numbers = np.arange(count)
+        data[split] = Photos(Path("synthetic", split), numbers, numbers % len(classes), args)
+    return classes, data
+
+
+def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
+    """The photos at any depth, in a fixed order. Links are followed, but not in circles."""
+    here = folder.resolve()
+    if any(path.is_relative_to(here) for path in above):
+        return
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if entry.name.startswith(LITTER):
+            continue
+        if entry.is_dir():
+            for name in walk(Path(entry), (*above, here)):
+                yield f"{entry.name}/{name}"
+        elif PHOTO.search(entry.name):
+            yield entry.name
+
+
+def list_photos(source: Path, classes: list[str]) -> tuple[list[str], Listing]:
+    return list_folder(source, classes)
+
+
+def list_folder(source: Path, classes: list[str]) -> tuple[list[str], Listing]:
+    """The classes, and each photo's name and label. Labels go by class name, never by position."""
+    found = list(walk(source))
+    names = [name for name in found if "/" in name]
+    if found and not names:
+        raise ValueError("it has no class folders. Move each photo into a folder for its class.")
+    if len(names) < len(found):
+        log(f"Leaving out {len(found) - len(names)} photo(s) in {source} that are in no class.")
+    homes = [class_name(name.partition("/")[0]) for name in names]
+    check_class_folders(source, set(homes), gives_the_labels=not classes)
+    if not names:
+        raise ValueError("it has no class folders with photos. Unpack any archives.")
+    classes = list(classes or sorted(set(homes)))
+    unknown = set(homes) - set(classes)
+    if unknown:
+        raise ValueError(f"training has no class {min(unknown)!r}. Rename or remove that folder.")
+    label_of = {name: label for label, name in enumerate(classes)}
+    return classes, Listing(
+        names=np.array([os.fsencode(name) for name in names]),
+        labels=np.array([label_of[home] for home in homes]),
+    )
+
+
+def class_name(folder_name: str) -> str:
+    """A Mac spells accents in another way."""
+    return unicodedata.normalize("NFC", folder_name)
+
+
+def check_class_folders(source: Path, with_photos: set[str], gives_the_labels: bool) -> None:
+    """A class that went missing would shift the labels of all the classes after it."""
+    for folder in sorted(source.iterdir()):
+        is_class = folder.is_dir() and not folder.name.startswith(LITTER)
+        if not is_class or class_name(folder.name) in with_photos:
+            continue
+        others = [path.name for path in folder.iterdir() if not path.name.startswith(LITTER)]
+        fault = (
+            f"has no photo of a known kind, only such as {min(others)}" if others else "is empty"
+        )
+        if gives_the_labels:
+            raise ValueError(f"the class {folder.name!r} {fault}. Add photos, or remove it.")
+        log(f"Leaving out {folder}, which {fault}.")
+
+
+class BadPhoto(Exception):
+    """Carries a message from a loader's worker to its rank."""
+
+
+def open_photo(source: Path, name: str) -> BinaryIO:
+    return (source / name).open("rb")
+
+
+def read_photo(source: Path, name: str) -> Image.Image:
+    """In RGB, as a viewer shows it. The content tells the format, whatever the extension says."""
+    try:
+        with open_photo(source, name) as file, Image.open(file) as photo:
+            if photo.width * photo.height > MAX_PIXELS:
+                raise ValueError(f"it is past the limit of {MAX_PIXELS} pixels")
+            photo.load()
+            with contextlib.suppress(Exception):  # many a sound photo has damaged EXIF tags
+                ImageOps.exif_transpose(photo, in_place=True)
+            return to_rgb(photo)
+    except Exception as error:  # a damaged file can raise anything
+        raise BadPhoto(f"Cannot read {source / name}: {error}. Replace or remove it.") from None
+
+
+def to_rgb(photo: Image.Image) -> Image.Image:
+    if photo.mode.startswith(("I", "F")):  # grey of more than 8 bits, which convert() would clip
+        grey = np.asarray(photo) * (255 / white_level(photo))
+        return Image.fromarray(grey.round().astype(np.uint8)).convert("RGB")
+    if photo.has_transparency_data:
+        white = Image.new("RGBA", photo.size, "white")
+        return Image.alpha_composite(white, photo.convert("RGBA")).convert("RGB")
+    return photo.convert("RGB")
+
+
+def white_level(photo: Image.Image) -> float:
+    """Floats and 32-bit integers do not say which value is white, so their range has to tell."""
+    has_16_bits = photo.mode.startswith("I;16") or photo.format in ("PNG", "PPM")
+    if has_16_bits and photo.mode != "F":
+        return 2**16 - 1
+    values = np.asarray(photo)
+    lowest = values.min()
+    highest = values.max()
+    if lowest >= 0 and highest <= 1:
+        return 1
+    for white in (2**8 - 1, 2**16 - 1, 2**31 - 1):
+        if lowest >= 0 and white / 16 <= highest <= white:
+            return white
+    raise ValueError(f"its values, {lowest} to {highest}, fit no usual scale. Convert it to 8 bits")
+
+
+def fitting(ours: dict, theirs: dict, classes: int, args: Namespace) -> set[str]:
+    """Which weights to load, by names and shapes: all, or all but a head for other classes."""
+    differing = {name for name in ours | theirs if ours.get(name) != theirs.get(name)}
+    not_of_the_head = [name for name in differing if classes not in ours.get(name, ())]
+    if not_of_the_head:
+        first = min(not_of_the_head)
+        raise ValueError(f"it is no {args.model}: {first} does not fit. Check --model.")
+    if differing and args.evaluate:
+        raise ValueError(f"it is not for {classes} classes. Name its classes with --train-dir.")
+    if differing:
+        log(f"Fine-tuning {args.weights} with a new head for {classes} classes.")
+    return ours.keys() - differing
+
+
+def log_start(args: Namespace, data: Data, classes: int, gpu: int | None, threads: int) -> None:
+    counts = ", ".join(f"{len(photos.labels)} in {photos.source}" for photos in data.values())
+    log_devices(f"{args.model}, {classes} classes; samples: {counts}", gpu, threads, args.no_cuda)
+
+
+def log_epoch(folder: Path, metrics: dict) -> None:
+    """Print the metrics, and add them to metrics.jsonl unless they are there."""
+    text = "val loss {val_loss:.4f}  top-1 {val_accuracy:.2%}  top-5 {val_top5:.2%}"
+    if "epoch" in metrics:
+        text = "epoch {epoch}  loss {train_loss:.4f}  " + text
+        text += "  {images_per_second:.0f} images/s"
+    log(text.format(**metrics))
+    append_metrics(folder, metrics)
+
+
+def open_run(args: Namespace, classes: list[str], load: Callable[[Path], dict]) -> dict:
+    """Where training starts. Rank 0 alone looks, and tells the rest: no shared disk is needed."""
+    folder = args.output_dir
+    path = folder / CHECKPOINT
+
+    def look() -> dict:
+        lock_folder(folder)
+        if not path.exists():
+            if args.resume:
+                log(f"No checkpoint, so starting afresh. Writing to {folder}")
+            else:
+                log(f"Writing to {folder}")
+            return {"metrics": {"epoch": 0, "step": 0}, "classes": classes}
+        if not args.resume:
+            raise FileExistsError("it exists, and --resume was not given. Change --output-dir.")
+        if read_model(path).get("classes") != classes:
+            raise ValueError("it is of other classes. To fine-tune it, give it as --weights.")
+        saved = load(path)
+        check_resumable(path, saved)
+        log(f"Resuming from {path}")
+        log_epoch(folder, saved["metrics"])  # a kill may have come between checkpoint and metrics
+        return saved
+
+    return on_rank_0("run", path, look)
+
+
+def check_data(data: Data, classes: int) -> None:
+    """Stop on a lone class, and on hosts that have other photos under the same names."""
+    if classes < 2:
+        sys.exit(
+            "There is only one class, so any model would score 100%. "
+            "Give the folder that holds a sub-folder for each of the classes."
+        )
+    checksums = {}
+    for photos in data.values():
+        if not photos.args.synthetic:
+            checksums.update(spot_checks(photos))
+    reports = hvd.allgather_object(checksums)
+    for rank, report in enumerate(reports):
+        for path, checksum in zip(reports[0], report.values()):
+            if checksum != reports[0][path]:
+                sys.exit(
+                    f"Ranks 0 and {rank} have different data: {path} differs, or is missing. "
+                    "Copy the same files to every host."
+                )
+
+
+def spot_checks(photos: Photos) -> dict[str, int | None]:
+    """The checksums of up to 100 photos from all over the list, with None for a missing one."""
+    checksums: dict[str, int | None] = {}
+    stride = math.ceil(len(photos.names) / 100)
+    for name in map(os.fsdecode, photos.names[::stride]):
+        path = str(photos.source / name)
+        checksums[path] = None
+        with contextlib.suppress(Exception), open_photo(photos.source, name) as file:
+            checksums[path] = zlib.crc32(file.read(2**20))
+    return checksums
+
+
+@contextlib.contextmanager
+def check_model(args: Namespace) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        cause = str(error).strip().rpartition("\n")[2]
+        sys.exit(f"Cannot run --model {args.model} at --image-size {args.image_size}: {cause}")
+
+
+def check_photos(photos: Photos) -> None:
+    """Read the validation photos once now, so that a bad one does not cost an epoch's work."""
+    for _ in load(photos, val_plan(photos), None):
+        pass

@@ -1,0 +1,12 @@
+"""For Keras's MNIST script."""
+
+
+def count_classes(model: keras.Model, data: Data) -> int:
+    """The model's outputs for one sample. A model without an Input gets its weights here."""
+    (images, _), _ = data
+    return model(images[:1]).shape[-1]
+
+
+def save_checkpoint(folder: Path, model: keras.Model, metrics: dict, **more: dict) -> None:
+    write = partial(write_keras, model, {"metrics": metrics, **more})
+    write_safely(folder / CHECKPOINT, write, checksum=True)

@@ -1,0 +1,247 @@
+"""What the MNIST scripts share."""
+
+CLASSES = 10
+
+
+class Split(NamedTuple):
+    images: np.ndarray
+    labels: np.ndarray
+
+
+Data = list[Split]  # for training, and for validation
+
+MAX_SAMPLES = 1_000_000
+
+
+def load_mnist(folder: Path) -> Data:
+    """For training and for validation. Every rank must get the same samples in the same order."""
+    training = read_split(folder, "train")
+    validation = read_split(folder, "t10k")
+    mean = training.images.mean()
+    deviation = training.images.std()
+    return [
+        Split((training.images - mean) / deviation, training.labels),
+        Split((validation.images - mean) / deviation, validation.labels),
+    ]
+
+
+def learning_rate(start: float, peak: float, warmup_epochs: float, epoch: float) -> float:
+    """The rate rises from `start` to `peak` over the warm-up, and then stays."""
+    if epoch < warmup_epochs:
+        return start + (peak - start) * epoch / warmup_epochs
+    return peak
+
+
+def summarise(
+    last: dict, batches: np.ndarray, seconds: float, lr: float, loss: float, scores: np.ndarray
+) -> dict:
+    """The metrics of the epoch after `last`, over all ranks."""
+    # Horovod: add up first, then divide. A mean of means is wrong when the shares are uneven.
+    train_loss, val_loss, correct, samples = sum_over_ranks(np.array([loss, *scores]))
+    check_finite(train_loss + val_loss)
+    return {
+        "epoch": last["epoch"] + 1,
+        "step": last["step"] + len(batches),
+        "world_size": hvd.size(),
+        "lr": float(f"{lr:.7g}"),
+        "train_loss": train_loss / hvd.size(),
+        "val_loss": val_loss / samples,
+        "val_accuracy": correct / samples,
+        "val_samples": int(samples),
+        "images_per_second": round(batches.size * hvd.size() / seconds, 1),
+    }
+
+
+def parse_args() -> Namespace:
+    sample = find_sample()
+    run = new_run_folder()
+    parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
+    add = parser.add_argument
+    add("--data-dir", type=Path, default=sample, help="MNIST, or a look-alike, as IDX files")
+    add("--output-dir", type=Path, default=run, help="for the checkpoint and metrics.jsonl")
+    add("--resume", action="store_true", help="go on from the checkpoint in --output-dir")
+    add("--epochs", "--num-epochs", type=int, default=6, help="in all, with those before a resume")
+    add("--batch-size", type=int, default=64, help="per process")
+    add("--val-batch-size", "--test-batch-size", type=int, default=256, help="per process")
+    add("--lr", "--base-lr", type=float, default=0.01, help="learning rate for one process")
+    add("--warmup-epochs", type=float, default=1, help="to rise from lr to lr x processes")
+    add("--momentum", type=float, default=0.9, help="of SGD")
+    add("--seed", type=int, default=42, help="for the weights and the order of the data")
+    add("--log-interval", type=int, default=20, help="steps between reports of progress")
+    add("--fp16-allreduce", action="store_true", help="send gradients in half precision")
+    add("--no-cuda", action="store_true", help="train on the CPU")
+    args = parser.parse_args()
+    check_common_flags(parser, args)
+    return args
+
+
+def find_sample() -> Path:
+    """The shipped digits, beside this script or in a folder above it."""
+    for folder in Path(__file__).resolve().parents:
+        if (folder / "data/mnist-sample").is_dir():
+            return folder / "data/mnist-sample"
+    return Path("data/mnist-sample")
+
+
+def read_split(folder: Path, name: str) -> Split:
+    images_path = find_idx(folder, f"{name}-images")
+    labels_path = find_idx(folder, f"{name}-labels")
+    images = read_idx(images_path, 28, 28)
+    labels = read_idx(labels_path)
+    if len(labels) != len(images):
+        sys.exit(f"{labels_path} must hold one label for each image in {images_path}.")
+    if labels.max() >= CLASSES:
+        sys.exit(
+            f"{labels_path} has labels up to {labels.max()}, and the model knows 0 to "
+            f"{CLASSES - 1}. Set CLASSES to {int(labels.max()) + 1} in this script."
+        )
+    return Split(images.astype(np.float32), labels.astype(np.int64))
+
+
+QMNIST_ADVICE = (
+    "QMNIST keeps its labels in a table, which this script does not read. "
+    "Change load_mnist to take the table's first column, or use MNIST."
+)
+
+EMNIST_ADVICE = (
+    "To train on EMNIST, copy the four files of one of its sets, such as digits, to a folder. "
+    "Name them train-images-idx3-ubyte.gz, train-labels-idx1-ubyte.gz, and likewise with t10k "
+    "for the test files."
+)
+
+
+def find_idx(folder: Path, name: str) -> Path:
+    """Either spelling, gzipped or not, in the folder or below it (torchvision's MNIST/raw)."""
+    names = [f"{name}[-.]idx[13]-ubyte", f"{name}[-.]idx[13]-ubyte.gz"]
+    found = find_files(folder, names)
+    homes = sorted({str(path.parent) for path in found})
+    if len(homes) > 1:
+        sys.exit(f"{name} is in {' and in '.join(homes)}. Give one of them as --data-dir.")
+    if found:
+        return found[0]
+    advice = "Check --data-dir, or run `hvdbook data mnist`."
+    if find_files(folder, ["qmnist-*", "*-labels-idx2-int*"]):
+        advice = QMNIST_ADVICE
+    elif find_files(folder, ["emnist-*"]):
+        advice = EMNIST_ADVICE
+    sys.exit(f"No {name} IDX file in {folder}. {advice}")
+
+
+def find_files(folder: Path, patterns: list[str]) -> list[Path]:
+    """Those in the folder itself or, if there are none, those up to two folders down."""
+
+    def matches(place: str) -> list[Path]:
+        paths = [path for pattern in patterns for path in folder.glob(place + pattern)]
+        return [path for path in paths if path.is_file()]
+
+    return matches("") or matches("*/") + matches("*/*/")
+
+
+def read_idx(path: Path, *shape: int) -> np.ndarray:
+    """The file's samples, which must each have this shape."""
+    try:
+        check_not_placeholder(path)
+        with path.open("rb") as raw:
+            is_gzipped = raw.peek(2).startswith(b"\x1f\x8b")
+            file = gzip.GzipFile(fileobj=raw) if is_gzipped else raw
+            header_words = 2 + len(shape)  # a type code, the count, and each side
+            code, count, *sides = struct.unpack(f">{header_words}I", file.read(4 * header_words))
+            if code == 0xC02:  # rows of 32-bit integers
+                sys.exit(f"{path} is QMNIST's. {QMNIST_ADVICE}")
+            if code != 0x801 + len(shape) or tuple(sides) != shape:
+                raise ValueError(f"not an IDX file of {'28 x 28 images' if shape else 'labels'}")
+            if not 0 < count <= MAX_SAMPLES:
+                raise ValueError(f"it claims {count} samples, and the limit is 1 to {MAX_SAMPLES}")
+            length = count * math.prod(shape)
+            content = file.read(length + 1)
+            if len(content) != length:
+                raise ValueError(f"its length does not fit its {count} samples")
+            return np.frombuffer(content, np.uint8).reshape(count, *shape)
+    except (OSError, EOFError, ValueError, struct.error, zlib.error) as error:
+        sys.exit(f"{path} is cut off or otherwise unfit ({error}). Get a new copy.")
+
+
+def check_data(data: Data, classes: int) -> None:
+    """Stop on samples that would train in silence and wrongly, and on ranks whose data differ."""
+    faults = []
+    prints = []
+    for name, (images, labels) in zip(("training", "validation"), data):
+        faults += [f"The {name} data {fault}." for fault in data_faults(images, labels, classes)]
+        prints += [fingerprint(images), fingerprint(labels)]
+    reports = hvd.allgather_object({"faults": faults, "prints": prints})
+    for rank, report in enumerate(reports):
+        if report["faults"]:
+            sys.exit(f"On rank {rank}: {' '.join(report['faults'])}")
+        if not all(map(same_fingerprint, report["prints"], reports[0]["prints"])):
+            sys.exit(
+                f"Ranks 0 and {rank} have different data. All must load the same samples in the "
+                "same order: check each host's files, sort any list of files, and seed any split."
+            )
+
+
+def data_faults(images: np.ndarray, labels: np.ndarray, classes: int) -> Iterator[str]:
+    if len(labels) == 0 or len(labels) != len(images):
+        yield f"has {len(images)} samples and {len(labels)} labels"
+        return
+    for array in (images, labels):
+        rows = np.asarray(array).reshape(len(array), -1)
+        if rows.dtype.kind == "f" and not np.isfinite(rows).all():
+            first = np.isfinite(rows).all(axis=1).argmin()
+            yield f"has NaN or infinity in sample {first}. Fill it in, or leave that sample out"
+    is_classifier = classes > 1 and np.ndim(labels) == 1
+    if is_classifier and not np.isin(labels, range(classes)).all():
+        unknown = np.setdiff1d(labels, range(classes))
+        yield f"has the label {unknown[0]}, and the model's classes are 0 to {classes - 1}"
+
+
+def fingerprint(array: np.ndarray) -> np.ndarray:
+    """A few weighted sums. Unlike a checksum, they bear another processor's rounding."""
+    rows = np.asarray(array).reshape(len(array), -1 if len(array) else 1)
+    if rows.dtype.kind not in "biuf":  # such as the names of files
+        rows = np.array([[zlib.crc32(str(row).encode())] for row in rows.tolist()])
+    rng = np.random.default_rng(0)
+    samples = rows @ rng.standard_normal(rows.shape[1], np.float32)
+    return rng.standard_normal((8, len(samples))) @ samples
+
+
+def same_fingerprint(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    return bool(np.linalg.norm(ours - theirs) <= 1e-5 * np.linalg.norm(theirs))
+
+
+def log_start(args: Namespace, data: Data, gpu: int | None, threads: int) -> None:
+    training, validation = [len(labels) for _, labels in data]
+    samples = f"{args.data_dir}: {training} training and {validation} validation samples"
+    log_devices(samples, gpu, threads, args.no_cuda)
+
+
+def log_epoch(folder: Path, metrics: dict) -> None:
+    """Print the metrics, and add them to metrics.jsonl unless they are there."""
+    append_metrics(folder, metrics)
+    text = (
+        "epoch {epoch}  loss {train_loss:.4f}  val loss {val_loss:.4f}  "
+        "accuracy {val_accuracy:.2%}  {images_per_second:.0f} images/s"
+    )
+    log(text.format(**metrics))
+
+
+def open_run(folder: Path, resume: bool, load: Callable[[Path], dict]) -> dict:
+    """Where training starts. Rank 0 alone looks, and tells the rest: no shared disk is needed."""
+    path = folder / CHECKPOINT
+
+    def look() -> dict:
+        lock_folder(folder)
+        if not path.exists():
+            if resume:
+                log(f"No checkpoint, so starting afresh. Writing to {folder}")
+            else:
+                log(f"Writing to {folder}")
+            return {"metrics": {"epoch": 0, "step": 0}}
+        if not resume:
+            raise FileExistsError("it exists, and --resume was not given")
+        saved = load(path)
+        log(f"Resuming from {path}")
+        if saved["metrics"]["epoch"]:  # a kill may have come between checkpoint and metrics
+            log_epoch(folder, saved["metrics"])
+        return saved
+
+    return on_rank_0("run", path, look, advice="Fix that, or change --output-dir.")

@@ -1,0 +1,8 @@
+"""For the MNIST scripts of Gluon and Module."""
+
+
+def save_checkpoint(
+    folder: Path, state: dict[str, NDArray], metrics: dict, rates: Rates | None = None
+) -> None:
+    run = {"metrics": metrics, "rates": rates.state_dict() if rates else None}
+    write_checkpoint(folder, state, run)

@@ -1,0 +1,64 @@
+"""For PyTorch's ImageNet script."""
+
+# Where training scripts put the weights in a checkpoint.
+MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "net")
+
+# What DataParallel, torch.compile and a LightningModule put before the weights' names.
+WRAPPERS = ("module.", "_orig_mod.", "model.")
+
+# The heads that googlenet and inception_v3 use only in training. build_model leaves them out.
+EXTRA_HEADS = ("aux1.", "aux2.", "AuxLogits.")
+
+
+def save_checkpoint(folder: Path, state: dict, run: dict) -> None:
+    content = {"format": FORMAT, **run, **state}
+    write_safely(folder / CHECKPOINT, partial(write_torch, content), checksum=True)
+
+
+def read_model(path: Path) -> dict:
+    """A checkpoint, a state dict or a safetensors file. None of them can run code."""
+    if path.suffix == ".safetensors":
+        from safetensors.torch import load_file
+
+        check_file(path)
+        return {"model": load_file(path)}
+    saved = read_torch(path)
+    if not isinstance(saved, dict):
+        raise ValueError(f"it holds a {type(saved).__name__}, and not a state dict")
+    if {"format", "metrics", "model"} <= saved.keys():
+        return check_format(saved)
+    keys = [key for key in MODEL_KEYS if isinstance(saved.get(key), dict)]
+    weights = saved[keys[0]] if keys else saved
+    if not any(isinstance(value, Tensor) for value in weights.values()):
+        raise ValueError(f"it has no weights at its top, nor under any of {', '.join(MODEL_KEYS)}")
+    return {"model": weights, "classes": saved.get("classes")}
+
+
+def unwrapped(weights: dict, own_names: Iterable[str]) -> dict[str, Tensor]:
+    """The tensors under the names that a bare model gives them."""
+    tensors = {name: value for name, value in weights.items() if isinstance(value, Tensor)}
+    for wrapper in WRAPPERS:
+        is_ours = any(name.startswith(wrapper) for name in own_names)
+        inside = [name for name in tensors if name.startswith(wrapper)]
+        if inside and not is_ours:
+            return unwrapped({name[len(wrapper) :]: tensors[name] for name in inside}, own_names)
+    return {name.replace("._orig_mod.", "."): tensor for name, tensor in tensors.items()}
+
+
+def load_weights(model: nn.Module, classes: int, args: Namespace) -> None:
+    own = model.state_dict()
+    saved = unwrapped(read_model(args.weights)["model"], own)
+    for name in list(saved):
+        if name.startswith(EXTRA_HEADS) and name not in own:
+            del saved[name]
+    # BatchNorm's counters have no dimensions, and older files lack them.
+    ours = {name: tensor.shape for name, tensor in own.items() if tensor.ndim}
+    theirs = {name: tensor.shape for name, tensor in saved.items() if tensor.ndim}
+    names = fitting(ours, theirs, classes, args)
+    model.load_state_dict({name: saved[name] for name in names}, strict=False)
+
+
+def load_checkpoint(model: nn.Module, path: Path) -> dict:
+    saved = read_model(path)
+    model.load_state_dict(saved.pop("model"))
+    return saved

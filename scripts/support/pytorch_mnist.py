@@ -1,0 +1,30 @@
+"""For PyTorch's MNIST script and its twins."""
+
+
+@torch.no_grad()
+def count_classes(model: nn.Module, data: Data) -> int:
+    """The model's outputs for one sample. Lazy layers get their weights here."""
+    training, _ = data
+    images, _ = load_batch(training, slice(1), next(model.parameters()).device)
+    model.eval()
+    return model(images).shape[-1]
+
+
+def save_checkpoint(
+    folder: Path, model: nn.Module, optimizer: Optimizer, metrics: dict, rates: Rates | None = None
+) -> None:
+    content = {
+        "format": FORMAT,
+        "metrics": metrics,
+        "model": model.state_dict(),
+        "optimizer": optimizer.state_dict()["state"],
+        "rates": rates.state_dict() if rates else None,
+    }
+    write_safely(folder / CHECKPOINT, partial(write_torch, content), checksum=True)
+
+
+def load_checkpoint(model: nn.Module, path: Path) -> dict:
+    saved = read_torch(path)
+    check_resumable(path, saved)
+    model.load_state_dict(saved.pop("model"))
+    return saved

@@ -1,0 +1,79 @@
+"""RecordIO, for MXNet's ImageNet scripts."""
+
+RECORD_MAGIC = b"\x0a\x23\xd7\xce"
+
+
+def list_photos(source: Path, classes: list[str]) -> tuple[list[str], Listing]:
+    if source.is_file():
+        return list_records(source, classes)
+    return list_folder(source, classes)
+
+
+def load_data(args: Namespace) -> tuple[list[str], Data]:
+    """The classes, and the photos. Horovod: rank 0 alone lists them, so all ranks have one list."""
+    if args.train_dir and args.train_dir.is_file() != args.val_dir.is_file():
+        sys.exit(f"RecordIO for both or neither: {args.train_dir} or {args.val_dir} is no file.")
+    classes = classes_to_score(args)
+    if args.synthetic:
+        return synthetic_data(classes, args)
+    data = {}
+    for split, source in (("train", args.train_dir), ("val", args.val_dir)):
+        if source:
+            classes, data[split] = list_on_rank_0(split, source, classes, args)
+    return classes, data
+
+
+def open_photo(source: Path, name: str) -> BinaryIO:
+    if source.is_file():
+        return open_record(source, name)
+    return (source / name).open("rb")
+
+
+def read_record(file: BinaryIO, limit: int = 2**29) -> tuple[mx.recordio.IRHeader, bytes]:
+    """The record at this position. MXNet's own readers cannot skip a photo, nor serve threads."""
+    parts = []
+    while True:  # a record is stored in parts wherever the magic number occurs in it
+        magic, word = struct.unpack("<4sI", file.read(8))
+        if magic != RECORD_MAGIC:
+            raise ValueError("no record starts there")
+        kind, length = divmod(word, 2**29)
+        padding = -length % 4
+        end = file.tell() + length + padding
+        parts.append(file.read(min(length, limit)))
+        file.seek(end)
+        if kind in (0, 3):  # whole, or the last part
+            return mx.recordio.unpack(RECORD_MAGIC.join(parts))
+
+
+def list_records(source: Path, classes: list[str]) -> tuple[list[str], Listing]:
+    """As list_folder, with a record's position for its name, and numbers for classes."""
+    positions: list[int] = []
+    labels = []
+    size = source.stat().st_size
+    label_limit = len(classes) or 1_000_000
+    with source.open("rb", buffering=4096) as file:  # a network disk's default is megabytes
+        while file.tell() < size or not positions:
+            position = file.tell()
+            try:
+                header, _ = read_record(file, limit=64)
+                label = np.asarray(header.label).item()
+                if file.tell() > size:
+                    raise ValueError("it is cut off")
+                if not (0 <= label < label_limit and label == int(label)):
+                    raise ValueError(f"its label, {label}, is no class")
+            except (ValueError, struct.error) as error:
+                raise ValueError(f"at byte {position}: {error}. Make it anew.") from None
+            positions.append(position)
+            labels.append(int(label))
+    count = max(labels) + 1
+    if count < len(classes):
+        raise ValueError(f"it has fewer than {len(classes)} classes. Pack it with all of them.")
+    classes = classes or [f"label {number}" for number in range(count)]
+    return classes, Listing(np.array(positions).astype(bytes), np.array(labels))
+
+
+def open_record(source: Path, position: str) -> BinaryIO:
+    with source.open("rb", buffering=4096) as file:
+        file.seek(int(position))
+        _, photo = read_record(file)
+    return io.BytesIO(photo)

@@ -1,0 +1,147 @@
+"""Nothing in the output folder is lost, and nothing damaged is read, through main() on one rank."""
+
+import contextlib
+import json
+import multiprocessing
+import os
+import resource
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.support import idx
+
+STORED = Path(__file__).with_name("stored")
+BLOCK = 4096
+
+
+@pytest.fixture(scope="module")
+def digits(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("digits")
+    for name, array in idx.sample(101).items():
+        (folder / name).write_bytes(idx.encode(array))
+    return folder
+
+
+@pytest.fixture
+def train(example, call, digits, monkeypatch):
+    """The model of the stored checkpoints, on to this epoch."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setattr(example, "build_model", example.build_model)  # so that it is put back
+    exec((STORED / example.__name__ / "model.txt").read_text(), vars(example))
+
+    def run(folder, epochs):
+        flags = ["--no-cuda", "--data-dir", digits, "--batch-size", 20, "--warmup-epochs", 0]
+        call(example.main, *flags, "--output-dir", folder, "--resume", "--epochs", epochs)
+        return lines_in(folder)
+
+    return run
+
+
+@pytest.fixture
+def folder(example, tmp_path):
+    """As a run left it after one epoch."""
+    return shutil.copytree(STORED / example.__name__ / "format-2", tmp_path / "run")
+
+
+def lines_in(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@contextlib.contextmanager
+def room_for(size):
+    """As on a full disk, a write past this size fails."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize("version", ["format-1", "format-2"])
+def test_a_stored_run_goes_on_as_it_did_when_it_was_stored(example, train, tmp_path, version):
+    home = STORED / example.__name__
+    first, second = train(shutil.copytree(home / version, tmp_path / "run"), epochs=2)
+    assert [first] == lines_in(home / version)
+    expected = json.loads((home / "epoch-2.json").read_text())
+    expected["images_per_second"] = second["images_per_second"]
+    assert second == pytest.approx(expected, rel=1e-5)
+
+
+def test_any_zeroed_block_is_noticed(example, train, folder):
+    path = folder / example.CHECKPOINT
+    whole = path.read_bytes()
+    assert len(whole) > 2 * BLOCK
+    refusals = 0
+    for start in [*range(0, len(whole), BLOCK), len(whole) - 16, len(whole) - 4]:
+        block = whole[start : start + BLOCK]
+        if any(block):
+            path.write_bytes(whole[:start] + bytes(len(block)) + whole[start + BLOCK :])
+            with pytest.raises(SystemExit, match=f"Cannot use {path}: "):
+                train(folder, epochs=2)
+            refusals += 1
+    assert refusals >= 5 and len(lines_in(folder)) == 1
+
+
+@pytest.mark.parametrize("missing", [5, 200, 3000, 9000])
+def test_a_failed_write_keeps_the_old_files_and_says_so(example, train, folder, missing, capsys):
+    train(folder, epochs=2)
+    before = contents(folder)
+    with room_for(len(before[example.CHECKPOINT]) - missing), pytest.raises(SystemExit) as stop:
+        train(folder, epochs=3)
+    path = folder / example.CHECKPOINT
+    assert str(stop.value) == f"Cannot write {path}: File too large. Any earlier one is kept."
+    assert contents(folder) == before and "Traceback" not in capsys.readouterr().err
+
+
+def test_a_line_that_does_not_fit_is_taken_back(example, folder):
+    before = contents(folder)
+    with room_for(len(before["metrics.jsonl"]) + 5), pytest.raises(SystemExit) as stop:
+        example.append_metrics(folder, {"epoch": 2})
+    assert "metrics.jsonl: File too large" in str(stop.value)
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize("tear", [lambda line: line[:40], lambda line: line + b'{"epo\0\0'])
+def test_a_torn_line_does_not_survive_a_resume(train, folder, tear):
+    first = lines_in(folder)
+    path = folder / "metrics.jsonl"
+    path.write_bytes(tear(path.read_bytes()))
+    lines = train(folder, epochs=2)
+    assert lines[:1] == first and [line["epoch"] for line in lines] == [1, 2]
+
+
+def test_a_second_job_is_refused_until_the_first_is_killed(example, train, folder):
+    """The first has a worker that outlives it."""
+    forks = multiprocessing.get_context("fork")
+    workers = forks.SimpleQueue()
+
+    def hold():
+        example.lock_folder(folder)
+        if os.fork() == 0:
+            workers.put(os.getpid())
+        time.sleep(60)
+        os._exit(0)
+
+    first = forks.Process(target=hold)
+    first.start()
+    worker = workers.get()
+    try:
+        before = contents(folder)
+        with pytest.raises(SystemExit, match=f"Another job is writing to {folder}"):
+            train(folder, epochs=2)
+        assert contents(folder) == before
+        first.kill()
+        os.waitpid(first.pid, 0)
+        assert len(train(folder, epochs=2)) == 2
+    finally:
+        first.kill()
+        os.kill(worker, signal.SIGKILL)
