@@ -81,7 +81,7 @@ def main() -> None:
     gpus = mx.context.num_gpus() if hvd.cuda_built() and not args.no_cuda else 0
     gpu = choose_gpu(gpus, hvd.local_rank())
     device = mx.cpu() if gpu is None else mx.gpu(gpu)
-    check_launch(gpu)
+    check_launch(gpu)  # stops ranks that are each alone, or that share a GPU
     if args.use_mixed_precision:
         if gpu is None:
             sys.exit("MXNet has no half precision on the CPU. Leave out --use-mixed-precision.")
@@ -101,7 +101,8 @@ def main() -> None:
     add_up_gradients(weights)
     if args.weights:
         arrays = {name: weight.data() for name, weight in weights.items()}
-        on_rank_0("weights", args.weights, partial(load_weights, model, arrays, len(classes), args))
+        read_weights = partial(load_weights, model, arrays, len(classes), args)
+        on_rank_0("weights", args.weights, read_weights)
 
     # Horovod 3/5: scale the learning rate. N times the samples a step make N times fewer steps,
     # so each must be N times as long. Early training cannot bear that, hence the warm-up.
@@ -112,13 +113,15 @@ def main() -> None:
     # Horovod 4/5: average gradients. Every rank then takes the step of one global batch.
     compression = hvd.Compression.fp16 if args.fp16_allreduce else hvd.Compression.none
     trainer = hvd.DistributedTrainer(weights, optimizer, compression=compression, num_groups=GROUPS)
+
+    # For each step, `rates` scales the optimizer's own rate by schedule / peak.
     rates = Rates(optimizer, peak)
 
     # With --resume, rank 0 reads the checkpoint. It keeps the arrays, and sends all the rest.
     state = training_state(trainer)
     saved = open_run(args, classes, partial(load_checkpoint, state))
     rates.load_state_dict(saved.get("rates"))
-    optimizer.begin_num_update = saved["metrics"]["step"]
+    optimizer.begin_num_update = saved["metrics"]["step"]  # Adam and schedulers count from here
 
     # Horovod 5/5: broadcast. Equal steps keep the ranks equal only if they start equal.
     hvd.broadcast_parameters(state, root_rank=0)
@@ -128,7 +131,7 @@ def main() -> None:
         scores = evaluate(model, data["val"])
         on_rank_0("scores", args.output_dir, partial(log_epoch, args.output_dir, scores))
     else:
-        check_photos(data["val"])
+        check_photos(data["val"])  # so that a damaged one is found now, and not after an epoch
         train(model, trainer, schedule, data, saved, args, rates)
     check_replicas(weight.data().asnumpy() for weight in weights.values())
 
@@ -302,7 +305,7 @@ def train(
     args: Namespace,
     rates: Rates | None = None,
 ) -> None:
-    """Train on from the epoch that `saved` has the metrics of."""
+    """Train on from the epoch that `saved` has the metrics of. `lr` is main's schedule."""
     rates = rates or Rates(trainer.optimizer)
     last = saved["metrics"]
     scaler_state = {}
@@ -322,7 +325,7 @@ def train(
                 losses.update(None, loss)
             trainer.allreduce_grads()  # this and update() make up trainer.step()
             # Clip the gradients here, such as with clip_norm(trainer, len(labels), 1.0).
-            rates.apply(lr(epoch + step / len(batches)))  # mark: clipping
+            rates.apply(lr(epoch + step / len(batches)))  # mark: rate
             trainer.update(len(labels))  # Horovod: this rank's samples, not those of all
             rates.restore()
             _, mean_loss = losses.get()
@@ -334,7 +337,7 @@ def train(
         last = summarise(last, batches, seconds, rates.used, mean_loss)
         last |= evaluate(model, data["val"])
         # Change the rate here, if you like, with trainer.set_learning_rate.
-        state = training_state(trainer)  # mark: scheduling
+        state = training_state(trainer)  # mark: state
         run = {
             "metrics": last,
             "classes": saved["classes"],
@@ -709,6 +712,12 @@ def check_format(saved: dict) -> dict:
     return saved
 
 
+def check_same_optimizer(saved: str, ours: str) -> None:
+    """Or one optimizer's state could be taken for another's."""
+    if saved != ours:
+        sys.exit(f"The checkpoint is of {saved}, which {ours} cannot resume. Change --output-dir.")
+
+
 def check_resumable(path: Path, saved: dict) -> None:
     if "format" not in saved:
         raise ValueError("it is not a checkpoint of this script")
@@ -1069,20 +1078,26 @@ class Rates:
             self.optimizer.lr = self.own / self.peak * rate
         else:
             self.optimizer.lr_scheduler = lambda step: self.scheduler(step) / self.peak * rate
+        self.applied = self.optimizer.lr
 
     def restore(self) -> None:
+        if self.optimizer.lr != self.applied:
+            sys.exit("A rate that is set before rates.restore() would be lost. Set it after that.")
         self.used = self.optimizer.learning_rate
         self.optimizer.lr = self.own
         self.optimizer.lr_scheduler = self.scheduler
 
     def state_dict(self) -> dict:
         """The rate as a share of the first, so that another --lr counts after a resume."""
-        if self.optimizer.lr_scheduler is not None:  # which goes by the number of steps alone
-            return {}
-        return {"share": self.optimizer.lr / self.first}
+        has_scheduler = self.optimizer.lr_scheduler is not None  # which goes by the steps alone
+        share = 1 if has_scheduler else self.optimizer.lr / self.first
+        return {"optimizer": type(self.optimizer).__name__, "share": share}
 
     def load_state_dict(self, state: dict | None) -> None:
-        if state and self.optimizer.lr_scheduler is None:
+        if not state:
+            return
+        check_same_optimizer(state["optimizer"], type(self.optimizer).__name__)
+        if self.optimizer.lr_scheduler is None:
             self.optimizer.lr = self.first * state["share"]
 
 

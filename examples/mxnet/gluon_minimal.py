@@ -56,6 +56,7 @@ share = len(training) // hvd.size()
 mine = training.shard(hvd.size(), hvd.rank()).take(share)
 loader = gluon.data.DataLoader(mine, BATCH_SIZE, shuffle=True, last_batch="discard")
 
+# With in_units, Gluon makes the weights now, and not at the first batch.
 model = gluon.nn.Sequential()
 model.add(gluon.nn.Dense(128, activation="relu", in_units=784))
 model.add(gluon.nn.Dense(10, in_units=128))

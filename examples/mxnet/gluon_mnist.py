@@ -73,10 +73,11 @@ def main() -> None:
     gpus = mx.context.num_gpus() if hvd.cuda_built() and not args.no_cuda else 0
     gpu = choose_gpu(gpus, hvd.local_rank())
     device = mx.cpu() if gpu is None else mx.gpu(gpu)
-    check_launch(gpu)
+    check_launch(gpu)  # stops ranks that are each alone, or that share a GPU
 
     data = load_mnist(args.data_dir)
-    (images, _), _ = data
+    training, _ = data
+    images, _ = training
     log_start(args, data, gpu, threads)
     mx.random.seed(args.seed + hvd.rank())
     model = build_model()
@@ -98,13 +99,15 @@ def main() -> None:
     weights = model.collect_params()
     # mark: averaging
     trainer = hvd.DistributedTrainer(weights, optimizer, compression=compression, num_groups=1)
+
+    # For each step, `rates` scales the optimizer's own rate by schedule / peak.
     rates = Rates(optimizer, peak)
 
     # With --resume, rank 0 reads the checkpoint. It keeps the arrays, and sends all the rest.
     state = training_state(trainer)
     saved = open_run(args.output_dir, args.resume, partial(load_checkpoint, state))
     rates.load_state_dict(saved.get("rates"))
-    optimizer.begin_num_update = saved["metrics"]["step"]
+    optimizer.begin_num_update = saved["metrics"]["step"]  # Adam and schedulers count from here
 
     # Horovod 5/5: broadcast. Equal steps keep the ranks equal only if they start equal.
     hvd.broadcast_parameters(state, root_rank=0)  # mark: broadcast
@@ -134,7 +137,7 @@ def build_model() -> Block:
 
 
 def build_optimizer(lr: float, args: Namespace) -> Optimizer:
-    """Any optimizer will do, with an lr_scheduler too. The warm-up rises to its rate."""
+    """Any optimizer will do, with an lr_scheduler at base_lr=lr too. The warm-up rises to it."""
     return SGD(learning_rate=lr, momentum=args.momentum)
 
 
@@ -188,7 +191,7 @@ def train(
     args: Namespace,
     rates: Rates | None = None,
 ) -> None:
-    """Train on from the epoch whose metrics are `last`."""
+    """Train on from the epoch whose metrics are `last`. `lr` is main's schedule."""
     rates = rates or Rates(trainer.optimizer)
     device = model.collect_params().list_ctx()[0]
     cross_entropy = mx.gluon.loss.SoftmaxCrossEntropyLoss()
@@ -206,7 +209,7 @@ def train(
             loss.backward()
             trainer.allreduce_grads()  # this and update() make up trainer.step()
             # Clip the gradients here, such as with clip_norm(trainer, len(batch), 1.0).
-            rates.apply(lr(epoch + step / len(batches)))  # mark: clipping
+            rates.apply(lr(epoch + step / len(batches)))  # mark: rate
             trainer.update(len(batch))  # Horovod: this rank's batch size, not the global one
             rates.restore()
             losses.update(None, loss)
@@ -219,7 +222,7 @@ def train(
         scores = evaluate(model, *validation, args.val_batch_size)
         last = summarise(last, batches, seconds, rates.used, mean_loss, scores)
         # Change the rate here, if you like, with trainer.set_learning_rate.
-        state = training_state(trainer)  # mark: scheduling
+        state = training_state(trainer)  # mark: state
         save = partial(save_checkpoint, args.output_dir, state, last, rates)
         record_epoch(args.output_dir, last, save)
 
@@ -539,6 +542,12 @@ def check_format(saved: dict) -> dict:
     return saved
 
 
+def check_same_optimizer(saved: str, ours: str) -> None:
+    """Or one optimizer's state could be taken for another's."""
+    if saved != ours:
+        sys.exit(f"The checkpoint is of {saved}, which {ours} cannot resume. Change --output-dir.")
+
+
 def check_resumable(path: Path, saved: dict) -> None:
     if "format" not in saved:
         raise ValueError("it is not a checkpoint of this script")
@@ -725,20 +734,26 @@ class Rates:
             self.optimizer.lr = self.own / self.peak * rate
         else:
             self.optimizer.lr_scheduler = lambda step: self.scheduler(step) / self.peak * rate
+        self.applied = self.optimizer.lr
 
     def restore(self) -> None:
+        if self.optimizer.lr != self.applied:
+            sys.exit("A rate that is set before rates.restore() would be lost. Set it after that.")
         self.used = self.optimizer.learning_rate
         self.optimizer.lr = self.own
         self.optimizer.lr_scheduler = self.scheduler
 
     def state_dict(self) -> dict:
         """The rate as a share of the first, so that another --lr counts after a resume."""
-        if self.optimizer.lr_scheduler is not None:  # which goes by the number of steps alone
-            return {}
-        return {"share": self.optimizer.lr / self.first}
+        has_scheduler = self.optimizer.lr_scheduler is not None  # which goes by the steps alone
+        share = 1 if has_scheduler else self.optimizer.lr / self.first
+        return {"optimizer": type(self.optimizer).__name__, "share": share}
 
     def load_state_dict(self, state: dict | None) -> None:
-        if state and self.optimizer.lr_scheduler is None:
+        if not state:
+            return
+        check_same_optimizer(state["optimizer"], type(self.optimizer).__name__)
+        if self.optimizer.lr_scheduler is None:
             self.optimizer.lr = self.first * state["share"]
 
 

@@ -86,7 +86,7 @@ def main() -> None:
     gpus = mx.context.num_gpus() if hvd.cuda_built() and not args.no_cuda else 0
     gpu = choose_gpu(gpus, hvd.local_rank())
     device = mx.cpu() if gpu is None else mx.gpu(gpu)
-    check_launch(gpu)
+    check_launch(gpu)  # stops ranks that are each alone, or that share a GPU
 
     classes, data = load_data(args)
     check_data(data, len(classes))
@@ -99,7 +99,8 @@ def main() -> None:
     weights, statistics = model.get_params()
     if args.weights:
         arrays = weights | statistics
-        on_rank_0("weights", args.weights, partial(load_weights, net, arrays, len(classes), args))
+        read_weights = partial(load_weights, net, arrays, len(classes), args)
+        on_rank_0("weights", args.weights, read_weights)
 
     # Horovod 3/5: scale the learning rate. N times the samples a step make N times fewer steps,
     # so each must be N times as long. Early training cannot bear that, hence the warm-up.
@@ -108,27 +109,29 @@ def main() -> None:
     optimizer = build_optimizer(model, peak, args)
 
     # Horovod 4/5: average gradients. Every rank then takes the step of one global batch.
-    # An optimizer given to fit() by name, or a kvstore, would silently go around Horovod.
-    send_together(optimizer, math.ceil(len(weights) / GROUPS))
+    send_together(optimizer, math.ceil(len(weights) / GROUPS))  # so many for each allreduce
     distributed = hvd.DistributedOptimizer(optimizer, num_groups=1)
+    # An optimizer given to fit() by name, or a kvstore, would silently go around Horovod.
     model.init_optimizer(kvstore=None, optimizer=distributed)
+
+    # For each step, `rates` scales the optimizer's own rate by schedule / peak.
     rates = Rates(optimizer, peak)
 
     # With --resume, rank 0 reads the checkpoint. It keeps the arrays, and sends all the rest.
     state = training_state(model)
     saved = open_run(args, classes, partial(load_checkpoint, state))
     rates.load_state_dict(saved.get("rates"))
-    optimizer.begin_num_update = saved["metrics"]["step"]
+    optimizer.begin_num_update = saved["metrics"]["step"]  # Adam and schedulers count from here
 
     # Horovod 5/5: broadcast. Equal steps keep the ranks equal only if they start equal.
     hvd.broadcast_parameters(state, root_rank=0)
-    model.set_params(weights, statistics)  # the state holds the module's copies: put them to work
+    model.set_params(weights, statistics)  # Module computes with copies, so renew those
 
     if args.evaluate:
         scores = evaluate(model, data["val"])
         on_rank_0("scores", args.output_dir, partial(log_epoch, args.output_dir, scores))
     else:
-        check_photos(data["val"])
+        check_photos(data["val"])  # so that a damaged one is found now, and not after an epoch
         train(model, optimizer, schedule, data, saved, args, rates)
     check_replicas(model_arrays(model))
 
@@ -342,7 +345,7 @@ def train(
     args: Namespace,
     rates: Rates | None = None,
 ) -> None:
-    """Train on from the epoch that `saved` has the metrics of."""
+    """Train on from the epoch that `saved` has the metrics of. `lr` is main's schedule."""
     rates = rates or Rates(optimizer)
     last = saved["metrics"]
 
@@ -387,7 +390,7 @@ def train(
         last = summarise(last, batches, seconds, rates.used, mean_loss)
         last |= evaluate(model, data["val"])
         # Change the rate here, if you like, with optimizer.set_learning_rate.
-        state = training_state(model)  # mark: scheduling
+        state = training_state(model)  # mark: state
         run = {"metrics": last, "classes": saved["classes"], "rates": rates.state_dict()}
         record_epoch(args.output_dir, last, partial(save_checkpoint, args.output_dir, state, run))
 
@@ -736,6 +739,12 @@ def check_format(saved: dict) -> dict:
     if saved.get("format", FORMAT) not in (1, FORMAT):
         raise ValueError(f"its format is {saved['format']}, and this script reads 1 and {FORMAT}")
     return saved
+
+
+def check_same_optimizer(saved: str, ours: str) -> None:
+    """Or one optimizer's state could be taken for another's."""
+    if saved != ours:
+        sys.exit(f"The checkpoint is of {saved}, which {ours} cannot resume. Change --output-dir.")
 
 
 def check_resumable(path: Path, saved: dict) -> None:
@@ -1098,20 +1107,26 @@ class Rates:
             self.optimizer.lr = self.own / self.peak * rate
         else:
             self.optimizer.lr_scheduler = lambda step: self.scheduler(step) / self.peak * rate
+        self.applied = self.optimizer.lr
 
     def restore(self) -> None:
+        if self.optimizer.lr != self.applied:
+            sys.exit("A rate that is set before rates.restore() would be lost. Set it after that.")
         self.used = self.optimizer.learning_rate
         self.optimizer.lr = self.own
         self.optimizer.lr_scheduler = self.scheduler
 
     def state_dict(self) -> dict:
         """The rate as a share of the first, so that another --lr counts after a resume."""
-        if self.optimizer.lr_scheduler is not None:  # which goes by the number of steps alone
-            return {}
-        return {"share": self.optimizer.lr / self.first}
+        has_scheduler = self.optimizer.lr_scheduler is not None  # which goes by the steps alone
+        share = 1 if has_scheduler else self.optimizer.lr / self.first
+        return {"optimizer": type(self.optimizer).__name__, "share": share}
 
     def load_state_dict(self, state: dict | None) -> None:
-        if state and self.optimizer.lr_scheduler is None:
+        if not state:
+            return
+        check_same_optimizer(state["optimizer"], type(self.optimizer).__name__)
+        if self.optimizer.lr_scheduler is None:
             self.optimizer.lr = self.first * state["share"]
 
 
@@ -1238,7 +1253,7 @@ def training_state(model: Module) -> dict[str, NDArray]:
     return state
 
 
-def send_together(optimizer: Optimizer, gradients: int) -> None:
+def send_together(optimizer: Optimizer, gradients: int = 60) -> None:
     """Let so many share one allreduce, if the optimizer can update several weights at once."""
     if optimizer.aggregate_num:
         optimizer.aggregate_num = min(gradients, 60)  # with more, MXNet crashes

@@ -64,13 +64,14 @@ model.init_params(mx.init.Xavier())
 
 # Horovod 3/5: scale the learning rate. N ranks take N times fewer steps an epoch.
 rate = LEARNING_RATE * hvd.size()
-optimizer = mx.optimizer.SGD(learning_rate=rate, momentum=0.9, rescale_grad=1 / BATCH_SIZE)
+sum_to_mean = 1 / BATCH_SIZE  # Horovod: this rank's batch size, not the global one
+optimizer = mx.optimizer.SGD(learning_rate=rate, momentum=0.9, rescale_grad=sum_to_mean)
 
 # Horovod 4/5: average gradients. Every rank then takes the step of one global batch.
 optimizer = hvd.DistributedOptimizer(optimizer)
 
 # Horovod 5/5: broadcast. Equal steps keep the ranks equal only if they start equal.
-weights, statistics = model.get_params()
+weights, statistics = model.get_params()  # the second are BatchNorm's, if you add any
 hvd.broadcast_parameters(weights | statistics, root_rank=0)
 model.set_params(weights, statistics)
 

@@ -78,10 +78,11 @@ def main() -> None:
     gpus = mx.context.num_gpus() if hvd.cuda_built() and not args.no_cuda else 0
     gpu = choose_gpu(gpus, hvd.local_rank())
     device = mx.cpu() if gpu is None else mx.gpu(gpu)
-    check_launch(gpu)
+    check_launch(gpu)  # stops ranks that are each alone, or that share a GPU
 
     data = load_mnist(args.data_dir)
-    (images, _), _ = data
+    training, _ = data
+    images, _ = training
     log_start(args, data, gpu, threads)
     mx.random.seed(args.seed + hvd.rank())
     model = Module(build_model(), context=device, logger=quiet_logger())
@@ -97,21 +98,24 @@ def main() -> None:
     optimizer = build_optimizer(model.symbol, peak, args)
 
     # Horovod 4/5: average gradients. Every rank then takes the step of one global batch.
-    # An optimizer given to fit() by name, or a kvstore, would silently go around Horovod.
-    send_together(optimizer, 60)  # mark: tuning
+    # Sent together, a small model's gradients cost one allreduce instead of one each.
+    send_together(optimizer)  # mark: tuning
     distributed = hvd.DistributedOptimizer(optimizer, num_groups=1)  # mark: averaging
+    # An optimizer given to fit() by name, or a kvstore, would silently go around Horovod.
     model.init_optimizer(kvstore=None, optimizer=distributed)
+
+    # For each step, `rates` scales the optimizer's own rate by schedule / peak.
     rates = Rates(optimizer, peak)
 
     # With --resume, rank 0 reads the checkpoint. It keeps the arrays, and sends all the rest.
     state = training_state(model)
     saved = open_run(args.output_dir, args.resume, partial(load_checkpoint, state))
     rates.load_state_dict(saved.get("rates"))
-    optimizer.begin_num_update = saved["metrics"]["step"]
+    optimizer.begin_num_update = saved["metrics"]["step"]  # Adam and schedulers count from here
 
     # Horovod 5/5: broadcast. Equal steps keep the ranks equal only if they start equal.
     hvd.broadcast_parameters(state, root_rank=0)  # mark: broadcast
-    model.set_params(*model.get_params())  # the state holds the module's copies: put them to work
+    model.set_params(*model.get_params())  # Module computes with copies, so renew those
 
     train(model, optimizer, schedule, data, saved["metrics"], args, rates)
     check_replicas(model_arrays(model))
@@ -133,7 +137,7 @@ def build_model() -> mx.sym.Symbol:
 
 
 def build_optimizer(symbol: mx.sym.Symbol, lr: float, args: Namespace) -> Optimizer:
-    """Any optimizer will do, with an lr_scheduler too. Clip here, with clip_gradient."""
+    """Any optimizer will do, with an lr_scheduler at base_lr=lr too. Clip with clip_gradient."""
     return SGD(
         learning_rate=lr,
         momentum=args.momentum,
@@ -189,7 +193,7 @@ def train(
     args: Namespace,
     rates: Rates | None = None,
 ) -> None:
-    """Train on from the epoch whose metrics are `last`."""
+    """Train on from the epoch whose metrics are `last`. `lr` is main's schedule."""
     rates = rates or Rates(optimizer)
     (images, labels), validation = data
 
@@ -226,7 +230,7 @@ def train(
         scores = evaluate(model, *validation, args.val_batch_size)
         last = summarise(last, batches, seconds, rates.used, mean_loss, scores)
         # Change the rate here, if you like, with optimizer.set_learning_rate.
-        state = training_state(model)  # mark: scheduling
+        state = training_state(model)  # mark: state
         save = partial(save_checkpoint, args.output_dir, state, last, rates)
         record_epoch(args.output_dir, last, save)
 
@@ -550,6 +554,12 @@ def check_format(saved: dict) -> dict:
     return saved
 
 
+def check_same_optimizer(saved: str, ours: str) -> None:
+    """Or one optimizer's state could be taken for another's."""
+    if saved != ours:
+        sys.exit(f"The checkpoint is of {saved}, which {ours} cannot resume. Change --output-dir.")
+
+
 def check_resumable(path: Path, saved: dict) -> None:
     if "format" not in saved:
         raise ValueError("it is not a checkpoint of this script")
@@ -736,20 +746,26 @@ class Rates:
             self.optimizer.lr = self.own / self.peak * rate
         else:
             self.optimizer.lr_scheduler = lambda step: self.scheduler(step) / self.peak * rate
+        self.applied = self.optimizer.lr
 
     def restore(self) -> None:
+        if self.optimizer.lr != self.applied:
+            sys.exit("A rate that is set before rates.restore() would be lost. Set it after that.")
         self.used = self.optimizer.learning_rate
         self.optimizer.lr = self.own
         self.optimizer.lr_scheduler = self.scheduler
 
     def state_dict(self) -> dict:
         """The rate as a share of the first, so that another --lr counts after a resume."""
-        if self.optimizer.lr_scheduler is not None:  # which goes by the number of steps alone
-            return {}
-        return {"share": self.optimizer.lr / self.first}
+        has_scheduler = self.optimizer.lr_scheduler is not None  # which goes by the steps alone
+        share = 1 if has_scheduler else self.optimizer.lr / self.first
+        return {"optimizer": type(self.optimizer).__name__, "share": share}
 
     def load_state_dict(self, state: dict | None) -> None:
-        if state and self.optimizer.lr_scheduler is None:
+        if not state:
+            return
+        check_same_optimizer(state["optimizer"], type(self.optimizer).__name__)
+        if self.optimizer.lr_scheduler is None:
             self.optimizer.lr = self.first * state["share"]
 
 
@@ -874,7 +890,7 @@ def count_classes(model: Module) -> int:
     return output_shapes[0][-1]
 
 
-def send_together(optimizer: Optimizer, gradients: int) -> None:
+def send_together(optimizer: Optimizer, gradients: int = 60) -> None:
     """Let so many share one allreduce, if the optimizer can update several weights at once."""
     if optimizer.aggregate_num:
         optimizer.aggregate_num = min(gradients, 60)  # with more, MXNet crashes

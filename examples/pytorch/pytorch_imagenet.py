@@ -11,7 +11,6 @@ A `# mark:` comment names a place for a tool, such as `hvdbook scale`. It change
 from __future__ import annotations
 
 import contextlib
-import copy
 import fcntl
 import json
 import math
@@ -22,6 +21,7 @@ import re
 import sys
 import time
 import unicodedata
+import warnings
 import zlib
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
 from collections.abc import Callable, Iterable, Iterator
@@ -46,8 +46,8 @@ def main() -> None:
     args = parse_args()
 
     # Horovod 1/5: init. Each process runs this whole file, and learns here which rank it is.
-    # mark: tuning
-    os.environ.setdefault("HOROVOD_DISABLE_GROUP_FUSION", "1")  # or timing decides the rounding
+    # The setting has gradients summed in a fixed order, so that a run can be repeated to the bit.
+    os.environ.setdefault("HOROVOD_DISABLE_GROUP_FUSION", "1")  # mark: tuning
     hvd.init()
 
     # Horovod 2/5: pin the device. Otherwise every rank on a host would crowd onto GPU 0.
@@ -58,7 +58,7 @@ def main() -> None:
         torch.backends.cudnn.benchmark = True
     threads = thread_count(hvd.local_size())
     torch.set_num_threads(threads)
-    check_launch(gpu)
+    check_launch(gpu)  # stops ranks that are each alone, or that share a GPU
 
     classes, data = load_data(args)
     check_data(data, len(classes))
@@ -68,7 +68,8 @@ def main() -> None:
     with check_model(args), torch.no_grad():  # a blank image shows whether the size suits it
         forward(model.eval(), torch.zeros(1, args.image_size, args.image_size, 3), half=False)
     if args.weights:
-        on_rank_0("weights", args.weights, partial(load_weights, model, len(classes), args))
+        read_weights = partial(load_weights, model, len(classes), args)
+        on_rank_0("weights", args.weights, read_weights)
 
     # Horovod 3/5: scale the learning rate. N times the samples a step make N times fewer steps,
     # so each must be N times as long. Early training cannot bear that, hence the warm-up.
@@ -85,12 +86,15 @@ def main() -> None:
         backward_passes_per_step=args.batches_per_allreduce,
         groups=allreduce_groups(model),  # drop this for sparse gradients, or if ranks skip layers
     )
-    rates = Rates(optimizer, peak, build_scheduler(optimizer, args))
+
+    # For each step, `rates` scales the optimizer's own rates by schedule / peak.
+    scheduler = build_scheduler(optimizer, data, args)
+    rates = Rates(optimizer, peak, scheduler)
 
     # With --resume, rank 0 reads the checkpoint. It keeps the weights, and sends all the rest.
     saved = open_run(args, classes, partial(load_checkpoint, model))
-    restore_optimizer(optimizer, saved.pop("optimizer", None))
     rates.load_state_dict(saved.get("rates"))
+    restore_optimizer(optimizer, saved.pop("optimizer", None))
 
     # Horovod 5/5: broadcast. Equal steps keep the ranks equal only if they start equal.
     hvd.broadcast_parameters(model_tensors(model), root_rank=0)
@@ -99,7 +103,7 @@ def main() -> None:
         scores = evaluate(model, data["val"])
         on_rank_0("scores", args.output_dir, partial(log_epoch, args.output_dir, scores))
     else:
-        check_photos(data["val"])
+        check_photos(data["val"])  # so that a damaged one is found now, and not after an epoch
         train(model, optimizer, schedule, data, saved, args, rates)
     check_replicas(tensor.cpu().numpy() for tensor in model.state_dict().values())
 
@@ -142,7 +146,7 @@ def build_optimizer(model: nn.Module, lr: float, args: Namespace) -> Optimizer:
     return SGD(groups, lr=lr, momentum=args.momentum)
 
 
-def build_scheduler(optimizer: Optimizer, args: Namespace) -> LRScheduler | None:
+def build_scheduler(optimizer: Optimizer, data: Data, args: Namespace) -> LRScheduler | None:
     """Return one here, such as StepLR or ReduceLROnPlateau. It steps after each epoch.
 
     It acts on top of --lr-mode, so set that to constant.
@@ -282,7 +286,7 @@ def train(
     args: Namespace,
     rates: Rates | None = None,
 ) -> None:
-    """Train on from the epoch that `saved` has the metrics of."""
+    """Train on from the epoch that `saved` has the metrics of. `lr` is main's schedule."""
     rates = rates or Rates(optimizer)
     last = saved["metrics"]
     device = next(model.parameters()).device
@@ -309,9 +313,9 @@ def train(
             with averaged_gradients(optimizer):
                 scaler.unscale_(optimizer)
                 # Clip the gradients here, such as with nn.utils.clip_grad_norm_.
-                rates.apply(lr(epoch + step / len(batches)))  # mark: clipping
+                rates.apply(lr(epoch + step / len(batches)))  # mark: rate
                 scaler.step(optimizer)
-                rates.restore()
+                rates.restore()  # also when the scaler has skipped the step
             scaler.update()
             if (step + 1) % args.log_interval == 0:
                 log_step(epoch, step + 1, len(batches), total_loss.item() / (step + 1))
@@ -696,6 +700,12 @@ def check_format(saved: dict) -> dict:
     return saved
 
 
+def check_same_optimizer(saved: str, ours: str) -> None:
+    """Or one optimizer's state could be taken for another's."""
+    if saved != ours:
+        sys.exit(f"The checkpoint is of {saved}, which {ours} cannot resume. Change --output-dir.")
+
+
 def check_resumable(path: Path, saved: dict) -> None:
     if "format" not in saved:
         raise ValueError("it is not a checkpoint of this script")
@@ -1002,20 +1012,29 @@ class Rates:
     def __init__(self, optimizer: Optimizer, peak: float | None = None, scheduler: Any = None):
         self.optimizer = optimizer
         self.scheduler = scheduler
+        self.scheduler_steps = 0
+        self.is_plateau = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
         self.peak = peak or optimizer.param_groups[0]["lr"]  # here the schedule changes nothing
-        self.first_groups = self.group_settings()
-        self.first_scheduler = copy.deepcopy(scheduler.state_dict()) if scheduler else {}
+        self.first = self.group_rates()
+        self.own: list[float] = []  # while the schedule's rates are in their place
+        optimizer.register_step_post_hook(lambda *_: self.restore())
+
+    def group_rates(self) -> list[float]:
+        return [float(group["lr"]) for group in self.optimizer.param_groups]
 
     def apply(self, rate: float) -> None:
-        self.own = [group["lr"] for group in self.optimizer.param_groups]
-        for group in self.optimizer.param_groups:
-            group["lr"] = group["lr"] / self.peak * rate
+        """Until the optimizer has stepped."""
+        self.restore()
+        self.own = self.group_rates()
+        self.by_group = [own / self.peak * rate for own in self.own]
+        self.used = self.by_group[0]
+        for group, scaled in zip(self.optimizer.param_groups, self.by_group):
+            group["lr"] = scaled
 
     def restore(self) -> None:
-        self.by_group = [float(group["lr"]) for group in self.optimizer.param_groups]
-        self.used = self.by_group[0]
-        for group, rate in zip(self.optimizer.param_groups, self.own):
-            group["lr"] = rate
+        for group, own in zip(self.optimizer.param_groups, self.own):
+            group["lr"] = own
+        self.own = []
 
     def group_metrics(self) -> dict:
         """The last step's rates, if they were not all the same."""
@@ -1024,48 +1043,49 @@ class Rates:
         return {"lr_by_group": [float(f"{rate:.7g}") for rate in self.by_group]}
 
     def step_scheduler(self, val_loss: float | None = None) -> None:
-        if isinstance(self.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+        self.scheduler_steps += 1
+        if self.is_plateau:
             self.scheduler.step(val_loss)
         elif self.scheduler:
             self.scheduler.step()
 
-    def group_settings(self) -> list[dict]:
-        return [
-            {key: copy.copy(value) for key, value in group.items() if key != "params"}
-            for group in self.optimizer.param_groups
-        ]
+    def optimizer_name(self) -> str:
+        """Of PyTorch's own class, below any wrapper."""
+        classes = type(self.optimizer).__mro__
+        return next(each.__name__ for each in classes if each.__module__.startswith("torch."))
 
     def state_dict(self) -> dict:
-        """Only what has changed since the start, so that new flags count after a resume."""
-        groups = []
-        for now, first in zip(self.group_settings(), self.first_groups):
-            changes = changed_entries(now, first)
-            first_rate = first.get("initial_lr", first["lr"])
-            groups.append({"changes": changes, "first_rate": first_rate})
-        scheduler = self.scheduler.state_dict() if self.scheduler else {}
+        """Nothing in it is an absolute rate, so that new flags count after a resume."""
+        rates = zip(self.group_rates(), self.first)
+        plateau = ("best", "num_bad_epochs", "cooldown_counter") if self.is_plateau else ()
+        was_scheduled = "initial_lr" in self.optimizer.param_groups[0]
         return {
-            "groups": groups,
-            "scheduler": changed_entries(scheduler, self.first_scheduler),
-            "scheduler_class": type(self.scheduler).__name__,
+            "optimizer": self.optimizer_name(),
+            "shares": [now / first if first else 1 for now, first in rates],
+            "scheduler": type(self.scheduler).__name__,
+            "scheduler_steps": getattr(self.scheduler, "last_epoch", self.scheduler_steps),
+            "plateau": {name: getattr(self.scheduler, name) for name in plateau},
+            "has_unknown_scheduler": was_scheduled and not self.scheduler,
         }
 
     def load_state_dict(self, state: dict | None) -> None:
         if not state:
             return
-        if state["scheduler_class"] != type(self.scheduler).__name__:
+        check_same_optimizer(state["optimizer"], self.optimizer_name())
+        if state["has_unknown_scheduler"]:
+            log("A scheduler that build_scheduler does not return counts from 0 after a resume.")
+        if state["scheduler"] != type(self.scheduler).__name__:
             log("The scheduler is not the checkpoint's, so the rates start afresh.")
-            return
-        for group, saved in zip(self.optimizer.param_groups, state["groups"]):
-            first_rate = group.get("initial_lr", group["lr"])
-            group.update(saved["changes"])
-            if "lr" in saved["changes"] and saved["first_rate"]:
-                group["lr"] *= first_rate / saved["first_rate"]  # for another --lr, or other ranks
-        if self.scheduler:
-            self.scheduler.load_state_dict(self.scheduler.state_dict() | state["scheduler"])
-
-
-def changed_entries(now: dict, before: dict) -> dict:
-    return {key: value for key, value in now.items() if repr(value) != repr(before.get(key))}
+        elif self.scheduler and not self.is_plateau:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", UserWarning)  # that the optimizer has not stepped
+                for _ in range(state["scheduler_steps"]):
+                    self.step_scheduler()
+        else:
+            for group, share in zip(self.optimizer.param_groups, state["shares"]):
+                group["lr"] *= share
+            for name, value in state["plateau"].items():
+                setattr(self.scheduler, name, value)
 
 
 def restore_optimizer(optimizer: Optimizer, state: dict | None) -> None:

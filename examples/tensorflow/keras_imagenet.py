@@ -58,7 +58,7 @@ def main() -> None:
     tf.config.threading.set_intra_op_parallelism_threads(threads)
     tf.config.threading.set_inter_op_parallelism_threads(threads)
     with tf.device("CPU"):  # NCCL would fail on a shared GPU before the guard could name it
-        check_launch(gpu)
+        check_launch(gpu)  # stops ranks that are each alone, or that share a GPU
 
     classes, data = load_data(args)
     check_data(data, len(classes))
@@ -68,21 +68,24 @@ def main() -> None:
     with check_model(args):
         model = build_model(args.model, len(classes), args.image_size)
     if args.weights:
-        on_rank_0("weights", args.weights, partial(load_weights, model, len(classes), args))
+        read_weights = partial(load_weights, model, len(classes), args)
+        on_rank_0("weights", args.weights, read_weights)
 
     # Horovod 3/5: scale the learning rate. N times the samples a step make N times fewer steps,
     # so each must be N times as long. Early training cannot bear that, hence the warm-up.
     peak = args.lr * hvd.size() * args.batches_per_allreduce
     schedule = partial(learning_rate, args, peak)
     optimizer = build_optimizer(peak, args)
+
+    # Horovod 4/5: average gradients. DistributedModel does it, in its train_step.
+    model = as_distributed(model, args)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(optimizer, loss, jit_compile=False)  # XLA cannot compile Horovod's ops
     model.optimizer.build(model.trainable_variables)  # so that there is state to load and send
+
+    # For each step, `rates` scales the optimizer's own rate by schedule / peak.
     rates = Rates(model.optimizer, peak)
     callbacks = Callbacks(build_callbacks(args))
-
-    # Horovod 4/5: average gradients. DistributedModel.train_step does it, by these flags.
-    model.args = args
 
     # With --resume, rank 0 reads the checkpoint. It keeps the variables, and sends all the rest.
     saved = open_run(args, classes, partial(load_checkpoint, model))
@@ -96,7 +99,7 @@ def main() -> None:
         scores = evaluate(model, data["val"])
         on_rank_0("scores", args.output_dir, partial(log_epoch, args.output_dir, scores))
     else:
-        check_photos(data["val"])
+        check_photos(data["val"])  # so that a damaged one is found now, and not after an epoch
         train(model, schedule, data, saved, args, rates, callbacks)
     check_replicas(model.get_weights())
 
@@ -178,10 +181,24 @@ class DistributedModel(keras.Model):
         keras.Model(self.input, self.output).save(*arguments, **options)
 
 
+def as_distributed(model: keras.Model, args: Namespace) -> DistributedModel:
+    """A model of your own is wrapped. It gets pixels from 0 to 255, and must return logits."""
+    check_logits(model)
+    if not isinstance(model, DistributedModel):
+        if hasattr(model, "inputs"):  # keeps its layers, so that its own files of weights fit
+            model = DistributedModel(model.inputs[0], model.outputs[0])
+        else:
+            images = keras.Input((args.image_size, args.image_size, 3))
+            model = DistributedModel(images, model(images))
+        model.preprocess = tf.identity
+    model.args = args
+    return model
+
+
 def build_optimizer(lr: float, args: Namespace) -> keras.Optimizer:
     """Any optimizer will do. Clip here, such as with global_clipnorm: it follows the averaging.
 
-    train_step adds --wd to the gradients. With AdamW, which decays by itself, pass --wd 0.
+    train_step has added --wd to the gradients by then. AdamW decays by itself: pass it --wd 0.
     """
     return keras.optimizers.SGD(lr, momentum=args.momentum)
 
@@ -320,7 +337,7 @@ def train(
     rates: Rates | None = None,
     callbacks: Callbacks | None = None,
 ) -> None:
-    """Train on from the epoch that `saved` has the metrics of."""
+    """Train on from the epoch that `saved` has the metrics of. `lr` is main's schedule."""
     step_rates = rates or Rates(model.optimizer)
     yours = callbacks or Callbacks()
     last = saved["metrics"]
@@ -377,7 +394,7 @@ def train(
         initial_epoch=last["epoch"],
         epochs=args.epochs,
         shuffle=False,
-        callbacks=[BeforeYours(), *yours.for_fit(), AfterYours()],
+        callbacks=yours.between(BeforeYours(), AfterYours()),  # add yours in build_callbacks
         verbose=0,
     )
 
@@ -730,6 +747,12 @@ def check_format(saved: dict) -> dict:
     return saved
 
 
+def check_same_optimizer(saved: str, ours: str) -> None:
+    """Or one optimizer's state could be taken for another's."""
+    if saved != ours:
+        sys.exit(f"The checkpoint is of {saved}, which {ours} cannot resume. Change --output-dir.")
+
+
 def check_resumable(path: Path, saved: dict) -> None:
     if "format" not in saved:
         raise ValueError("it is not a checkpoint of this script")
@@ -1036,6 +1059,7 @@ class Rates:
 
     def __init__(self, optimizer: keras.Optimizer, peak: float | None = None):
         self.optimizer = optimizer
+        self.optimizer_name = type(getattr(optimizer, "inner_optimizer", optimizer)).__name__
         self.first = float(optimizer.learning_rate)
         self.peak = float(np.float32(peak or self.first))  # here the schedule changes nothing
         self.is_settable = isinstance(optimizer.learning_rate, keras.Variable)
@@ -1055,11 +1079,12 @@ class Rates:
 
     def state_dict(self) -> dict:
         """The rate as a share of the first, so that another --lr counts after a resume."""
-        if not self.is_settable:
-            return {}
-        return {"share": float(self.optimizer.learning_rate) / self.first}
+        share = float(self.optimizer.learning_rate) / self.first if self.is_settable else 1
+        return {"optimizer": self.optimizer_name, "share": share}
 
     def load_state_dict(self, state: dict | None) -> None:
+        if state:
+            check_same_optimizer(state["optimizer"], self.optimizer_name)
         if self.is_settable:
             share = state["share"] if state else 1
             self.optimizer.learning_rate = self.first * share
@@ -1093,8 +1118,8 @@ class Callbacks(keras.callbacks.Callback):
                     callback.mode = "min"
             self.by_name[f"{position} {type(callback).__name__} {metric}"] = callback
 
-    def for_fit(self) -> list[keras.callbacks.Callback]:
-        return [*self.by_name.values(), self]
+    def between(self, first: Any, last: Any) -> list[keras.callbacks.Callback]:
+        return [first, *self.by_name.values(), self, last]
 
     def on_train_begin(self, logs: dict) -> None:
         """Now, as your callbacks have just reset themselves."""
@@ -1122,6 +1147,16 @@ class Callbacks(keras.callbacks.Callback):
 
     def load_state_dict(self, state: dict | None) -> None:
         self.remembered = state or {}
+
+
+def check_logits(model: keras.Model) -> None:
+    """Keras would train such a model rightly, and the validation loss would be wrong."""
+    last = model.layers[-1] if model.layers else None
+    has_softmax = getattr(last, "activation", None) is keras.activations.softmax
+    if has_softmax or isinstance(last, keras.layers.Softmax):
+        sys.exit(
+            "The model ends in a softmax, and the loss applies another. Leave the model's out."
+        )
 
 
 def share_metrics(logs: dict, metrics: dict) -> None:

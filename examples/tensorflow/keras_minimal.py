@@ -56,7 +56,7 @@ model = tf.keras.Sequential(
     [
         tf.keras.Input((784,)),
         tf.keras.layers.Dense(128, activation="relu"),
-        tf.keras.layers.Dense(10, activation="softmax"),
+        tf.keras.layers.Dense(10),
     ]
 )
 
@@ -65,14 +65,17 @@ sgd = tf.keras.optimizers.SGD(LEARNING_RATE * hvd.size(), momentum=0.9)
 
 # Horovod 4/5: average gradients. Every rank then takes the step of one global batch.
 optimizer = hvd.DistributedOptimizer(sgd)
-# Keras 3 steps through `apply`. A stock Horovod leaves that as it is, and so averages nothing.
-if hasattr(sgd, "apply") and type(optimizer).apply is type(sgd).apply:
+# Keras 3 steps through `apply`, so a Horovod that has not replaced that method averages nothing.
+is_keras_3 = hasattr(sgd, "apply")
+if is_keras_3 and type(optimizer).apply is type(sgd).apply:
     sys.exit("This Horovod cannot average under Keras 3. Set TF_USE_LEGACY_KERAS=1.")
-model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
+loss = tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+model.compile(optimizer, loss, metrics=["accuracy"])
 
 # Horovod 5/5: broadcast. Equal steps keep the ranks equal only if they start equal.
 broadcast = hvd.callbacks.BroadcastGlobalVariablesCallback(root_rank=0)
 
+# The batches are shuffled already.
 model.fit(batches, epochs=args.epochs, callbacks=[broadcast], shuffle=False, verbose=0)
 
 if hvd.rank() == 0:  # Horovod: the ranks are equal, so one scores and speaks for all

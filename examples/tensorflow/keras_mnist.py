@@ -56,7 +56,7 @@ def main() -> None:
     tf.config.threading.set_intra_op_parallelism_threads(threads)
     tf.config.threading.set_inter_op_parallelism_threads(threads)
     with tf.device("CPU"):  # NCCL would fail on a shared GPU before the guard could name it
-        check_launch(gpu)
+        check_launch(gpu)  # stops ranks that are each alone, or that share a GPU
 
     data = load_mnist(args.data_dir)
     log_start(args, data, gpu, threads)
@@ -72,12 +72,14 @@ def main() -> None:
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(optimizer, loss, jit_compile=False)  # XLA cannot compile Horovod's ops
     model.optimizer.build(model.trainable_variables)  # so that there is state to load and send
-    rates = Rates(model.optimizer, peak)
-    callbacks = Callbacks(build_callbacks(args))
 
     # Horovod 4/5: average gradients. Every rank then takes the step of one global batch.
     compression = hvd.Compression.fp16 if args.fp16_allreduce else hvd.Compression.none
     average_gradients(model.optimizer, compression)  # mark: averaging
+
+    # For each step, `rates` scales the optimizer's own rate by schedule / peak.
+    rates = Rates(model.optimizer, peak)
+    callbacks = Callbacks(build_callbacks(args))
 
     # With --resume, rank 0 reads the checkpoint. It keeps the variables, and sends all the rest.
     saved = open_run(args.output_dir, args.resume, partial(load_checkpoint, model))
@@ -96,6 +98,7 @@ CLASSES = 10
 
 
 def build_model() -> keras.Model:
+    """It returns logits: the loss applies the softmax."""
     return keras.Sequential(
         [
             keras.Input((28, 28)),
@@ -187,9 +190,11 @@ def train(
     rates: Rates | None = None,
     callbacks: Callbacks | None = None,
 ) -> None:
-    """Train on from the epoch whose metrics are `last`."""
+    """Train on from the epoch whose metrics are `last`. `lr` is main's schedule."""
     step_rates = rates or Rates(model.optimizer)
     yours = callbacks or Callbacks()
+    if getattr(model.loss, "from_logits", False):
+        check_logits(model)
     (images, labels), validation = data
 
     def plan(epoch: int) -> np.ndarray:
@@ -236,7 +241,7 @@ def train(
         initial_epoch=last["epoch"],
         epochs=args.epochs,
         shuffle=False,
-        callbacks=[BeforeYours(), *yours.for_fit(), AfterYours()],
+        callbacks=yours.between(BeforeYours(), AfterYours()),  # add yours in build_callbacks
         verbose=0,
     )
 
@@ -244,12 +249,13 @@ def train(
 # mark: untimed
 def evaluate(model: keras.Model, images: np.ndarray, labels: np.ndarray, batch: int) -> np.ndarray:
     """This rank's sums: loss, right answers, samples."""
+    loss_function = keras.losses.get(model.loss)
     sums = np.zeros(3)
     # Horovod: the ranks take batches in turn, so each sample counts once, and none is padding.
     for start in range(hvd.rank() * batch, len(labels), hvd.size() * batch):
         targets = labels[start : start + batch]
         logits = model.predict_on_batch(images[start : start + batch])
-        loss = float(model.loss(targets, logits)) * len(targets)
+        loss = float(np.mean(loss_function(targets, logits))) * len(targets)
         correct = (logits.argmax(1) == targets).sum()
         sums += [loss, correct, len(targets)]
     return sums
@@ -565,6 +571,12 @@ def check_format(saved: dict) -> dict:
     return saved
 
 
+def check_same_optimizer(saved: str, ours: str) -> None:
+    """Or one optimizer's state could be taken for another's."""
+    if saved != ours:
+        sys.exit(f"The checkpoint is of {saved}, which {ours} cannot resume. Change --output-dir.")
+
+
 def check_resumable(path: Path, saved: dict) -> None:
     if "format" not in saved:
         raise ValueError("it is not a checkpoint of this script")
@@ -763,6 +775,7 @@ class Rates:
 
     def __init__(self, optimizer: keras.Optimizer, peak: float | None = None):
         self.optimizer = optimizer
+        self.optimizer_name = type(getattr(optimizer, "inner_optimizer", optimizer)).__name__
         self.first = float(optimizer.learning_rate)
         self.peak = float(np.float32(peak or self.first))  # here the schedule changes nothing
         self.is_settable = isinstance(optimizer.learning_rate, keras.Variable)
@@ -782,11 +795,12 @@ class Rates:
 
     def state_dict(self) -> dict:
         """The rate as a share of the first, so that another --lr counts after a resume."""
-        if not self.is_settable:
-            return {}
-        return {"share": float(self.optimizer.learning_rate) / self.first}
+        share = float(self.optimizer.learning_rate) / self.first if self.is_settable else 1
+        return {"optimizer": self.optimizer_name, "share": share}
 
     def load_state_dict(self, state: dict | None) -> None:
+        if state:
+            check_same_optimizer(state["optimizer"], self.optimizer_name)
         if self.is_settable:
             share = state["share"] if state else 1
             self.optimizer.learning_rate = self.first * share
@@ -820,8 +834,8 @@ class Callbacks(keras.callbacks.Callback):
                     callback.mode = "min"
             self.by_name[f"{position} {type(callback).__name__} {metric}"] = callback
 
-    def for_fit(self) -> list[keras.callbacks.Callback]:
-        return [*self.by_name.values(), self]
+    def between(self, first: Any, last: Any) -> list[keras.callbacks.Callback]:
+        return [first, *self.by_name.values(), self, last]
 
     def on_train_begin(self, logs: dict) -> None:
         """Now, as your callbacks have just reset themselves."""
@@ -849,6 +863,16 @@ class Callbacks(keras.callbacks.Callback):
 
     def load_state_dict(self, state: dict | None) -> None:
         self.remembered = state or {}
+
+
+def check_logits(model: keras.Model) -> None:
+    """Keras would train such a model rightly, and the validation loss would be wrong."""
+    last = model.layers[-1] if model.layers else None
+    has_softmax = getattr(last, "activation", None) is keras.activations.softmax
+    if has_softmax or isinstance(last, keras.layers.Softmax):
+        sys.exit(
+            "The model ends in a softmax, and the loss applies another. Leave the model's out."
+        )
 
 
 def share_metrics(logs: dict, metrics: dict) -> None:

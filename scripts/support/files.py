@@ -121,6 +121,12 @@ def check_format(saved: dict) -> dict:
     return saved
 
 
+def check_same_optimizer(saved: str, ours: str) -> None:
+    """Or one optimizer's state could be taken for another's."""
+    if saved != ours:
+        sys.exit(f"The checkpoint is of {saved}, which {ours} cannot resume. Change --output-dir.")
+
+
 def check_resumable(path: Path, saved: dict) -> None:
     if "format" not in saved:
         raise ValueError("it is not a checkpoint of this script")

@@ -53,6 +53,7 @@ class Rates:
 
     def __init__(self, optimizer: keras.Optimizer, peak: float | None = None):
         self.optimizer = optimizer
+        self.optimizer_name = type(getattr(optimizer, "inner_optimizer", optimizer)).__name__
         self.first = float(optimizer.learning_rate)
         self.peak = float(np.float32(peak or self.first))  # here the schedule changes nothing
         self.is_settable = isinstance(optimizer.learning_rate, keras.Variable)
@@ -72,11 +73,12 @@ class Rates:
 
     def state_dict(self) -> dict:
         """The rate as a share of the first, so that another --lr counts after a resume."""
-        if not self.is_settable:
-            return {}
-        return {"share": float(self.optimizer.learning_rate) / self.first}
+        share = float(self.optimizer.learning_rate) / self.first if self.is_settable else 1
+        return {"optimizer": self.optimizer_name, "share": share}
 
     def load_state_dict(self, state: dict | None) -> None:
+        if state:
+            check_same_optimizer(state["optimizer"], self.optimizer_name)
         if self.is_settable:
             share = state["share"] if state else 1
             self.optimizer.learning_rate = self.first * share
@@ -110,8 +112,8 @@ class Callbacks(keras.callbacks.Callback):
                     callback.mode = "min"
             self.by_name[f"{position} {type(callback).__name__} {metric}"] = callback
 
-    def for_fit(self) -> list[keras.callbacks.Callback]:
-        return [*self.by_name.values(), self]
+    def between(self, first: Any, last: Any) -> list[keras.callbacks.Callback]:
+        return [first, *self.by_name.values(), self, last]
 
     def on_train_begin(self, logs: dict) -> None:
         """Now, as your callbacks have just reset themselves."""
@@ -139,6 +141,16 @@ class Callbacks(keras.callbacks.Callback):
 
     def load_state_dict(self, state: dict | None) -> None:
         self.remembered = state or {}
+
+
+def check_logits(model: keras.Model) -> None:
+    """Keras would train such a model rightly, and the validation loss would be wrong."""
+    last = model.layers[-1] if model.layers else None
+    has_softmax = getattr(last, "activation", None) is keras.activations.softmax
+    if has_softmax or isinstance(last, keras.layers.Softmax):
+        sys.exit(
+            "The model ends in a softmax, and the loss applies another. Leave the model's out."
+        )
 
 
 def share_metrics(logs: dict, metrics: dict) -> None:

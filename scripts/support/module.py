@@ -45,7 +45,7 @@ def count_classes(model: Module) -> int:
     return output_shapes[0][-1]
 
 
-def send_together(optimizer: Optimizer, gradients: int) -> None:
+def send_together(optimizer: Optimizer, gradients: int = 60) -> None:
     """Let so many share one allreduce, if the optimizer can update several weights at once."""
     if optimizer.aggregate_num:
         optimizer.aggregate_num = min(gradients, 60)  # with more, MXNet crashes

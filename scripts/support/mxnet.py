@@ -32,20 +32,26 @@ class Rates:
             self.optimizer.lr = self.own / self.peak * rate
         else:
             self.optimizer.lr_scheduler = lambda step: self.scheduler(step) / self.peak * rate
+        self.applied = self.optimizer.lr
 
     def restore(self) -> None:
+        if self.optimizer.lr != self.applied:
+            sys.exit("A rate that is set before rates.restore() would be lost. Set it after that.")
         self.used = self.optimizer.learning_rate
         self.optimizer.lr = self.own
         self.optimizer.lr_scheduler = self.scheduler
 
     def state_dict(self) -> dict:
         """The rate as a share of the first, so that another --lr counts after a resume."""
-        if self.optimizer.lr_scheduler is not None:  # which goes by the number of steps alone
-            return {}
-        return {"share": self.optimizer.lr / self.first}
+        has_scheduler = self.optimizer.lr_scheduler is not None  # which goes by the steps alone
+        share = 1 if has_scheduler else self.optimizer.lr / self.first
+        return {"optimizer": type(self.optimizer).__name__, "share": share}
 
     def load_state_dict(self, state: dict | None) -> None:
-        if state and self.optimizer.lr_scheduler is None:
+        if not state:
+            return
+        check_same_optimizer(state["optimizer"], type(self.optimizer).__name__)
+        if self.optimizer.lr_scheduler is None:
             self.optimizer.lr = self.first * state["share"]
 
 

@@ -23,20 +23,29 @@ class Rates:
     def __init__(self, optimizer: Optimizer, peak: float | None = None, scheduler: Any = None):
         self.optimizer = optimizer
         self.scheduler = scheduler
+        self.scheduler_steps = 0
+        self.is_plateau = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
         self.peak = peak or optimizer.param_groups[0]["lr"]  # here the schedule changes nothing
-        self.first_groups = self.group_settings()
-        self.first_scheduler = copy.deepcopy(scheduler.state_dict()) if scheduler else {}
+        self.first = self.group_rates()
+        self.own: list[float] = []  # while the schedule's rates are in their place
+        optimizer.register_step_post_hook(lambda *_: self.restore())
+
+    def group_rates(self) -> list[float]:
+        return [float(group["lr"]) for group in self.optimizer.param_groups]
 
     def apply(self, rate: float) -> None:
-        self.own = [group["lr"] for group in self.optimizer.param_groups]
-        for group in self.optimizer.param_groups:
-            group["lr"] = group["lr"] / self.peak * rate
+        """Until the optimizer has stepped."""
+        self.restore()
+        self.own = self.group_rates()
+        self.by_group = [own / self.peak * rate for own in self.own]
+        self.used = self.by_group[0]
+        for group, scaled in zip(self.optimizer.param_groups, self.by_group):
+            group["lr"] = scaled
 
     def restore(self) -> None:
-        self.by_group = [float(group["lr"]) for group in self.optimizer.param_groups]
-        self.used = self.by_group[0]
-        for group, rate in zip(self.optimizer.param_groups, self.own):
-            group["lr"] = rate
+        for group, own in zip(self.optimizer.param_groups, self.own):
+            group["lr"] = own
+        self.own = []
 
     def group_metrics(self) -> dict:
         """The last step's rates, if they were not all the same."""
@@ -45,48 +54,49 @@ class Rates:
         return {"lr_by_group": [float(f"{rate:.7g}") for rate in self.by_group]}
 
     def step_scheduler(self, val_loss: float | None = None) -> None:
-        if isinstance(self.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+        self.scheduler_steps += 1
+        if self.is_plateau:
             self.scheduler.step(val_loss)
         elif self.scheduler:
             self.scheduler.step()
 
-    def group_settings(self) -> list[dict]:
-        return [
-            {key: copy.copy(value) for key, value in group.items() if key != "params"}
-            for group in self.optimizer.param_groups
-        ]
+    def optimizer_name(self) -> str:
+        """Of PyTorch's own class, below any wrapper."""
+        classes = type(self.optimizer).__mro__
+        return next(each.__name__ for each in classes if each.__module__.startswith("torch."))
 
     def state_dict(self) -> dict:
-        """Only what has changed since the start, so that new flags count after a resume."""
-        groups = []
-        for now, first in zip(self.group_settings(), self.first_groups):
-            changes = changed_entries(now, first)
-            first_rate = first.get("initial_lr", first["lr"])
-            groups.append({"changes": changes, "first_rate": first_rate})
-        scheduler = self.scheduler.state_dict() if self.scheduler else {}
+        """Nothing in it is an absolute rate, so that new flags count after a resume."""
+        rates = zip(self.group_rates(), self.first)
+        plateau = ("best", "num_bad_epochs", "cooldown_counter") if self.is_plateau else ()
+        was_scheduled = "initial_lr" in self.optimizer.param_groups[0]
         return {
-            "groups": groups,
-            "scheduler": changed_entries(scheduler, self.first_scheduler),
-            "scheduler_class": type(self.scheduler).__name__,
+            "optimizer": self.optimizer_name(),
+            "shares": [now / first if first else 1 for now, first in rates],
+            "scheduler": type(self.scheduler).__name__,
+            "scheduler_steps": getattr(self.scheduler, "last_epoch", self.scheduler_steps),
+            "plateau": {name: getattr(self.scheduler, name) for name in plateau},
+            "has_unknown_scheduler": was_scheduled and not self.scheduler,
         }
 
     def load_state_dict(self, state: dict | None) -> None:
         if not state:
             return
-        if state["scheduler_class"] != type(self.scheduler).__name__:
+        check_same_optimizer(state["optimizer"], self.optimizer_name())
+        if state["has_unknown_scheduler"]:
+            log("A scheduler that build_scheduler does not return counts from 0 after a resume.")
+        if state["scheduler"] != type(self.scheduler).__name__:
             log("The scheduler is not the checkpoint's, so the rates start afresh.")
-            return
-        for group, saved in zip(self.optimizer.param_groups, state["groups"]):
-            first_rate = group.get("initial_lr", group["lr"])
-            group.update(saved["changes"])
-            if "lr" in saved["changes"] and saved["first_rate"]:
-                group["lr"] *= first_rate / saved["first_rate"]  # for another --lr, or other ranks
-        if self.scheduler:
-            self.scheduler.load_state_dict(self.scheduler.state_dict() | state["scheduler"])
-
-
-def changed_entries(now: dict, before: dict) -> dict:
-    return {key: value for key, value in now.items() if repr(value) != repr(before.get(key))}
+        elif self.scheduler and not self.is_plateau:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", UserWarning)  # that the optimizer has not stepped
+                for _ in range(state["scheduler_steps"]):
+                    self.step_scheduler()
+        else:
+            for group, share in zip(self.optimizer.param_groups, state["shares"]):
+                group["lr"] *= share
+            for name, value in state["plateau"].items():
+                setattr(self.scheduler, name, value)
 
 
 def restore_optimizer(optimizer: Optimizer, state: dict | None) -> None:

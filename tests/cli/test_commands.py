@@ -9,7 +9,16 @@ from hvdbook.cli import COMMANDS
 from hvdbook.cli.words import split
 from hvdbook.content import catalog
 from hvdbook.errors import UserError
-from tests.support.jobs import ALL_IMAGENET, ALL_SCRIPTS, RECIPES, SAMPLE, SCRIPTS, hvdbook, write
+from tests.support.jobs import (
+    ALL_IMAGENET,
+    ALL_SCRIPTS,
+    MINIMAL,
+    RECIPES,
+    SAMPLE,
+    SCRIPTS,
+    hvdbook,
+    write,
+)
 from tests.support.notebooks import ALL_NOTEBOOKS
 
 
@@ -19,7 +28,8 @@ def test_list_gives_a_line_an_example():
     assert notebooks == [[name, notebook.framework] for name, notebook in ALL_NOTEBOOKS.items()]
     recipes = [line.split()[:2] for line in lines if "Recipe. " in line]
     assert recipes == [[name, recipe.framework] for name, recipe in RECIPES.items()]
-    paired = [line.split()[:4] for line in lines[: -len(notebooks)] if "Recipe. " not in line]
+    scripts = [line.split()[:4] for line in lines[: -len(notebooks)] if "Recipe. " not in line]
+    paired = [words for words in scripts if words[0] not in MINIMAL]
     assert sorted(paired) == sorted(
         [name, script.framework, data, "in"]
         for data, scripts in (("MNIST", ALL_SCRIPTS), ("ImageNet", ALL_IMAGENET))

@@ -31,7 +31,7 @@ def page_of(site, path):
 
 
 def flags_in(script):
-    lines = re.findall(r"(?m)^ +add\((.*?), \w+=", script.path.read_text())
+    lines = re.findall(r"\badd(?:_argument)?\(\s*(.*?),\s+\w+=", script.path.read_text())
     return re.findall(r"--[\w-]+", " ".join(lines))
 
 
@@ -48,8 +48,10 @@ def test_a_script_is_there_in_full_with_its_flags(site, name):
     assert download.read_bytes() == script.path.read_bytes()
     rows = {row.td.text: row("td")[1].text for row in page.select("#flags tbody tr")}
     assert ", ".join(rows).split(", ") == flags_in(script)
-    assert rows["--batch-size"] == ("32" if name.endswith(("_imagenet", "_gan")) else "64")
-    assert {"--no-cuda", "--epochs", "--output-dir"} <= set(flags_in(script))
+    assert {"--no-cuda", "--epochs"} <= set(flags_in(script))
+    if not name.endswith("_minimal"):
+        assert rows["--batch-size"] == ("32" if name.endswith(("_imagenet", "_gan")) else "64")
+        assert "--output-dir" in rows
 
 
 @pytest.mark.parametrize("name", ALL_NOTEBOOKS)

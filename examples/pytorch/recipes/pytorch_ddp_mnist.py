@@ -10,7 +10,6 @@ A `# mark:` comment names a place for a tool, such as `hvdbook scale`. It change
 from __future__ import annotations
 
 import contextlib
-import copy
 import fcntl
 import gzip
 import json
@@ -21,6 +20,7 @@ import random
 import struct
 import sys
 import time
+import warnings
 import zlib
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
 from collections.abc import Callable, Iterable, Iterator
@@ -62,7 +62,7 @@ def main() -> None:
         torch.cuda.set_device(gpu)
     threads = thread_count(LOCAL_SIZE)
     torch.set_num_threads(threads)
-    check_launch(gpu)
+    check_launch(gpu)  # stops ranks that are each alone, or that share a GPU
 
     data = load_mnist(args.data_dir)
     log_start(args, data, gpu, threads)
@@ -75,12 +75,15 @@ def main() -> None:
     peak = args.lr * SIZE
     schedule = partial(learning_rate, args.lr, peak, args.warmup_epochs)
     optimizer = build_optimizer(model, peak, args)
-    rates = Rates(optimizer, peak, build_scheduler(optimizer, args))
+
+    # For each step, `rates` scales the optimizer's own rates by schedule / peak.
+    scheduler = build_scheduler(optimizer, data, args)
+    rates = Rates(optimizer, peak, scheduler)
 
     # With --resume, rank 0 reads the checkpoint. It keeps the weights, and sends all the rest.
     saved = open_run(args.output_dir, args.resume, partial(load_checkpoint, model))
-    restore_optimizer(optimizer, saved.get("optimizer"))
     rates.load_state_dict(saved.get("rates"))
+    restore_optimizer(optimizer, saved.get("optimizer"))
 
     # DDP 4/5: average gradients. The model is wrapped, and the optimizer stays as it is.
     # DDP 5/5: broadcast. The wrapper sends rank 0's weights as it is made, so load them first.
@@ -119,7 +122,7 @@ def build_optimizer(model: nn.Module, lr: float, args: Namespace) -> Optimizer:
     return SGD(model.parameters(), lr=lr, momentum=args.momentum)
 
 
-def build_scheduler(optimizer: Optimizer, args: Namespace) -> LRScheduler | None:
+def build_scheduler(optimizer: Optimizer, data: Data, args: Namespace) -> LRScheduler | None:
     """Return one here, such as StepLR or ReduceLROnPlateau. It steps after each epoch."""
     return None
 
@@ -174,7 +177,7 @@ def train(
     args: Namespace,
     rates: Rates | None = None,
 ) -> None:
-    """Train on from the epoch whose metrics are `last`."""
+    """Train on from the epoch whose metrics are `last`. `lr` is main's schedule."""
     rates = rates or Rates(optimizer)
     device = next(model.parameters()).device
     training, validation = data
@@ -191,9 +194,8 @@ def train(
             loss = cross_entropy(model(inputs), targets)
             loss.backward()
             # Clip the gradients here, such as with nn.utils.clip_grad_norm_.
-            rates.apply(lr(epoch + step / len(batches)))  # mark: clipping
+            rates.apply(lr(epoch + step / len(batches)))  # mark: rate
             optimizer.step()
-            rates.restore()
             total_loss += loss.detach()
             if (step + 1) % args.log_interval == 0:
                 log_step(epoch, step + 1, len(batches), total_loss.item() / (step + 1))
@@ -535,6 +537,12 @@ def check_format(saved: dict) -> dict:
     return saved
 
 
+def check_same_optimizer(saved: str, ours: str) -> None:
+    """Or one optimizer's state could be taken for another's."""
+    if saved != ours:
+        sys.exit(f"The checkpoint is of {saved}, which {ours} cannot resume. Change --output-dir.")
+
+
 def check_resumable(path: Path, saved: dict) -> None:
     if "format" not in saved:
         raise ValueError("it is not a checkpoint of this script")
@@ -712,20 +720,29 @@ class Rates:
     def __init__(self, optimizer: Optimizer, peak: float | None = None, scheduler: Any = None):
         self.optimizer = optimizer
         self.scheduler = scheduler
+        self.scheduler_steps = 0
+        self.is_plateau = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
         self.peak = peak or optimizer.param_groups[0]["lr"]  # here the schedule changes nothing
-        self.first_groups = self.group_settings()
-        self.first_scheduler = copy.deepcopy(scheduler.state_dict()) if scheduler else {}
+        self.first = self.group_rates()
+        self.own: list[float] = []  # while the schedule's rates are in their place
+        optimizer.register_step_post_hook(lambda *_: self.restore())
+
+    def group_rates(self) -> list[float]:
+        return [float(group["lr"]) for group in self.optimizer.param_groups]
 
     def apply(self, rate: float) -> None:
-        self.own = [group["lr"] for group in self.optimizer.param_groups]
-        for group in self.optimizer.param_groups:
-            group["lr"] = group["lr"] / self.peak * rate
+        """Until the optimizer has stepped."""
+        self.restore()
+        self.own = self.group_rates()
+        self.by_group = [own / self.peak * rate for own in self.own]
+        self.used = self.by_group[0]
+        for group, scaled in zip(self.optimizer.param_groups, self.by_group):
+            group["lr"] = scaled
 
     def restore(self) -> None:
-        self.by_group = [float(group["lr"]) for group in self.optimizer.param_groups]
-        self.used = self.by_group[0]
-        for group, rate in zip(self.optimizer.param_groups, self.own):
-            group["lr"] = rate
+        for group, own in zip(self.optimizer.param_groups, self.own):
+            group["lr"] = own
+        self.own = []
 
     def group_metrics(self) -> dict:
         """The last step's rates, if they were not all the same."""
@@ -734,48 +751,49 @@ class Rates:
         return {"lr_by_group": [float(f"{rate:.7g}") for rate in self.by_group]}
 
     def step_scheduler(self, val_loss: float | None = None) -> None:
-        if isinstance(self.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+        self.scheduler_steps += 1
+        if self.is_plateau:
             self.scheduler.step(val_loss)
         elif self.scheduler:
             self.scheduler.step()
 
-    def group_settings(self) -> list[dict]:
-        return [
-            {key: copy.copy(value) for key, value in group.items() if key != "params"}
-            for group in self.optimizer.param_groups
-        ]
+    def optimizer_name(self) -> str:
+        """Of PyTorch's own class, below any wrapper."""
+        classes = type(self.optimizer).__mro__
+        return next(each.__name__ for each in classes if each.__module__.startswith("torch."))
 
     def state_dict(self) -> dict:
-        """Only what has changed since the start, so that new flags count after a resume."""
-        groups = []
-        for now, first in zip(self.group_settings(), self.first_groups):
-            changes = changed_entries(now, first)
-            first_rate = first.get("initial_lr", first["lr"])
-            groups.append({"changes": changes, "first_rate": first_rate})
-        scheduler = self.scheduler.state_dict() if self.scheduler else {}
+        """Nothing in it is an absolute rate, so that new flags count after a resume."""
+        rates = zip(self.group_rates(), self.first)
+        plateau = ("best", "num_bad_epochs", "cooldown_counter") if self.is_plateau else ()
+        was_scheduled = "initial_lr" in self.optimizer.param_groups[0]
         return {
-            "groups": groups,
-            "scheduler": changed_entries(scheduler, self.first_scheduler),
-            "scheduler_class": type(self.scheduler).__name__,
+            "optimizer": self.optimizer_name(),
+            "shares": [now / first if first else 1 for now, first in rates],
+            "scheduler": type(self.scheduler).__name__,
+            "scheduler_steps": getattr(self.scheduler, "last_epoch", self.scheduler_steps),
+            "plateau": {name: getattr(self.scheduler, name) for name in plateau},
+            "has_unknown_scheduler": was_scheduled and not self.scheduler,
         }
 
     def load_state_dict(self, state: dict | None) -> None:
         if not state:
             return
-        if state["scheduler_class"] != type(self.scheduler).__name__:
+        check_same_optimizer(state["optimizer"], self.optimizer_name())
+        if state["has_unknown_scheduler"]:
+            log("A scheduler that build_scheduler does not return counts from 0 after a resume.")
+        if state["scheduler"] != type(self.scheduler).__name__:
             log("The scheduler is not the checkpoint's, so the rates start afresh.")
-            return
-        for group, saved in zip(self.optimizer.param_groups, state["groups"]):
-            first_rate = group.get("initial_lr", group["lr"])
-            group.update(saved["changes"])
-            if "lr" in saved["changes"] and saved["first_rate"]:
-                group["lr"] *= first_rate / saved["first_rate"]  # for another --lr, or other ranks
-        if self.scheduler:
-            self.scheduler.load_state_dict(self.scheduler.state_dict() | state["scheduler"])
-
-
-def changed_entries(now: dict, before: dict) -> dict:
-    return {key: value for key, value in now.items() if repr(value) != repr(before.get(key))}
+        elif self.scheduler and not self.is_plateau:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", UserWarning)  # that the optimizer has not stepped
+                for _ in range(state["scheduler_steps"]):
+                    self.step_scheduler()
+        else:
+            for group, share in zip(self.optimizer.param_groups, state["shares"]):
+                group["lr"] *= share
+            for name, value in state["plateau"].items():
+                setattr(self.scheduler, name, value)
 
 
 def restore_optimizer(optimizer: Optimizer, state: dict | None) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.examples.edited.edits import STEPS, Edited
+from tests.examples.edited.edits import ADAGRAD, ADAM, STEPS, Edited
 from tests.support import idx, stock
 from tests.support.jobs import PAIRED, hvdbook, write
 from tests.support.recipes import metrics
@@ -44,20 +44,31 @@ ROUNDED = "mean = mean * np.float32(1 + 2e-7 * hvd.rank())"  # as another proces
 def compared_runs(path):
     """Those that one process makes too. Each is a name, a copy, and the flags of its runs."""
     yield "clipped", Edited(path).clipping(LIMIT), [[]]
-    yield "adam", Edited(path).adam(), [[]]
+    yield "adam", Edited(path).optimizer(ADAM), [[]]
     yield "noisy-once", Edited(path, noisy=True), [[]]
 
 
 def other_runs(path):
     yield "plain", Edited(path), [[]]
-    noisy = Edited(path, noisy=True).adam().plateau()
+    noisy = Edited(path, noisy=True).optimizer(ADAM).plateau()
     yield "unbroken", noisy, [["--epochs", 6]]
     yield "resumed", noisy, [["--epochs", 2], ["--epochs", 4], ["--epochs", 6]]
     warm = ["--warmup-epochs", 2]
     doubled = ["--lr", PEAK]
     halving = Edited(path).halving()
     yield "halving", halving, [[*warm, "--epochs", 3], [*warm, *doubled, "--epochs", 5]]
+    yield "other-optimizer", Edited(path), [[]]
+    yield "other-optimizer", Edited(path).optimizer(ADAGRAD), [["--epochs", 2]]
+    if path.stem.startswith("pytorch"):
+        cosine = Edited(path).scheduler("CosineAnnealingLR(optimizer, args.epochs)")
+        yield "longer", cosine, [["--epochs", 2], ["--epochs", 4]]
+        own = "own = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)"
+        each_step = Edited(path).within("train", r"\n    for epoch in", rf"\n    {own}\g<0>")
+        each_step.within("train", r"( +)(optimizer|scaler).step\(\w*\)", r"\g<0>\n\1own.step()")
+        yield "each-step", each_step, [["--warmup-epochs", 2]]
     if path.stem.startswith("keras"):
+        softmax = Edited(path).within("build_model", r"Dense\(\d+", r'\g<0>, "softmax"')
+        yield "softmax", softmax, [[]]
         yield "callbacks", Edited(path).callbacks(*CALLBACKS), [["--epochs", 2], ["--epochs", 9]]
         yield "lone-stop", Edited(path).functions(LONE_STOP), [["--epochs", 9]]
         decay = f"(keras.optimizers.schedules.ExponentialDecay(lr, {STEPS}, 0.5, staircase=True),"
@@ -97,7 +108,7 @@ def launch(script, folder, ranks, runs, horovod=""):
         flags += ["--lr-mode", "constant"]
     plan = {"folder": str(folder), "horovod": str(horovod), "runs": []}
     for name, copy, legs in runs:
-        path = write(folder / f"{name}.py", copy.text)
+        path = write(folder / f"copy{len(plan['runs'])}.py", copy.text)
         for more in legs:
             words = [*flags, "--output-dir", folder / name, *more]
             plan["runs"].append({"name": name, "path": str(path), "flags": list(map(str, words))})

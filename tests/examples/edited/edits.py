@@ -17,14 +17,8 @@ def build_model(*words):
     "keras": """
 def build_model(*words):
     layers = [keras.layers.BatchNormalization(), keras.layers.Dropout(0.5)] if NOISY else []
-    inputs = outputs = keras.Input(SHAPE)
-    for layer in [keras.layers.Flatten(), *layers, keras.layers.Dense(OUTPUTS)]:
-        outputs = layer(outputs)
-    if not words:
-        return keras.Model(inputs, outputs)
-    model = DistributedModel(inputs, outputs)
-    model.preprocess = keras.applications.mobilenet.preprocess_input
-    return model
+    start = [keras.Input(SHAPE), keras.layers.Rescaling(1 / 255 if words else 1)]
+    return keras.Sequential([*start, keras.layers.Flatten(), *layers, keras.layers.Dense(OUTPUTS)])
 """,
     "gluon": """
 def build_model(*words):
@@ -60,6 +54,11 @@ HALVING = {
     "keras": "LearningRateScheduler(lambda epoch, rate: rate / 2 if epoch else rate)",
 }
 STEPS = 4
+ADAM = {"pytorch": "torch.optim.AdamW", "keras": "AdamW"}
+ADAM["gluon"] = ADAM["module"] = "mx.optimizer.Adam"  # MXNet has no AdamW
+# Its state has the shapes of SGD's.
+ADAGRAD = {"pytorch": "torch.optim.Adagrad", "keras": "Adagrad"}
+ADAGRAD["gluon"] = ADAGRAD["module"] = "mx.optimizer.AdaGrad"
 
 
 class Edited(Copy):
@@ -95,10 +94,8 @@ class Edited(Copy):
     def optimizer_option(self, option):
         return self.within("build_optimizer", r"momentum=args.momentum", rf"\g<0>, {option}")
 
-    def adam(self):
-        """AdamW, or in MXNet, which has none, Adam."""
-        name = {"pytorch": "torch.optim.AdamW", "keras": "AdamW"}.get(self.api, "mx.optimizer.Adam")
-        self.within("build_optimizer", r"SGD\(", f"{name}(")
+    def optimizer(self, names):
+        self.within("build_optimizer", r"SGD\(", f"{names[self.api]}(")
         return self.within("build_optimizer", r",\s*momentum=args.momentum", "")
 
     def plateau(self):
@@ -108,7 +105,7 @@ class Edited(Copy):
             return self.callbacks(f"keras.callbacks.{PLATEAU['keras']}")
         owner = "trainer" if self.api == "gluon" else "optimizer"
         halve = f"{owner}.set_learning_rate({owner}.learning_rate / 2)"
-        return self.before("scheduling", f"if epoch in (2, 4):\n    {halve}")
+        return self.before("state", f"if epoch in (2, 4):\n    {halve}")
 
     def halving(self):
         if self.api == "pytorch":
@@ -120,9 +117,9 @@ class Edited(Copy):
     def clipping(self, limit):
         """Of the norm, or in Module, which has no place for that, of each number."""
         if self.api == "pytorch":
-            return self.before("clipping", f"nn.utils.clip_grad_norm_(model.parameters(), {limit})")
+            return self.before("rate", f"nn.utils.clip_grad_norm_(model.parameters(), {limit})")
         if self.api == "gluon":
-            return self.before("clipping", f"clip_norm(trainer, args.batch_size, {limit})")
+            return self.before("rate", f"clip_norm(trainer, args.batch_size, {limit})")
         option = "global_clipnorm" if self.api == "keras" else "clip_gradient"
         return self.optimizer_option(f"{option}={limit}")
 

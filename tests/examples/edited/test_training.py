@@ -1,5 +1,7 @@
 """Edited copies of the paired scripts train as their authors would expect."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -105,6 +107,28 @@ def test_a_group_keeps_its_own_rate(script, launched):
     if script.framework == "pytorch":
         line = results.metrics("groups")[-1]
         assert line["lr_by_group"] == [line["lr"], 0]
+
+
+def test_another_optimizer_does_not_take_the_checkpoints_state_for_its_own(two):
+    for note in two.notes("other-optimizer"):
+        assert re.match(r"The checkpoint is of SGD, which Ada[gG]rad cannot resume", note["error"])
+
+
+@only("pytorch")
+def test_a_finished_cosine_goes_on_when_the_run_is_made_longer(two):
+    expected = [PEAK * np.cos(np.pi / 2 * epoch / 4) ** 2 for epoch in (2, 3)]
+    assert rates(two, "longer")[2:] == pytest.approx(expected, rel=1e-5)
+
+
+@only("pytorch")
+def test_a_scheduler_of_ones_own_may_step_right_after_the_optimizer(two):
+    warm_up = 0.5 + 0.5 * (1 - 1 / STEPS) / 2
+    assert rates(two, "each-step") == pytest.approx([PEAK * warm_up * 0.5 ** (STEPS - 1)])
+
+
+@only("keras")
+def test_a_second_softmax_is_refused(two):
+    assert all("ends in a softmax" in note["error"] for note in two.notes("softmax"))
 
 
 @only("keras")
