@@ -15,6 +15,8 @@ ORDINARY = {
     "windows": "\ufeff" + TABLE.replace("\n", "\r\n"),
     "no last newline": TABLE.strip(),
     "blank lines": TABLE + "\n\n",
+    "empty rows": TABLE + ",,\n",
+    "another spelling": TABLE.replace("x,y,class", "X ,Y,Class"),
     "semicolons": TABLE.replace(",", ";"),
     "tabs": TABLE.replace(",", "\t"),
     "spaces": TABLE.replace(",", ", "),
@@ -26,6 +28,7 @@ ORDINARY = {
 UNFIT = {
     "empty": b"",
     "no header": TABLE.partition("\n")[2].encode(),
+    "only a header": b"x,y,class\n",
     "a word": TABLE.replace("2.5", "many").encode(),
     "no class": TABLE.replace(",2\n", ",\n").encode(),
     "half a class": TABLE.replace(",2\n", ",1.5\n").encode(),
