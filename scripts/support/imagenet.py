@@ -318,6 +318,8 @@ def class_name(folder_name: str) -> str:
 def check_class_folders(source: Path, with_photos: set[str], gives_the_labels: bool) -> None:
     """A class that went missing would shift the labels of all the classes after it."""
     for folder in sorted(source.iterdir()):
+        if folder.is_symlink() and not folder.exists() and not folder.name.startswith(LITTER):
+            raise ValueError(f"{folder.name!r} is a link to nothing. Fix it, or remove it.")
         is_class = folder.is_dir() and not folder.name.startswith(LITTER)
         if not is_class or class_name(folder.name) in with_photos:
             continue

@@ -100,6 +100,13 @@ def test_a_class_without_photos_does_not_shift_the_labels(
     assert f"Leaving out {tmp_path}/b" in capsys.readouterr().out, "in validation, a notice will do"
 
 
+def test_a_class_on_a_disk_that_has_gone_is_named(example, tmp_path):
+    save(tmp_path / "b/1.jpg")
+    (tmp_path / "a").symlink_to("unmounted/a")
+    with pytest.raises(ValueError, match="'a' is a link to nothing"):
+        listing(example, tmp_path)
+
+
 def test_one_class_is_refused(example, call, tmp_path):
     """As when the folder above the classes is given."""
     for name in ("data/train/a/1.jpg", "data/train/b/1.jpg"):
