@@ -10,6 +10,7 @@ A `# mark:` comment names a place for a tool, such as `hvdbook scale`. It change
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import fcntl
 import inspect
@@ -82,6 +83,7 @@ def main() -> None:
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(optimizer, loss, jit_compile=False)  # XLA cannot compile Horovod's ops
     model.optimizer.build(model.trainable_variables)  # so that there is state to load and send
+    check_logits(model)
 
     # For each step, `rates` scales the optimizer's own rate by schedule / peak.
     rates = Rates(model.optimizer, peak)
@@ -183,7 +185,6 @@ class DistributedModel(keras.Model):
 
 def as_distributed(model: keras.Model, args: Namespace) -> DistributedModel:
     """A model of your own is wrapped. It gets pixels from 0 to 255, and must return logits."""
-    check_logits(model)
     if not isinstance(model, DistributedModel):
         if hasattr(model, "inputs"):  # keeps its layers, so that its own files of weights fit
             model = DistributedModel(model.inputs[0], model.outputs[0])
@@ -651,6 +652,7 @@ def lock_folder(folder: Path) -> None:
         held[path].close()
     file = path.open("ab")
     held[path] = file
+    atexit.register(file.close)  # left open, it would crash Python 3.9 as that ends
     os.register_at_fork(after_in_child=file.close)  # or a loader's worker could hold it longer
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -1153,7 +1155,10 @@ class Callbacks(keras.callbacks.Callback):
 
 def check_logits(model: keras.Model) -> None:
     """Keras would train such a model rightly, and the validation loss would be wrong."""
-    last = model.layers[-1] if model.layers else None
+    settings = model.loss.get_config() if isinstance(model.loss, keras.Loss) else {}
+    if not settings.get("from_logits") or not model.layers:
+        return
+    last = model.layers[-1]
     has_softmax = getattr(last, "activation", None) is keras.activations.softmax
     if has_softmax or isinstance(last, keras.layers.Softmax):
         sys.exit(

@@ -10,6 +10,7 @@ A `# mark:` comment names a place for a tool, such as `hvdbook scale`. It change
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import fcntl
 import gzip
@@ -72,6 +73,7 @@ def main() -> None:
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(optimizer, loss, jit_compile=False)  # XLA cannot compile Horovod's ops
     model.optimizer.build(model.trainable_variables)  # so that there is state to load and send
+    check_logits(model)
 
     # Horovod 4/5: average gradients. Every rank then takes the step of one global batch.
     compression = hvd.Compression.fp16 if args.fp16_allreduce else hvd.Compression.none
@@ -193,8 +195,6 @@ def train(
     """Train on from the epoch whose metrics are `last`. `lr` is main's schedule."""
     step_rates = rates or Rates(model.optimizer)
     yours = callbacks or Callbacks()
-    if getattr(model.loss, "from_logits", False):
-        check_logits(model)
     (images, labels), validation = data
 
     def plan(epoch: int) -> np.ndarray:
@@ -475,6 +475,7 @@ def lock_folder(folder: Path) -> None:
         held[path].close()
     file = path.open("ab")
     held[path] = file
+    atexit.register(file.close)  # left open, it would crash Python 3.9 as that ends
     os.register_at_fork(after_in_child=file.close)  # or a loader's worker could hold it longer
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -867,7 +868,10 @@ class Callbacks(keras.callbacks.Callback):
 
 def check_logits(model: keras.Model) -> None:
     """Keras would train such a model rightly, and the validation loss would be wrong."""
-    last = model.layers[-1] if model.layers else None
+    settings = model.loss.get_config() if isinstance(model.loss, keras.Loss) else {}
+    if not settings.get("from_logits") or not model.layers:
+        return
+    last = model.layers[-1]
     has_softmax = getattr(last, "activation", None) is keras.activations.softmax
     if has_softmax or isinstance(last, keras.layers.Softmax):
         sys.exit(

@@ -145,7 +145,10 @@ class Callbacks(keras.callbacks.Callback):
 
 def check_logits(model: keras.Model) -> None:
     """Keras would train such a model rightly, and the validation loss would be wrong."""
-    last = model.layers[-1] if model.layers else None
+    settings = model.loss.get_config() if isinstance(model.loss, keras.Loss) else {}
+    if not settings.get("from_logits") or not model.layers:
+        return
+    last = model.layers[-1]
     has_softmax = getattr(last, "activation", None) is keras.activations.softmax
     if has_softmax or isinstance(last, keras.layers.Softmax):
         sys.exit(

@@ -8,6 +8,7 @@ Expect about 90% on the shipped sample. The pattern is in distribute.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import fcntl
 import gzip
@@ -190,6 +191,7 @@ def lock_folder(folder: Path) -> None:
         held[path].close()
     file = path.open("ab")
     held[path] = file
+    atexit.register(file.close)  # left open, it would crash Python 3.9 as that ends
     os.register_at_fork(after_in_child=file.close)  # or a loader's worker could hold it longer
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

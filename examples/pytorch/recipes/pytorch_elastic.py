@@ -9,6 +9,7 @@ A `# mark:` comment names a place for a tool, such as `hvdbook scale`. It change
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import copy
 import fcntl
@@ -255,6 +256,7 @@ def lock_folder(folder: Path) -> None:
         held[path].close()
     file = path.open("ab")
     held[path] = file
+    atexit.register(file.close)  # left open, it would crash Python 3.9 as that ends
     os.register_at_fork(after_in_child=file.close)  # or a loader's worker could hold it longer
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
