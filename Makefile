@@ -7,8 +7,9 @@ TOOLS = $(HVDBOOK) exec tools --
 
 .PHONY: test-quick test test-more test-cluster test-full test-upstream lint docs examples notebooks bench setup
 
+# These tests start the command hundreds of times, so let Python keep its bytecode.
 test-quick:  # all that needs no launch and no framework
-	$(TOOLS) pytest -m quick --numprocesses 2 --dist loadgroup
+	env -u PYTHONDONTWRITEBYTECODE $(TOOLS) pytest -m quick --numprocesses 2 --dist loadgroup
 
 test: setup test-quick  # those, and the examples' main promises. Needs no root and no MPI
 	for name in $(FRAMEWORKS); do \

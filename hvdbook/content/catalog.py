@@ -45,7 +45,7 @@ class Script:
         return SAMPLE.name.encode() in self.path.read_bytes()
 
     def mentions(self, pattern: str) -> bool:
-        """In a script, and outside its comments."""
+        """In a script, and outside its comments. Kept as a public name: we read `source`."""
         text = marks.read(self.path)
         return self.path.suffix != ".ipynb" and bool(re.search(rf"(?m)^[^#\n]*({pattern})", text))
 
@@ -139,9 +139,12 @@ def everything() -> dict[str, Script]:
 
 
 def find_example(name: str) -> Script:
-    known = everything()
-    if script := known.get(name.removesuffix(".py").removesuffix(".ipynb")):
+    stem = name.removesuffix(".py").removesuffix(".ipynb")
+    if script := examples().get(stem):  # first, as every notebook must be parsed to be listed
         return script
+    known = everything()
+    if stem in known:
+        return known[stem]
     if (unfit := ROOT / "notebooks" / f"{name}.ipynb").is_file():
         detect_framework(unfit)  # which says what is wrong with it
     close = difflib.get_close_matches(name, known, n=1)

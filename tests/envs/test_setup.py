@@ -66,15 +66,21 @@ def test_two_at_once_build_once_and_a_third_builds_nothing(clone, home):
     assert (path / "ready").exists() and not (path / "stray").exists()
 
 
-@pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGKILL])
-def test_an_interrupted_set_up_does_not_count(clone, home, signum):
+def interrupt_a_set_up(clone, home, signum):
     with started("setup", "tools", root=clone) as process:
         wait_until(lambda: any(home.glob("tools-*/bin/python")))
         processes = family(process)
         process.send_signal(signum)
         assert process.wait(60) == -signum
     wait_until(lambda: not alive(processes))
-    assert not any(home.glob("tools-*/ready"))
+
+
+def test_an_interrupted_set_up_does_not_count(clone, home):
+    interrupt_a_set_up(clone, home, signal.SIGTERM)
+    assert not any(home.glob("tools-*"))
+
+    interrupt_a_set_up(clone, home, signal.SIGKILL)
+    assert any(home.glob("tools-*")) and not any(home.glob("tools-*/ready"))
     assert "Setting up" in hvdbook("exec", "tools", "pip", "--version", root=clone).ok().output
 
 
