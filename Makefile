@@ -7,7 +7,7 @@ TOOLS = $(HVDBOOK) exec tools --
 
 .PHONY: test-quick test test-more test-cluster test-full test-upstream lint docs examples notebooks bench setup
 
-# These tests start the command hundreds of times, so let Python keep its bytecode.
+# Many of these tests start the command afresh, so let Python keep its bytecode.
 test-quick:  # all that needs no launch and no framework
 	env -u PYTHONDONTWRITEBYTECODE $(TOOLS) pytest -m quick --numprocesses 2 --dist loadgroup
 

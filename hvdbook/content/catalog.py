@@ -45,7 +45,7 @@ class Script:
         return SAMPLE.name.encode() in self.path.read_bytes()
 
     def mentions(self, pattern: str) -> bool:
-        """In a script, and outside its comments. Kept as a public name: we read `source`."""
+        """In a script, and outside its comments. Unused here, and kept as it is public."""
         text = marks.read(self.path)
         return self.path.suffix != ".ipynb" and bool(re.search(rf"(?m)^[^#\n]*({pattern})", text))
 
@@ -170,7 +170,7 @@ def detect_framework(path: Path) -> str:
 def find_script(name: str, framework: str | None = None) -> Script:
     """A bare stem means an example; anything that looks like a path is the user's own file."""
     path = Path(name)
-    if name not in everything() and path.is_file():
+    if path.is_file() and name not in everything():
         kind = Notebook if path.suffix == ".ipynb" else Script
         return kind(path, framework or detect_framework(path))
     if "/" in name or name.endswith((".py", ".ipynb")):
