@@ -2,28 +2,41 @@
 FRAMEWORKS ?= mxnet pytorch tensorflow
 export FRAMEWORKS
 PYTHON ?= python3
+GPU_PYTHON ?= 3.12
 HVDBOOK = $(PYTHON) -m hvdbook
 TOOLS = $(HVDBOOK) exec tools --
 
-.PHONY: test-quick test test-more test-cluster test-full test-upstream lint docs examples notebooks bench setup
+.PHONY: test-quick test test-more test-cluster test-full test-gpu gpu-kit test-upstream pins lint docs examples notebooks bench setup
 
-# Many of these tests start the command afresh, so let Python keep its bytecode.
-test-quick:  # all that needs no launch and no framework
+# Many of these tests start a new hvdbook process, so let Python cache its bytecode.
+test-quick:  # the tests that need no launch and no framework
 	env -u PYTHONDONTWRITEBYTECODE $(TOOLS) pytest -m quick --numprocesses 2 --dist loadgroup
 
-test: setup test-quick  # those, and the examples' main promises. Needs no root and no MPI
+test: setup test-quick  # the quick tests and the examples' core tests. Needs no root and no MPI
 	for name in $(FRAMEWORKS); do \
 		$(HVDBOOK) exec $$name -- pytest -q tests/examples/imported || exit; done
 	$(TOOLS) pytest -m "core and not cluster and not full"
 
-test-more: setup  # the recipes, the other notebooks, the pages' commands, and the tools' jobs
+test-more: setup  # the recipes, the other notebooks, the commands in the docs, and the tools' jobs
 	$(TOOLS) pytest -m more
 
 test-cluster: setup  # needs root, Open MPI, Slurm and sshd: see .ci/run
-	$(TOOLS) pytest -m cluster
+	$(TOOLS) pytest -m "cluster and not full"
 
 test-full: setup  # what CI leaves out
 	$(TOOLS) pytest -m full
+
+gpu-kit:  # downloads what test-gpu needs: make gpu-kit GPU_PYTHON=3.12
+	$(PYTHON) -m scripts.gpu_tests kit --python-version $(GPU_PYTHON)
+
+.PHONY: test-gpu-build test-gpu-scripts test-gpu-recipes
+test-gpu: test-gpu-build test-gpu-scripts test-gpu-recipes  # offline, on this Python's PyTorch
+
+test-gpu-build:
+	$(PYTHON) -m scripts.gpu_tests build
+
+test-gpu-scripts test-gpu-recipes: test-gpu-%:
+	$(PYTHON) -m scripts.gpu_tests run tests/gpu/test_$*.py
 
 test-upstream: setup  # Horovod's own tests: make test-upstream HOROVOD=a/checkout/of/v0.28.1
 	$(PYTHON) -m scripts.upstream_tests "$(HOROVOD)" $(FRAMEWORKS)
@@ -39,15 +52,18 @@ docs:  # the site, in build/site. Needs no framework
 	$(TOOLS) sphinx-build --fresh-env --fail-on-warning --quiet -d build/doctrees . build/site
 	@echo "Open build/site/index.html"
 
-examples:  # writes what the examples share into them, from scripts/support
+examples:  # copies the shared code from scripts/support into the examples
 	$(PYTHON) -m scripts.write_examples
 
-notebooks:  # pairs and stored outputs. Only some: make notebooks NOTEBOOKS=collectives
+pins:  # after a change to a NAME.in: make pins NAMES=pytorch
+	$(TOOLS) python -m scripts.update_pins $(NAMES)
+
+notebooks:  # syncs the paired files and refreshes the outputs. Only some: make notebooks NOTEBOOKS=collectives
 	$(TOOLS) python scripts/refresh_notebooks.py $(NOTEBOOKS)
 
 ROUNDS ?= 5
-bench:  # on an idle machine: make bench PHOTOS=folder MNIST_DIR=folder. See docs/performance.md
-	for name in training accuracy launcher prediction; do \
+bench:  # on an idle machine: make bench PHOTOS=folder MNIST_DIR=folder. See docs/reference/performance.md
+	for name in allreduce growth training accuracy launcher prediction check sharding; do \
 		$(PYTHON) -m benchmarks.$$name --rounds $(ROUNDS) || exit; done
 
 setup:

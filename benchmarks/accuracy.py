@@ -37,7 +37,7 @@ def first_good_epoch(path: Path) -> int | None:
 
 
 def race(name: str, data: Path, seed: int, folder: Path) -> tuple[float, int]:
-    """The seconds, and the epochs."""
+    """Returns the seconds and the epochs needed to reach the goal."""
     command = [sys.executable, "-m", "hvdbook", "run", name, "--no-cuda", f"--data-dir={data}"]
     command += [f"--seed={seed}", f"--output-dir={folder}"]
     with folder.with_suffix(".log").open("w") as log:
@@ -54,10 +54,10 @@ def race(name: str, data: Path, seed: int, folder: Path) -> tuple[float, int]:
 
 def bench(args: argparse.Namespace, folder: Path) -> None:
     if not args.data_dir.is_dir():
-        print(f"Left out: the time to {GOAL:.0%}. Run `hvdbook data mnist`, or set MNIST_DIR.")
+        print(f"Skipped: the time to {GOAL:.0%}. Run `hvdbook data mnist`, or set MNIST_DIR.")
         return
     names = args.names or [*SKELETONS, "pytorch_fast_mnist"]
-    for name in names:  # a build is no part of a launch
+    for name in names:  # build first, so that it is not timed
         install.ensure(FRAMEWORKS[catalog.find_example(name).framework])
     times: dict[str, dict[int, float]] = {name: {} for name in names}
     epochs: dict[str, list[int]] = {name: [] for name in names}

@@ -32,11 +32,11 @@ def main_with(
     raw = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(description=description, formatter_class=raw)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"some of: {', '.join(names)}")
-    parser.add_argument("--rounds", type=positive, default=5, help="of interleaved runs (5)")
+    parser.add_argument("--rounds", type=positive, default=5, help="number of rounds (default: 5)")
     add_flags(parser)
     args = parser.parse_args()
     if unknown := set(args.names) - set(names):
-        parser.error(f"{min(unknown)} is none of {', '.join(names)}")
+        parser.error(f"{min(unknown)} is not one of {', '.join(names)}")
     name = f"bench-{Path(inspect.getfile(bench)).stem}-{time.strftime('%Y%m%d-%H%M%S')}"
     raise_on_signals()
     try:

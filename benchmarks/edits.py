@@ -1,4 +1,4 @@
-"""Changes a copy of an example at its marks, for the benchmarks' peers and for the tests.
+"""Changes a copy of an example at its marks, for the benchmarks' baselines and for the tests.
 
 An edit that finds nothing to change is an error, so no figure can come from an unedited copy.
 """
@@ -63,7 +63,7 @@ class Copy:
         if rewriter.count != 1:
             raise UserError(
                 f"The statement with `# mark: {mark}` in {self.name} must have {sought} once, "
-                f"and has it {rewriter.count} times."
+                f"but has it {rewriter.count} times."
             )
         return ast.unparse(tree)
 
@@ -74,7 +74,7 @@ class Copy:
         return self.replace(mark, self.rewritten(mark, f"the name {name}", change))
 
     def without_call(self, mark: str, function: str, template: str) -> str:
-        """The statement, with the template for the call. There {0} is the call's first argument."""
+        """The statement, with the template replacing the call. {0} is its first argument."""
 
         def change(node: ast.AST) -> ast.AST | None:
             if isinstance(node, ast.Call) and ast.unparse(node.func) == function:

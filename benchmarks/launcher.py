@@ -57,7 +57,7 @@ def seconds(environment: Environment, stock: Path | None) -> float:
 
 
 def bench(args: argparse.Namespace, folder: Path) -> None:
-    lines = [["framework", "ours s", "stock s", "our time", "target"]]
+    lines = [["framework", "ours s", "stock s", "ratio", "target"]]
     for name in args.names or FRAMEWORKS:
         environment = install.ensure(FRAMEWORKS[name])
         stock = make_stock(environment, folder)

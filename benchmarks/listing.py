@@ -2,8 +2,8 @@
 
     python3 -m benchmarks.listing pytorch_imagenet
 
-Two ranks do what the script does before its first photo: rank 0 lists the folder, both get the
-list, and both plan an epoch. The files are empty, and lie in the system's temporary folder.
+Two ranks do what the script does before its first image: rank 0 lists the folder, both get the
+list, and both plan an epoch. The files are empty, and are in the system's temporary folder.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ FIGURES = ("seconds", "peak MB, rank 0", "peak MB, rank 1")
 
 
 def make_folder(folder: Path, count: int) -> None:
-    """With names as long as ImageNet's, and as links, to spare the disk's inodes."""
+    """Uses names as long as ImageNet's, and hard links to save inodes."""
     for label in range(CLASSES):
         (home := folder / f"n{label:08}").mkdir(parents=True)
         (first := home / f"{home.name}_0.JPEG").touch()
@@ -57,7 +57,7 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("names", nargs="+", metavar="NAME", help="an ImageNet example")
-    parser.add_argument("--pairs", type=int, default=3, help="of interleaved runs")
+    parser.add_argument("--pairs", type=int, default=3, help="number of pairs of runs")
     args = parser.parse_args()
     scripts = [find_example(name) for name in args.names]
     with tempfile.TemporaryDirectory() as root:

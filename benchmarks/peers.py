@@ -1,6 +1,7 @@
-"""What our scripts are measured against: copies of them, changed at a few marks.
+"""The baselines (peers) for our scripts: copies of the scripts, edited at a few marks.
 
-So model, data and batch stay the same. The textbook has none of our tunings, and DDP has them all.
+Model, data and batch size therefore stay the same. The textbook baseline has none of our tuning,
+and the DDP baseline has all of it.
 """
 
 from __future__ import annotations
@@ -48,7 +49,7 @@ EDITS: dict[tuple[str, str], tuple[str, Callable[[Copy], Copy]]] = {
     ),
     ("pytorch_mnist", "ddp"): ("pytorch_ddp_mnist", lambda copy: copy),
     ("pytorch_fast_mnist", "ddp"): ("pytorch_ddp_mnist", with_the_fast_model),
-    # Alone, Horovod's wrappers skip the allreduce. These two scripts would still call it.
+    # On one rank, Horovod's wrappers skip the allreduce. These two scripts would still call it.
     ("pytorch_fast_mnist", "limit"): (
         "pytorch_fast_mnist",
         lambda copy: copy.replace_call("allreduce", "hvd.allreduce_", "{0}"),

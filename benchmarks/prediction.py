@@ -2,8 +2,8 @@
 
     python3 -m benchmarks.prediction [CASE...] [--rounds 5]
 
-A rank sleeps where a GPU would compute, so eight fit on two cores. Each of its connections is
-held to the speed of a slow network. The model gets only what was measured on two ranks.
+A rank sleeps where a GPU would compute, so eight ranks fit on two cores. Each connection is
+throttled to the speed of a slow network. The model gets only what was measured on two ranks.
 """
 
 from __future__ import annotations
@@ -65,6 +65,7 @@ def bench(args: argparse.Namespace, folder: Path) -> None:
     for number, ranks in trials.interleaved(SIZES, args.rounds):
         command = [sys.executable, "-m", "hvdbook", "run", __file__, "-np", str(ranks)]
         env = {**os.environ, "PROBE": "1", "OMP_NUM_THREADS": "1", "HOROVOD_CYCLE_TIME": "0"}
+        env["HOROVOD_SHARED_MEMORY"] = "0"  # these ranks stand for hosts
         output = subprocess.check_output(command, env=env, text=True, timeout=1800)
         runs[ranks][number] = json.loads(re.findall(r"result (.*)", output)[0])
     (folder / "runs.json").write_text(json.dumps(runs))

@@ -1,10 +1,10 @@
-"""Our scripts on two ranks, against their limit, textbook Horovod and DDP.
+"""Our scripts on two ranks, against ideal scaling, textbook Horovod and DDP.
 
     python3 -m benchmarks.training [NAME...] [--rounds 5] [--photos DIR]
 
-A round starts a script and its peers afresh, and lets them take turns, an epoch each. Its ratio is
-the median over those turns. The limit is two processes of our script that do not communicate, and
-peers.py makes the others.
+A round starts a script and its baselines (peers), and lets them take turns of one epoch each. The
+round's ratio is the median over those turns. The peer `limit` is ideal scaling: two processes of
+our script that do not communicate. peers.py generates the other baselines.
 """
 
 from __future__ import annotations
@@ -34,11 +34,11 @@ FAST, PHOTOS = "pytorch_fast_mnist", "pytorch_imagenet"
 @dataclass(frozen=True)
 class Arm:
     script: str
-    peer: str = "ours"  # or limit, or a name in peers.EDITS
+    peer: str = "ours"  # or limit (ideal scaling), or a name in peers.EDITS
 
 
 def arms_of(script: str, *others: str) -> list[Arm]:
-    """Ours in the middle, so that it is near all in time."""
+    """Ours goes in the middle, so that it runs close in time to all the others."""
     return [Arm(script, peer) for peer in (*others[:-1], "limit", "ours", others[-1])]
 
 
@@ -53,16 +53,16 @@ MOST_MEMORY = 1.2
 def least_speed(script: str, peer: str) -> float | None:
     """The project's targets."""
     if peer == "limit":
-        return 0.85 if script.endswith("_mnist") else None
+        return 0.9 if script.endswith("_mnist") else None
     if peer == "textbook":
         return 1.5 if script in ("pytorch_mnist", FAST) else None
-    return 1.0
+    return 1.1 if script == PHOTOS else 1.0
 
 
 def photo_flags(photos: Path, folder: Path) -> list[str]:
-    """Validation is not timed, so it gets one photo."""
+    """Validation is not timed, so it gets one image."""
     if not (first := next(photos.glob("*/*.[jJ][pP]*[gG]"), None)):
-        raise UserError(f"{photos} must hold JPEGs, in a folder a class.")
+        raise UserError(f"{photos} must contain JPEGs, in one subfolder per class.")
     (link := folder / "val" / first.parent.name / first.name).parent.mkdir(parents=True)
     link.symlink_to(first.resolve())
     return [*RESNET.split(), f"--train-dir={photos}", f"--val-dir={folder / 'val'}"]
@@ -72,7 +72,7 @@ def job_of(arm: Arm, flags: list[str], folder: Path) -> launcher.Job:
     own = (arm.script, arm.peer) not in peers.EDITS
     script = catalog.find_example(arm.script) if own else peers.write(arm.script, arm.peer, folder)
     job = launcher.Job(script, flags, 2, tuned=arm.peer != "textbook")
-    launcher.prepare(job)  # so that no build falls into a turn
+    launcher.prepare(job)  # build first, so that it is not timed
     return job
 
 
@@ -128,7 +128,7 @@ def bench(args: argparse.Namespace, folder: Path) -> None:
         lines += rows(results)
     print(table(lines, left=2))
     if not args.photos and not args.names:
-        print("Left out: ResNet-18. Name a folder of class folders of JPEGs in PHOTOS or --photos.")
+        print("Skipped: ResNet-18. Set PHOTOS or --photos to a folder of JPEG class folders.")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

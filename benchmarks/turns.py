@@ -1,7 +1,7 @@
 """Keeps several jobs alive, and lets them take turns, an epoch each.
 
-A shared machine's speed changes within seconds, which is less than a launch takes. Epochs that
-follow each other see much the same machine. A job that waits for its turn is asleep.
+A shared machine's speed changes within seconds, which is less than a launch takes. Consecutive
+epochs see about the same machine speed. A job sleeps while it waits for its turn.
 """
 
 from __future__ import annotations
@@ -80,7 +80,7 @@ class Player:
 
 
 def play(jobs: Sequence[tuple[launcher.Job, bool, Path]], epochs: int) -> list[trials.Trial]:
-    """Each job comes with whether its ranks are apart, and its log."""
+    """Each job comes with whether its ranks run without communicating, and with its log."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         players = []
         for number, (job, apart, log) in enumerate(jobs):

@@ -1,4 +1,4 @@
-"""Keeps the module paths and names that have moved working. New code uses the new ones."""
+"""Keeps old module paths and names working after they have moved. New code uses the new ones."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ def homes_of(module: str) -> list[str]:
 
 
 def locate(module: str, name: str) -> tuple[ModuleType, str]:
-    """The module that holds an old module's name now, and what it is called there."""
+    """Returns the module that now holds an old module's name, and the name's new spelling."""
     new_name = RENAMED.get(name, name)
     if not name.startswith("__"):
         for home in map(importlib.import_module, homes_of(module)):
@@ -86,13 +86,13 @@ def locate(module: str, name: str) -> tuple[ModuleType, str]:
 
 
 def old_names(package: str) -> Callable[[str], Any]:
-    """The __getattr__ of a package that has taken the place of a module."""
+    """Returns the __getattr__ for a package that has replaced a module."""
 
     def find(name: str) -> Any:
         if name == "__all__":  # for `from package import *`
             names = {**vars(sys.modules[package]), **names_in(homes_of(package))}
             return [each for each in names if not each.startswith("_")]
-        # `from package import module` asks here first, perhaps while a home is being imported.
+        # `from package import module` looks here first, possibly in the middle of an import.
         if PathFinder.find_spec(name, sys.modules[package].__path__):
             return importlib.import_module(f"{package}.{name}")
         return getattr(*locate(package, name))
@@ -102,10 +102,10 @@ def old_names(package: str) -> Callable[[str], Any]:
 
 
 class SplitModule(ModuleType):
-    """An old module whose names now lie in several. Setting one sets it at its home too."""
+    """An old module that was split up. Setting a name also sets it in its new module."""
 
     def __setattr__(self, name: str, value: object) -> None:
-        if not isinstance(value, ModuleType):  # an import sets those, while a home is half made
+        if not isinstance(value, ModuleType):  # imports set modules, maybe too early for locate()
             with contextlib.suppress(AttributeError):  # it is a new name
                 setattr(*locate(self.__name__, name), value)
         super().__setattr__(name, value)
@@ -120,7 +120,7 @@ def names_in(homes: list[str]) -> dict[str, Any]:
 
 
 class Importer:
-    """Answers for the old module paths, in `import` and in `python -m`."""
+    """Resolves the old module paths, for `import` and for `python -m`."""
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         package, _, module = name.partition(".")
@@ -134,7 +134,7 @@ class Importer:
 
     def exec_module(self, module: ModuleType) -> None:
         homes = homes_of(module.__name__)
-        if len(homes) == 1:  # the import then gives that very module
+        if len(homes) == 1:  # the import then returns the new module itself
             sys.modules[module.__name__] = importlib.import_module(homes[0])
         else:
             vars(module).update(names_in(homes))
@@ -146,5 +146,5 @@ class Importer:
 
 
 def install() -> None:
-    # First, as a clone may still have an old package's folder, with only __pycache__ in it.
+    # Goes first, because a clone may still have an old package's folder with only __pycache__.
     sys.meta_path.insert(0, Importer())

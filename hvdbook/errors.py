@@ -2,7 +2,7 @@
 
 
 class UserError(Exception):
-    """A failure that the user can mend. Its text names the cause and the cure."""
+    """A failure that the user can fix. Its message gives the cause and the fix."""
 
 
 class Interrupted(BaseException):

@@ -1,4 +1,4 @@
-"""Where the package's own files lie, and how to write new ones without overwriting any."""
+"""The package's own paths, and a way to write new files without overwriting any."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ IN_ENV = PACKAGE / "in_env"
 
 
 def write_new(files: Mapping[Path, bytes]) -> None:
-    """A file that already has its content is left alone; one with other content stops them all.
+    """Skips files that already have the right content. Writes nothing if any has other content.
 
-    No file gets its name until all are written, so a failure leaves no part of one.
+    Files are renamed into place only after all are written, so a failure leaves no partial file.
     """
     missing = [path for path in files if not os.path.lexists(path)]
     for path in files:
         if path not in missing and not (path.is_file() and path.read_bytes() == files[path]):
             raise UserError(
-                f"{path} exists with other content, and nothing is overwritten. "
+                f"{path} exists with different content, and will not be overwritten. "
                 "Move it away, or choose another folder."
             )
     drafts = {path: path.with_name(f".{path.name}.{os.getpid()}.part") for path in missing}

@@ -1,4 +1,4 @@
-"""What a check has found: one record of it, and one way to print it."""
+"""The findings of `check` and `doctor`: their common record, and how they are printed."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def finding(level: str, name: str, cause: str, cure: str) -> Finding:
 
 
 def listed(items: Iterable[object]) -> str:
-    """Each item once, and no more than eight of them."""
+    """Joins the distinct items with commas, and shows at most eight of them."""
     names = list(dict.fromkeys(map(str, items)))
     return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
 
@@ -29,13 +29,20 @@ def wrapped(label: str, text: str) -> list[str]:
     return textwrap.wrap(label + text, 100, subsequent_indent=" " * len(label), **options)
 
 
+def paragraph(label: str, text: str) -> list[str]:
+    """The first line is prose. Any other lines are code or a traceback, and are not wrapped."""
+    prose, *others = text.split("\n")
+    indent = " " * (len(label) + 2)
+    return [*wrapped(label, prose), *(indent + line for line in others)]
+
+
 def render_findings(findings: list[Finding]) -> list[str]:
-    """A paragraph for each, and a last line that counts them."""
+    """One paragraph per finding, then a line that counts the errors and warnings."""
     lines = []
     for found in findings:
         lines.append(f"{found['level'].upper()} {found['name']}")
-        lines += wrapped("  Cause: ", found["cause"])
-        lines += wrapped("  Cure:  ", found["cure"])
+        lines += paragraph("  Cause: ", found["cause"])
+        lines += paragraph("  Fix:   ", found["cure"])
         lines.append("")
     levels = [found["level"] for found in findings]
     return [*lines, f"{levels.count('error')} error(s), {levels.count('warning')} warning(s)."]

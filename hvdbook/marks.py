@@ -1,9 +1,9 @@
-"""Finds the places that a script names for tools, so that no tool depends on its wording.
+"""Finds the statements that a script marks for tools, so that no tool depends on its wording.
 
-A comment `# mark: NAME` names a statement, with all that is indented below it. It stands at the
-end of one of the statement's own lines, or alone on a line before it. Several names go with commas.
+A comment `# mark: NAME` names a statement, including its indented body. The comment goes at the
+end of one of the statement's own lines, or alone on a line before it. Commas separate names.
 
-This reads tokens and not the syntax tree, as the script may be for a newer Python than this one.
+This reads tokens instead of the syntax tree, because the script may be for a newer Python.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ def read(path: Path) -> str:
 
 
 def logical_lines(source: str) -> Iterator[Line]:
-    """As far as the text is Python at all. If it is not, running it will say why."""
+    """Stops where the text is no longer valid Python. Running the script will report the error."""
     tokens: list[tokenize.TokenInfo] = []
     comments: list[str] = []
     try:
@@ -90,6 +90,6 @@ def only(source: str, name: str, script: str) -> range:
     places = find(source).get(name, [])
     if len(places) != 1:
         raise UserError(
-            f"{script} must have `# mark: {name}` once, and has it {len(places)} times."
+            f"{script} must have `# mark: {name}` once, but has it {len(places)} times."
         )
     return places[0]

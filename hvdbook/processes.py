@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import multiprocessing
 import os
 import signal
 import subprocess
+import sys
+import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from hvdbook.errors import Interrupted
+from hvdbook.errors import Interrupted, UserError
 
 STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
 GRACE_SECONDS = 10  # Horovod gives its ranks 5 between SIGTERM and SIGKILL
@@ -35,15 +38,15 @@ def raise_on_signals() -> None:
             signal.signal(signum, handler)
 
 
-def descendants() -> list[int]:
-    """The ids of all living processes below this one."""
+def descendants(ancestor: int | None = None) -> list[int]:
+    """The ids of all living processes below that one, or below this one."""
     children: dict[int, list[int]] = {}
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError):
             state, parent = Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2].split()[:2]
             if state != b"Z":
                 children.setdefault(int(parent), []).append(int(pid))
-    found = [os.getpid()]
+    found = [ancestor or os.getpid()]
     for member in found:
         found += children.get(member, [])
     return found[1:]
@@ -71,12 +74,37 @@ def stop(process: subprocess.Popen[bytes]) -> None:
             time.sleep(0.02)
         process.poll()
         with contextlib.suppress(ChildProcessError):
-            while os.waitpid(-1, os.WNOHANG)[0]:  # collect the adopted
+            while os.waitpid(-1, os.WNOHANG)[0]:  # reap adopted orphans
                 pass
 
 
 @contextlib.contextmanager
-def supervised(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+def passing_on_ctrl_z(process: subprocess.Popen[bytes], can_suspend: bool) -> Iterator[None]:
+    def suspend(_signum: int, _frame: object) -> None:
+        if not can_suspend:
+            os.write(2, b"\nhvdbook: the job keeps running: remote ranks cannot be suspended.\n")
+            return
+        # The launcher itself only waits. It stays awake, to end the rest if we are killed.
+        workers = [pid for pid in descendants() if pid != process.pid]
+        send(workers, signal.SIGSTOP)
+        try:
+            signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTSTP)  # returns after fg or bg
+        finally:
+            signal.signal(signal.SIGTSTP, suspend)
+            send(workers, signal.SIGCONT)
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # no other may set a handler
+            earlier = signal.signal(signal.SIGTSTP, suspend)
+            stack.callback(signal.signal, signal.SIGTSTP, earlier)
+        yield
+
+
+@contextlib.contextmanager
+def supervised(
+    command: Sequence[str], *, can_suspend: bool = True, **options: Any
+) -> Iterator[subprocess.Popen[bytes]]:
     """Start a command. Leaving the block, for any reason, ends all that it started."""
     prctl = ctypes.CDLL(None).prctl
     # Horovod puts each rank in a session of its own, out of reach of a signal to the group.
@@ -89,9 +117,50 @@ def supervised(command: Sequence[str], **options: Any) -> Iterator[subprocess.Po
         **options,
     )
     try:
-        yield process
+        with passing_on_ctrl_z(process, can_suspend):
+            yield process
     finally:
         stop(process)
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """Delays stop signals until the end of the block."""
+    earlier = signal.pthread_sigmask(
+        signal.SIG_BLOCK, map(signal.Signals.__getitem__, STOP_SIGNALS)
+    )
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+
+
+def in_a_child_that_outlives_a_kill(action: Callable[[], int]) -> int:
+    """Returns the action's exit status. If this process is killed, the action still cleans up."""
+
+    def run() -> None:
+        os.setsid()  # out of reach of a signal to the group
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)
+        with contextlib.suppress(Interrupted, BrokenPipeError):
+            try:
+                status = action()
+            except BrokenPipeError:
+                raise
+            except (UserError, OSError) as error:
+                print(f"hvdbook: {error}", file=sys.stderr)
+                status = 1
+            sys.stdout.flush()
+            sys.exit(status)
+        os._exit(128 + signal.SIGTERM)
+
+    child = multiprocessing.get_context("fork").Process(target=run)
+    child.start()
+    try:
+        child.join()
+    finally:
+        child.terminate()
+        child.join()
+    return exit_status(child.exitcode or 0)
 
 
 def exit_status(returncode: int) -> int:

@@ -16,16 +16,16 @@
 # %% [markdown]
 # # Collectives, on numbers small enough to check by eye
 #
-# Horovod starts several copies of one program, and gives them a few ways to talk. Each is a
-# *collective*: all copies make the call, and none gets an answer until all have. Three
-# collectives are enough to train a network. They are shown here on PyTorch's tensors, and work
-# alike in MXNet and TensorFlow.
+# Horovod starts several copies of one program, and gives them a few ways to communicate. Each way
+# is a *collective*: every copy makes the call, and no copy gets an answer until all of them have
+# made it. Three collectives are enough to train a network. This notebook shows them on PyTorch's
+# tensors, and they work in the same way in MXNet and TensorFlow.
 #
-# The stored outputs are from two processes. In JupyterLab the notebook is one, and every
-# collective just hands back what it got. To see it on more:
+# The outputs on this page are from two ranks. To run the cells yourself on two ranks, open
+# `collectives.ipynb` in JupyterLab:
 #
 # ```sh
-# python3 -m hvdbook run collectives -np 3 --no-cuda
+# python3 -m hvdbook lab pytorch -np 2 --no-cuda
 # ```
 
 # %%
@@ -39,14 +39,14 @@ print(f"This notebook is running on {hvd.size()} rank(s).")
 # %% [markdown]
 # ## Rank, local rank and size
 #
-# | Call | Is | Use it to |
+# | Call | What it returns | What you use it for |
 # |---|---|---|
-# | `hvd.size()` | the number of processes | scale the learning rate |
-# | `hvd.rank()` | this process's number, from 0 | choose its share of the data |
-# | `hvd.local_rank()` | its number among those on its host | choose its GPU |
+# | `hvd.size()` | the number of processes | to scale the learning rate |
+# | `hvd.rank()` | the number of this process, from 0 | to choose its shard of the data |
+# | `hvd.local_rank()` | its number among the processes on its host | to choose its GPU |
 #
-# Every rank runs every cell, but you see only what rank 0 prints. So `show` first gathers a value
-# from each.
+# Every rank runs every cell, but this page shows only what rank 0 prints. The function `show`
+# therefore gathers a value from each rank first.
 
 
 # %%
@@ -59,13 +59,14 @@ def show(title: str, value: object) -> None:
 show("who is here", f"rank {hvd.rank()} of {hvd.size()}, local rank {hvd.local_rank()}")
 
 # %% [markdown]
-# On one host, rank and local rank agree. On two hosts with two GPUs each, the ranks would be 0,
-# 1, 2, 3 and the local ranks 0, 1, 0, 1.
+# On one host, the rank and the local rank are the same. On two hosts with two GPUs each, the ranks
+# would be 0, 1, 2, 3 and the local ranks would be 0, 1, 0, 1.
 #
 # ## Allreduce
 #
-# Each rank brings a tensor of the same shape, and all get the same result: the mean, unless you
-# ask for another. Training uses it for gradients, and for metrics.
+# Each rank passes in a tensor of the same shape, and all ranks get the same result. That result is
+# the mean, unless you ask for another operation. Training uses allreduce for gradients and for
+# metrics.
 
 # %%
 mine = torch.tensor([1.0, 2.0, 3.0]) + 10 * hvd.rank()
@@ -76,17 +77,18 @@ show("the sum", hvd.allreduce(mine, op=hvd.Sum))
 # %% [markdown]
 # ## Broadcast
 #
-# All get a copy of one rank's tensor. Training uses it at the start, for the weights. The other
-# ranks make the call too: their tensors give the shape, and their values count for nothing.
+# Every rank gets a copy of one rank's tensor. Training uses a broadcast at the start, for the
+# weights. The other ranks make the call too. Their tensors give the shape, and their values are
+# ignored.
 
 # %%
 show("from rank 0", hvd.broadcast(mine, root_rank=0))
 
 # %% [markdown]
-# `broadcast_object` sends anything that can be pickled. Horovod pairs the ranks' calls by name.
-# On a [stock Horovod](../docs/stock-horovod.md) the default name is the object's type, so a `dict`
-# on one rank would wait for ever for a `None` on another. With a `name`, it works on any build.
-# The same holds for `allgather_object`.
+# `broadcast_object` sends anything that can be pickled. Horovod matches the calls of the ranks by
+# name. On a [stock Horovod](../docs/reference/stock-horovod.md), the default name is the object's
+# type, so a rank that passes a `dict` would wait for ever for a rank that passes `None`. If you
+# give a `name`, the call works on any build. The same is true of `allgather_object`.
 
 # %%
 settings = {"epoch": 7} if hvd.rank() == 0 else None
@@ -96,8 +98,8 @@ show("after", hvd.broadcast_object(settings, root_rank=0, name="settings"))
 # %% [markdown]
 # ## Allgather
 #
-# All get every rank's tensor, joined in the order of the ranks. The first dimension may differ
-# between ranks. Use it to collect predictions.
+# Every rank gets the tensors of all ranks, joined in the order of the ranks. The first dimension
+# may differ between ranks. Use allgather to collect predictions.
 
 # %%
 uneven = mine[: hvd.rank() + 1]
@@ -105,10 +107,10 @@ show("before", uneven)
 show("gathered", hvd.allgather(uneven))
 
 # %% [markdown]
-# Here are the three side by side. A row is a rank, and a number's colour is that of the rank it
-# came from; a mean, which is everyone's, is grey.
+# The figure shows the three collectives side by side. Each row is a rank. A number has the colour
+# of the rank that it came from, and a mean is grey.
 
-# %%
+# %% mystnb={"image": {"alt": "Four panels with a row for each rank. Before, the ranks hold 1 2 3 and 11 12 13. After allreduce both hold 6 7 8, after broadcast both hold 1 2 3, and after allgather both hold all six numbers."}}
 owner = torch.full((3,), hvd.rank())
 panels = {
     "before": (mine, owner),
@@ -136,11 +138,12 @@ plt.show()
 # %% [markdown]
 # ## Why averaged gradients equal a larger batch
 #
-# A batch's loss is the mean of its samples' losses, so its gradient is the mean of their
-# gradients. Cut the batch into equal slices, and the mean of the slices' means is that same mean.
+# The loss of a batch is the mean of its samples' losses, so its gradient is the mean of their
+# gradients. If you cut the batch into equal slices, the mean of the slices' gradients is that same
+# mean.
 #
-# Take one weight, w = 0, and the loss (w - x)² / 2. A sample's gradient is w - x, which here is
-# just -x. Each rank gets two samples.
+# Take a model with one weight, w = 0, and the loss (w - x)² / 2. The gradient of a sample is w -
+# x, which here is just -x. Each rank gets two samples.
 
 
 # %%
@@ -158,8 +161,9 @@ print("their mean:", hvd.allreduce(gradient(my_slice)).item())
 print(f"one process, on all of {batch.tolist()}:", gradient(batch).item())
 
 # %% [markdown]
-# So ranks that start equal, and step by the mean, stay equal, and walk the path of one process
-# with the whole batch. That is all there is to data-parallel training.
+# Ranks that start equal, and that all step by the mean gradient, therefore stay equal. They follow
+# the same path as one process with the whole batch. This is the whole idea of data-parallel
+# training.
 
 # %%
 together = whole = alone = 0.0
@@ -175,30 +179,96 @@ for step in range(1, 4):
 
 # %% [markdown]
 # The argument needs equal slices, and samples whose losses do not depend on each other. BatchNorm
-# breaks the second: it normalises over one rank's slice.
+# breaks the second condition, because it normalises over the slice of one rank.
 #
 # ## The one rule
 #
-# Every rank must make the same collective calls. This never returns on rank 0, which waits for
-# calls that the others never make:
-#
-# ```python
-# if hvd.rank() == 0:
-#     print(hvd.allreduce(loss))
-# ```
-#
-# Make the call on all ranks, and put only the `print` under the `if`.
+# Every rank must make the same collective calls. If you put an allreduce under `if hvd.rank() ==
+# 0`, it never returns, because rank 0 waits for calls that the other ranks never make. Make the
+# call on all ranks, and put only the `print` under the `if`. In [Debug a hang](debug_a_hang.ipynb)
+# you break this rule on purpose.
 
 # %% [markdown]
-# For the same reason, all ranks meet once more before any leaves.
+# ## Exercises
+#
+# Each exercise has a cell for your answer, a cell that checks it, and a folded solution. Edit the
+# answer, run it, and then run the check. The checks need at least two ranks, and they pass only if
+# your answer is right on every rank.
+
 
 # %%
-hvd.barrier()
-if hvd.size() > 1:  # in JupyterLab, stay ready to run a cell again
-    hvd.shutdown()
+def verdict(passed: bool, hint: str) -> None:
+    passed_everywhere = all(hvd.allgather_object(bool(passed), name="verdict"))
+    print("Correct." if passed_everywhere else f"Not yet. {hint}")
+
+
+# %% [markdown]
+# ### Exercise 1: the mean of uneven shards
+#
+# Each rank holds a different number of values. Return the mean of all the values, on every rank.
+# Try to do it without sending the values themselves.
+
+
+# %% tags=["answer"]
+def overall_mean(values: torch.Tensor) -> float:
+    return hvd.allreduce(values.mean()).item()  # Your code here. Why is this wrong?
+
+
+# %% tags=["check"]
+shards = [torch.full((1 + 2 * rank,), 10.0 * rank) for rank in range(hvd.size())]
+error = overall_mean(shards[hvd.rank()]) - torch.cat(shards).mean().item()
+verdict(abs(error) < 1e-4, "A mean of means gives a small shard the weight of a large one.")
+
+# %% [markdown] tags=["solution"]
+# <details>
+# <summary>Show the solution</summary>
+#
+# ```python
+# def overall_mean(values: torch.Tensor) -> float:
+#     total, count = hvd.allreduce(torch.tensor([values.sum(), len(values)]), op=hvd.Sum)
+#     return (total / count).item()
+# ```
+#
+# Each rank sends two numbers, however many values it holds.
+#
+# </details>
+
+# %% [markdown]
+# ### Exercise 2: keep the best weights
+#
+# Each rank has trained a model of its own, and knows its own loss. Return the weights of the rank
+# with the lowest loss, on every rank. You need two collectives.
+
+
+# %% tags=["answer"]
+def best_weights(weights: torch.Tensor, loss: float) -> torch.Tensor:
+    return weights  # Your code here.
+
+
+# %% tags=["check"]
+results = []
+for best in range(hvd.size()):
+    answer = best_weights(mine, loss=0.1 if hvd.rank() == best else 0.5)
+    results.append(answer.tolist() == [1 + 10 * best, 2 + 10 * best, 3 + 10 * best])
+verdict(all(results), "First let every rank find out which rank is the best.")
+
+# %% [markdown] tags=["solution"]
+# <details>
+# <summary>Show the solution</summary>
+#
+# ```python
+# def best_weights(weights: torch.Tensor, loss: float) -> torch.Tensor:
+#     losses = hvd.allgather(torch.tensor([loss]))
+#     return hvd.broadcast(weights, root_rank=losses.argmin().item())
+# ```
+#
+# All ranks must give the same `root_rank`. They can, because the allgather gives them all the same
+# list of losses.
+#
+# </details>
 
 # %% [markdown]
 # ## Next
 #
-# Train a network with these, in [PyTorch](pytorch_tutorial.ipynb), [Keras](keras_tutorial.ipynb),
-# [Gluon](gluon_tutorial.ipynb) or [Module](module_tutorial.ipynb).
+# Use these collectives to train a network, in [PyTorch](pytorch_tutorial.ipynb),
+# [Keras](keras_tutorial.ipynb), [Gluon](gluon_tutorial.ipynb) or [Module](module_tutorial.ipynb).

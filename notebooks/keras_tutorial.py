@@ -16,18 +16,21 @@
 # %% [markdown]
 # # From one process to many in Keras
 #
-# We train a small network on digits in the plain way, add the five lessons that make it
-# data-parallel, and check that many processes learn exactly what one would.
+# In this notebook you train a small network on digits in the ordinary way. You then add the five
+# lessons that make the training data-parallel, and check that many processes learn exactly what
+# one process would.
 #
-# The stored outputs are from two processes. In JupyterLab the notebook is one, and every cell
-# still runs. To see it on more:
+# The outputs on this page are from two ranks. To run the cells yourself on two ranks, open
+# `keras_tutorial.ipynb` in JupyterLab:
 #
 # ```sh
-# python3 -m hvdbook run keras_tutorial -np 3 --no-cuda
+# python3 -m hvdbook lab tensorflow -np 2 --no-cuda
 # ```
 
 # %%
+import contextlib
 import gzip
+import io
 import os
 from collections.abc import Callable
 
@@ -67,11 +70,13 @@ val_images, val_labels = load("t10k")
 print(f"{len(labels)} digits to train on, and {len(val_labels)} to validate")
 
 # %% [markdown]
-# The network is a small LeNet. Its tanh and average pooling are smooth, so differences in
-# rounding stay small, and two runs can be compared weight by weight at the end.
+# The network is a small LeNet. Its tanh and average pooling are smooth, so rounding differences
+# stay small. That lets us compare two runs weight by weight at the end.
 
 # %%
-BATCH, EPOCHS, RATE = 32, 3, 0.02
+BATCH = 32  # for each rank
+EPOCHS = 3
+LEARNING_RATE = 0.02  # for one process
 
 
 def build_model(seed: int) -> keras.Model:
@@ -86,7 +91,7 @@ def build_model(seed: int) -> keras.Model:
 
 
 def predict(model: keras.Model, images: np.ndarray) -> np.ndarray:
-    """The chance of each digit, a row an image."""
+    """The probability of each digit, with one row for each image."""
     return model(images).numpy()
 
 
@@ -95,21 +100,21 @@ def weights(model: keras.Model) -> np.ndarray:
 
 
 # %% [markdown]
-# The training loop takes the optimizer and the batches as arguments. Those two are all that will
+# The training loop takes the optimizer and the batches as arguments, because only those two will
 # change.
 
 
 # %%
 def shuffled(epoch: int, batch_size: int = BATCH) -> np.ndarray:
-    """The indices of an epoch's samples, a row a step."""
+    """The indices of an epoch's samples, with one row for each step."""
     order = np.random.default_rng(epoch).permutation(len(labels))
     return order[: len(order) // batch_size * batch_size].reshape(-1, batch_size)
 
 
 def validate(model: keras.Model, epoch: int) -> tuple[float, float]:
-    chances = predict(model, val_images)
-    loss = -np.log(chances[np.arange(len(val_labels)), val_labels]).mean()
-    accuracy = (chances.argmax(1) == val_labels).mean()
+    probabilities = predict(model, val_images)
+    loss = -np.log(probabilities[np.arange(len(val_labels)), val_labels]).mean()
+    accuracy = (probabilities.argmax(1) == val_labels).mean()
     print(f"epoch {epoch + 1}  val loss {loss:.3f}  accuracy {accuracy:.1%}")
     return loss, accuracy
 
@@ -127,15 +132,17 @@ def train(model: keras.Model, optimizer: keras.Optimizer, batches: Callable) -> 
 
 # %%
 plain = build_model(seed=0)
-plain_history = train(plain, keras.optimizers.SGD(RATE, momentum=0.9), shuffled)
+plain_history = train(plain, keras.optimizers.SGD(LEARNING_RATE, momentum=0.9), shuffled)
 
 # %% [markdown]
 # ## Lesson 1: init
 #
-# `horovodrun` starts several copies of one program. So far each has trained alone, and they all
-# did the same work. `hvd.init()` connects them, and gives each a number, its *rank*.
+# The launcher, `horovodrun`, starts several copies of one program. So far each copy has trained
+# alone, and all of them did the same work. `hvd.init()` connects the copies and gives each one a
+# number, its *rank*.
 #
-# What you see is rank 0's output. To look at the others, `everyone` gathers a value from each.
+# This page shows what rank 0 prints. To show the other ranks too, the function `everyone` gathers
+# a value from each of them.
 
 # %%
 hvd.init()
@@ -151,29 +158,24 @@ print("ranks:", everyone(hvd.rank(), "rank"))
 # %% [markdown]
 # ## Lesson 2: pin the device
 #
-# Left alone, every process on a host takes GPU 0, and two GPUs are slower than one. The *local
-# rank* counts the processes of one host from 0, so it is the number of this process's GPU.
+# By default, every process on a host uses GPU 0, and the other GPUs stay idle. The *local rank*
+# numbers the processes of one host from 0, so each process can use it as the number of its own
+# GPU.
 #
-# TensorFlow settles its devices at first use, so a script makes this choice before it builds
-# anything:
-#
-# ```python
-# gpus = tf.config.list_physical_devices("GPU") if hvd.cuda_built() else []
-# tf.config.set_visible_devices(gpus[hvd.local_rank()] if gpus else [], "GPU")
-# ```
-#
-# This notebook has trained already, and stays on the CPU.
+# TensorFlow fixes its devices the first time that it is used, so a script must choose the GPU
+# before it builds anything. [The five lessons](../docs/concepts/lessons.md#2-pin-the-device) shows
+# that code. This notebook has trained already, so it stays on the CPU.
 
 # %%
 print("local ranks:", everyone(hvd.local_rank(), "local rank"))
 
 # %% [markdown]
-# ## Share out the data
+# ## Shard the data
 #
-# More processes help only if they see different samples. All ranks shuffle alike and cut the same
-# *global batches*, and each takes its own slice of every one. So no sample is seen twice, and all
-# ranks take the same number of steps. They must: a rank with a step to spare would wait for the
-# others for ever.
+# More processes help only if they see different samples. All ranks shuffle the data in the same
+# way and cut it into the same *global batches*. Each rank then takes its own slice of every global
+# batch. No sample is seen twice, and all ranks take the same number of steps. The second point
+# matters: a rank with one extra step would wait for the others for ever.
 
 
 # %%
@@ -189,23 +191,23 @@ for rank, first in enumerate(everyone(shard(0)[0, :5], "first samples")):
 # %% [markdown]
 # ## Lesson 3: scale the learning rate
 #
-# N ranks take N times fewer steps an epoch, so each step must be N times as long. With many ranks
-# the rate has to get there gradually; the [notebook on warm-up](learning_rate.ipynb) shows why.
+# N ranks take N times fewer steps in an epoch, so each step must go N times as far. With many
+# ranks, the learning rate has to rise to that value gradually. The [notebook on
+# warm-up](learning_rate.ipynb) shows why.
 
 # %%
-rate = RATE * hvd.size()
-print(f"{RATE} becomes {rate:g}")
+scaled_learning_rate = LEARNING_RATE * hvd.size()
+print(f"{LEARNING_RATE} becomes {scaled_learning_rate:g}")
 
 # %% [markdown]
 # ## Lesson 4: average gradients
 #
-# Each rank has the gradient of its own slice. Their mean is the gradient of the global batch, and
-# every rank must step by that.
+# Each rank computes the gradient of its own slice. The mean of those gradients is the gradient of
+# the global batch, and every rank must use that mean for its step.
 #
-# One weight shows it. Start at w = 0 with the loss (w - x)² / 2 and a rate of 0.1, and let x be 1
-# on rank 0 and 3 on rank 1. The gradients are -1 and -3, and their mean is -2, so one step should
-# take both ranks to 0.2. On a lone rank, as in JupyterLab, it gives 0.1 with or without
-# averaging. First, a plain optimizer:
+# A model with one weight shows the effect. Start at w = 0 with the loss (w - x)² / 2 and a
+# learning rate of 0.1. Let x be 1 on rank 0 and 3 on rank 1. The gradients are -1 and -3, and
+# their mean is -2, so one step should take both ranks to 0.2. First we try a plain optimizer.
 
 
 # %%
@@ -221,24 +223,26 @@ print("each rank's w:", one_step(keras.optimizers.SGD(0.1)))
 
 # %% [markdown]
 # Each rank followed its own gradient. In a real job the loss would still fall, and nothing would
-# look wrong. `DistributedOptimizer` wraps the optimizer, and averages before each step.
+# look wrong. `DistributedOptimizer` wraps the optimizer, and averages the gradients before each
+# step.
 #
-# On a [stock Horovod](../docs/stock-horovod.md) with Keras 3, that wrapper **averages nothing, and
-# says nothing**. This toy shows which you have. [The script](../examples/tensorflow/keras_mnist.py)
-# averages in the optimizer's `apply`, which is right on both.
+# On a [stock Horovod](../docs/reference/stock-horovod.md) with Keras 3, that wrapper **averages
+# nothing, and gives no warning**. This small test tells you which kind of build you have. [The
+# full script](../examples/tensorflow/keras_mnist.py) averages in the optimizer's `apply` method,
+# which works on both.
 
 # %%
 print("each rank's w:", one_step(hvd_keras.DistributedOptimizer(keras.optimizers.SGD(0.1))))
 
 model = build_model(seed=hvd.rank())
-optimizer = hvd_keras.DistributedOptimizer(keras.optimizers.SGD(rate, momentum=0.9))
+optimizer = hvd_keras.DistributedOptimizer(keras.optimizers.SGD(scaled_learning_rate, momentum=0.9))
 
 # %% [markdown]
 # ## Lesson 5: broadcast
 #
-# Equal steps keep the ranks equal only if they start equal. Each has just drawn its own random
-# weights, so rank 0 sends its own to the rest. After a resume it must send the optimizer's state
-# as well.
+# Equal steps keep the ranks equal only if they start equal. Each rank has just drawn its own
+# random weights, so rank 0 sends its weights to the others. After it loads a checkpoint, it must
+# send the optimizer's state as well.
 
 
 # %%
@@ -254,38 +258,40 @@ show_a_weight("after")
 # %% [markdown]
 # ## Train
 #
-# The loop is the same as before. For brevity every rank validates on all the digits here; the
-# full script shares that work out too.
+# The training loop is the same as before. To keep the notebook short, every rank validates on all
+# the images. The full script shards that work too.
 
 # %%
 history = train(model, optimizer, shard)
 
 # %% [markdown]
-# A falling loss proves little, as it also falls when the ranks drift apart. Two checks prove
-# more. The ranks must hold the same weights, to the bit. And those must be the weights of a twin:
-# one process, without Horovod, that takes the global batches whole.
+# A falling loss proves little, because the loss also falls when the ranks drift apart. Two checks
+# prove more. First, the ranks must hold exactly the same weights. Second, those must be the
+# weights of a *reference*: one process, without Horovod, that trains on the whole global batches.
 
 # %%
-twin = build_model(seed=0)
-optimizer = keras.optimizers.SGD(rate, momentum=0.9)
-twin_history = train(twin, optimizer, lambda epoch: shuffled(epoch, BATCH * hvd.size()))
+reference = build_model(seed=0)
+optimizer = keras.optimizers.SGD(scaled_learning_rate, momentum=0.9)
+reference_history = train(reference, optimizer, lambda epoch: shuffled(epoch, BATCH * hvd.size()))
 
 # %%
 replicas = everyone(weights(model), "weights")
-print("the ranks are equal:  ", all(np.array_equal(w, replicas[0]) for w in replicas))
-print("and equal to the twin:", np.allclose(replicas[0], weights(twin), rtol=0, atol=1e-4))
+print("the ranks are equal:       ", all(np.array_equal(w, replicas[0]) for w in replicas))
+print(
+    "and equal to the reference:", np.allclose(replicas[0], weights(reference), rtol=0, atol=1e-4)
+)
 
 # %% [markdown]
 # ## Curves and digits
 #
-# The ranks' curve lies on the twin's. Plain training has a smaller batch and takes another path,
-# to about the same place.
+# The curve of the ranks lies on top of the reference's curve. The plain training used a smaller
+# batch, so it takes another path to about the same result.
 
-# %%
+# %% mystnb={"image": {"alt": "Validation loss and accuracy over three epochs. The curve of two ranks lies exactly on that of the single-process reference, and plain training ends close to both."}}
 runs = [
     (plain_history, f"plain, batch {BATCH}", "s:"),
     (history, f"{hvd.size()} rank(s), batch {BATCH} each", "o-"),
-    (twin_history, f"twin, batch {BATCH * hvd.size()}", "kx"),
+    (reference_history, f"reference, batch {BATCH * hvd.size()}", "kx"),
 ]
 figure, axes = plt.subplots(1, 2, figsize=(8, 3), layout="constrained")
 for column, title in enumerate(["validation loss", "validation accuracy"]):
@@ -296,10 +302,10 @@ axes[0].legend()
 plt.show()
 
 # %% [markdown]
-# Here is what the model reads in the first digits that it never trained on. A mistake is red,
-# with the right answer in brackets.
+# These are the model's predictions for the first validation images. A wrong prediction is red,
+# with the right digit in brackets.
 
-# %%
+# %% mystnb={"image": {"alt": "A grid of 36 handwritten digits with the predicted digit above each. Nearly all predictions are right; a wrong one is red."}}
 guesses = predict(model, val_images).argmax(1)
 figure, axes = plt.subplots(3, 12, figsize=(8, 2.8), layout="constrained")
 for ax, image, guess, label in zip(axes.flat, val_images, guesses, val_labels, strict=False):
@@ -310,17 +316,101 @@ for ax, image, guess, label in zip(axes.flat, val_images, guesses, val_labels, s
 plt.show()
 
 # %% [markdown]
-# A rank that leaves takes the job down with it, so all meet once more before they do.
+# ## Exercises
+#
+# Each exercise has a cell for your answer, a cell that checks it, and a folded solution. Edit the
+# answer, run it, and then run the check. The checks need at least two ranks, and they pass only if
+# your answer is right on every rank.
+
 
 # %%
-print("finished:", everyone(hvd.rank(), "the end"))
-if hvd.size() > 1:  # in JupyterLab, stay ready to run a cell again
-    hvd.shutdown()
+def verdict(passed: bool, hint: str) -> None:
+    passed_everywhere = all(hvd.allgather_object(bool(passed), name="verdict"))
+    print("Correct." if passed_everywhere else f"Not yet. {hint}")
+
+
+# %% [markdown]
+# ### Exercise 1: validate on shards
+#
+# Suppose that each rank has validated its own shard, and that the shards differ in size. Each rank
+# knows how many images it got right, and how many it counted. Return the accuracy over all the
+# shards, on every rank.
+
+
+# %% tags=["answer"]
+def overall_accuracy(right: int, counted: int) -> float:
+    return right / counted  # Your code here. This is only the accuracy of one rank.
+
+
+# %% tags=["check"]
+shards = [(9, 10)] + [(50, 100)] * (hvd.size() - 1)  # each rank's right and counted
+truth = sum(right for right, _ in shards) / sum(counted for _, counted in shards)
+answer = overall_accuracy(*shards[hvd.rank()])
+verdict(abs(answer - truth) < 1e-6, "Add up both numbers over the ranks, and divide last.")
+
+# %% [markdown] tags=["solution"]
+# <details>
+# <summary>Show the solution</summary>
+#
+# ```python
+# def overall_accuracy(right: int, counted: int) -> float:
+#     totals = hvd.allreduce(tf.constant([right, counted]), op=hvd.Sum)
+#     all_right, all_counted = totals.numpy()
+#     return all_right / all_counted
+# ```
+#
+# A mean of the ranks' accuracies would give the shard of 10 images as much weight as a shard of
+# 100.
+#
+# </details>
+
+# %% [markdown]
+# ### Exercise 2: make the training distributed
+#
+# The function below prepares the training of one process. Add lessons 3, 4 and 5 to it, without
+# looking back if you can. The check trains for a few steps on the shards, and compares the result
+# with a reference.
+
+
+# %% tags=["answer"]
+def prepare() -> tuple[keras.Model, keras.Optimizer]:
+    model = build_model(seed=hvd.rank())
+    optimizer = keras.optimizers.SGD(LEARNING_RATE, momentum=0.9)
+    # Your code here.
+    return model, optimizer
+
+
+# %% tags=["check"]
+with contextlib.redirect_stdout(io.StringIO()):  # hides the lines that train prints
+    yours, your_optimizer = prepare()
+    train(yours, your_optimizer, lambda epoch: shard(epoch)[:3])
+    expected = build_model(seed=0)
+    optimizer = keras.optimizers.SGD(scaled_learning_rate, momentum=0.9)
+    train(expected, optimizer, lambda epoch: shuffled(epoch, BATCH * hvd.size())[:3])
+is_equal = np.allclose(weights(yours), weights(expected), rtol=0, atol=1e-5)
+verdict(is_equal, "Scale the learning rate, average the gradients, and broadcast.")
+
+# %% [markdown] tags=["solution"]
+# <details>
+# <summary>Show the solution</summary>
+#
+# ```python
+# def prepare() -> tuple[keras.Model, keras.Optimizer]:
+#     model = build_model(seed=hvd.rank())
+#     optimizer = keras.optimizers.SGD(LEARNING_RATE * hvd.size(), momentum=0.9)
+#     optimizer = hvd_keras.DistributedOptimizer(optimizer)
+#     hvd.broadcast_variables(model.weights, root_rank=0)
+#     return model, optimizer
+# ```
+#
+# Leave out any one of the three lessons, and the check fails again.
+#
+# </details>
 
 # %% [markdown]
 # ## Next
 #
-# [`keras_mnist.py`](../examples/tensorflow/keras_mnist.py) has these five lessons, and adds
-# warm-up, shared validation, checkpoints and guards: it is the one to copy. [Its
-# README](../examples/tensorflow/README.md#traps) lists this API's traps, and [Silent
+# [`keras_mnist.py`](../examples/tensorflow/keras_mnist.py) is the script to copy. It has these
+# five lessons, and adds a warm-up, sharded validation, checkpoints and error checks. [Its
+# README](../examples/tensorflow/README.md#traps) lists the traps of this API. [Silent
 # mistakes](silent_mistakes.ipynb) shows what happens when a lesson is left out.

@@ -16,19 +16,22 @@
 # %% [markdown]
 # # Learning-rate scaling and warm-up
 #
-# With k workers the batch is k times as large, and an epoch has k times fewer steps. What should
-# happen to the learning rate? We try three answers, for 16, 32 and 64 workers.
+# With k workers, the global batch is k times as large, and an epoch has k times fewer steps. What
+# should happen to the learning rate? This notebook tries three answers, for 16, 32 and 64 workers.
 #
-# A laptop is enough. Only the global batch matters to the result, so whatever ranks there are
-# share that batch between them, and stand in for all the workers. The stored outputs are from
-# two. To check that the number makes no difference:
+# A laptop is enough. The result depends only on the global batch, so the ranks that you have share
+# that batch between them and stand in for all the workers.
+#
+# The outputs on this page are from two ranks. To run the cells yourself on two ranks, open
+# `learning_rate.ipynb` in JupyterLab:
 #
 # ```sh
-# python3 -m hvdbook run learning_rate -np 3 --no-cuda
+# python3 -m hvdbook lab pytorch -np 2 --no-cuda
 # ```
 
 # %%
 import gzip
+import math
 from collections.abc import Callable
 
 import horovod.torch as hvd
@@ -47,28 +50,34 @@ print(f"This notebook is running on {hvd.size()} rank(s).")
 # %% [markdown]
 # ## The three answers
 #
+# The first answer is to leave the learning rate as it is. The second is the *linear scaling rule*.
 # k small steps move the weights by the sum of k gradients. One large step moves them by the mean
-# of those gradients, so it needs k times the rate to go as far. That is the *linear scaling
-# rule*.
+# of those gradients, so it needs k times the learning rate to go as far.
 #
-# It assumes that the gradient changes little over those k steps. In the first epochs it changes
-# fast, and a long step overshoots. A *warm-up* starts at the rate of one worker, and rises to the
-# scaled rate step by step. Both are from Goyal et al., "Accurate, Large Minibatch SGD" (2017).
+# That rule assumes that the gradient changes little over those k steps. In the first epochs the
+# gradient changes fast, and a long step overshoots. The third answer is therefore a *warm-up*,
+# which starts at the learning rate of one worker and rises step by step to the scaled learning
+# rate. The rule and the warm-up are from Goyal et al., "Accurate, Large Minibatch SGD" (2017).
 
 # %%
-BATCH, RATE, EPOCHS, WARMUP_EPOCHS, SEEDS = 16, 0.01, 6, 3, 3
+BATCH = 16  # for each worker
+LEARNING_RATE = 0.01  # for one worker
+EPOCHS = 6
+WARMUP_EPOCHS = 3
+SEEDS = 3
 
 
 def unscaled(workers: int, epoch: float) -> float:
-    return RATE
+    return LEARNING_RATE
 
 
 def scaled(workers: int, epoch: float) -> float:
-    return RATE * workers
+    return LEARNING_RATE * workers
 
 
 def warmed_up(workers: int, epoch: float) -> float:
-    return RATE + (RATE * workers - RATE) * min(epoch / WARMUP_EPOCHS, 1)
+    progress = min(epoch / WARMUP_EPOCHS, 1)
+    return LEARNING_RATE + (LEARNING_RATE * workers - LEARNING_RATE) * progress
 
 
 # %% [markdown]
@@ -96,8 +105,9 @@ def build_model(seed: int) -> nn.Module:
     torch.manual_seed(seed)
     layers = []
     for inputs in (784, 64, 64):
-        layers += [layer := nn.Linear(inputs, 64), nn.ReLU()]
+        layer = nn.Linear(inputs, 64)
         nn.init.kaiming_uniform_(layer.weight)
+        layers += [layer, nn.ReLU()]
     return nn.Sequential(*layers, nn.Linear(64, 10))
 
 
@@ -125,8 +135,8 @@ def train(workers: int, schedule: Callable, seed: int) -> list[float]:
 
 
 # %% [markdown]
-# First the mark to reach: one worker with a batch of 16. Every figure is a final accuracy, one
-# for each of three seeds. A run that ends below 70% has failed.
+# The baseline is one worker with a batch of 16. Each number below is the final accuracy for one of
+# three seeds. A run that ends below 70% counts as failed.
 
 
 # %%
@@ -141,17 +151,19 @@ baseline = [shares[seed % hvd.size()][seed] for seed in range(SEEDS)]
 report("1 worker", baseline)
 
 # %%
-WORKERS, SCHEDULES, results = (16, 32, 64), (unscaled, scaled, warmed_up), {}
+WORKERS = (16, 32, 64)
+SCHEDULES = (unscaled, scaled, warmed_up)
+results = {}
 for workers in WORKERS:
     for schedule in SCHEDULES:
         results[workers, schedule] = [train(workers, schedule, seed) for seed in range(SEEDS)]
         report(f"{workers} workers, {schedule.__name__}", results[workers, schedule])
 
 # %% [markdown]
-# The upper row shows the rates, and the lower what came of them. A line is the median of the
-# seeds, and its band their range.
+# The upper row shows the learning rates, and the lower row shows the accuracy that they gave. Each
+# line is the median of the seeds, and its band is their range.
 
-# %%
+# %% mystnb={"image": {"alt": "Learning rate and validation accuracy for 16, 32 and 64 workers. The scaled learning rate works at 16 workers, needs a warm-up at 32, and fails even with a warm-up at 64. The unscaled one falls further behind as workers are added."}}
 figure, axes = plt.subplots(
     2, 3, figsize=(8, 4.5), sharex=True, sharey="row", height_ratios=[1, 2], layout="constrained"
 )
@@ -173,23 +185,109 @@ plt.show()
 # %% [markdown]
 # ## What it shows
 #
-# - **Unscaled** is safe, and falls further behind with every doubling: the steps are too few.
-# - **Scaled** catches up at 16 workers. At 32 its first steps wreck the network.
-# - **Warmed up** carries the same scaled rate through at 32.
-# - At 64 no warm-up this short helps. Beyond some batch size the rule stops working.
+# - **Unscaled** is safe, but it falls further behind with every doubling, because it takes too few
+#   steps.
+# - **Scaled** catches up at 16 workers. At 32 workers, its first steps make the training diverge.
+# - **Warmed up** reaches the same scaled learning rate at 32 workers, and trains well.
+# - At 64 workers, a warm-up this short does not help. Beyond some batch size, the rule stops
+#   working.
 #
-# Where those limits lie depends on the model and the data, and this experiment is sized so that
-# all of them show. Goyal et al. kept ResNet-50's accuracy on ImageNet up to a batch of 8,192,
-# with five epochs of warm-up.
+# Where those limits lie depends on the model and the data. This experiment is sized so that all of
+# them show. Goyal et al. kept the accuracy of ResNet-50 on ImageNet up to a batch of 8,192, with
+# five epochs of warm-up.
 #
-# In [the scripts](../docs/scripts.md), `--lr` is the rate of one process, and `--warmup-epochs`
-# the time to reach the scaled rate. The rule is for SGD; for Adam and its kin, tune the rate
-# afresh.
+# In [the scripts](../docs/reference/scripts.md), `--lr` is the learning rate of one process, and
+# `--warmup-epochs` is the time that it takes to reach the scaled learning rate. The rule is for
+# SGD. For Adam and similar optimizers, tune the learning rate again.
 
 # %% [markdown]
-# A rank that leaves takes the job down with it, so all meet once more before they do.
+# ## Exercises
+#
+# Each exercise has a cell for your answer, a cell that checks it, and a folded solution. Edit the
+# answer, run it, and then run the check. The checks need at least two ranks, and they pass only if
+# your answer is right on every rank.
+
 
 # %%
-hvd.barrier()
-if hvd.size() > 1:  # in JupyterLab, stay ready to run a cell again
-    hvd.shutdown()
+def verdict(passed: bool, hint: str) -> None:
+    passed_everywhere = all(hvd.allgather_object(bool(passed), name="verdict"))
+    print("Correct." if passed_everywhere else f"Not yet. {hint}")
+
+
+# %% [markdown]
+# ### Exercise 1: the same training on more workers
+#
+# A script multiplies its `--lr` by the number of workers, and its `--batch-size` is for one
+# worker. You have tuned both on `before` workers. Return the batch size and the learning rate that
+# give exactly the same training on `after` workers.
+
+
+# %% tags=["answer"]
+def same_training(batch: int, learning_rate: float, before: int, after: int) -> tuple[int, float]:
+    return batch, learning_rate  # Your code here.
+
+
+# %% tags=["check"]
+are_right = []
+for before, after in ((4, 16), (8, 2)):
+    new_batch, new_learning_rate = same_training(64, 0.1, before, after)
+    are_right.append(new_batch * after == 64 * before)
+    are_right.append(math.isclose(new_learning_rate * after, 0.1 * before))
+verdict(all(are_right), "Keep both the global batch and the scaled learning rate as they were.")
+
+# %% [markdown] tags=["solution"]
+# <details>
+# <summary>Show the solution</summary>
+#
+# ```python
+# def same_training(batch: int, learning_rate: float, before: int, after: int) -> tuple[int, float]:
+#     return batch * before // after, learning_rate * before / after
+# ```
+#
+# The global batch stays the same, so no new warm-up and no new tuning are needed. The price is
+# less work for each worker between two allreduces.
+#
+# </details>
+
+# %% [markdown]
+# ### Exercise 2: warm up, and then decay
+#
+# Real schedules also lower the learning rate towards the end. Follow `warmed_up` until
+# `WARMUP_EPOCHS`. From there, fall in a straight line to 0 at `EPOCHS`. When your schedule passes,
+# try it with `train(32, with_decay, seed=0)`.
+
+
+# %% tags=["answer"]
+def with_decay(workers: int, epoch: float) -> float:
+    return warmed_up(workers, epoch)  # Your code here.
+
+
+# %% tags=["check"]
+epochs_to_try = np.linspace(0, EPOCHS, 25)
+corners = [LEARNING_RATE, LEARNING_RATE * 32, 0]
+expected = np.interp(epochs_to_try, [0, WARMUP_EPOCHS, EPOCHS], corners)
+answers = [with_decay(32, epoch) for epoch in epochs_to_try]
+verdict(np.allclose(answers, expected), "The decay starts from the scaled learning rate.")
+
+# %% [markdown] tags=["solution"]
+# <details>
+# <summary>Show the solution</summary>
+#
+# ```python
+# def with_decay(workers: int, epoch: float) -> float:
+#     if epoch < WARMUP_EPOCHS:
+#         return warmed_up(workers, epoch)
+#     remaining = (EPOCHS - epoch) / (EPOCHS - WARMUP_EPOCHS)
+#     return scaled(workers, epoch) * remaining
+# ```
+#
+# The schedule depends only on the epoch and on the number of workers, so all ranks compute the
+# same value without communicating.
+#
+# </details>
+
+# %% [markdown]
+# ## Next
+#
+# [Silent mistakes](silent_mistakes.ipynb) shows five more ways for a job to train badly without
+# any error.

@@ -8,23 +8,24 @@
 #       format_name: percent
 #       format_version: '1.3'
 #   kernelspec:
-#     display_name: Horovod (pytorch)
+#     display_name: One process (pytorch)
 #     language: python
-#     name: hvdbook-pytorch
+#     name: hvdbook-pytorch-single
 # ---
 
 # %% [markdown]
-# # Two live ranks from one Jupyter kernel
+# # Start ranks from an ordinary Jupyter kernel
 #
-# A notebook's kernel is one process, so to Horovod it is one rank, and one rank shows none of
-# what can go wrong. This notebook starts ranks of its own, and drives them from its cells. It
-# needs no MPI. Open it in JupyterLab, or run it whole:
+# An ordinary Jupyter kernel is one process, so Horovod sees one rank. `hvdbook lab -np 2` solves
+# that for the other notebooks. This notebook shows what you can do in any Jupyter: it starts ranks
+# of its own, and drives them from its cells. It needs no MPI. Open it in JupyterLab, or run all of
+# it:
 #
 # ```sh
 # python3 -m hvdbook run live_ranks -np 2 --no-cuda
 # ```
 #
-# Do not start it under `horovodrun`: every copy would start ranks of its own.
+# Do not start this notebook under `horovodrun`, because every copy would start ranks of its own.
 
 # %%
 import os
@@ -47,8 +48,9 @@ RANKS = int(os.getenv("HVDBOOK_RANKS", "2"))  # as `hvdbook run -np` sets it
 # %% [markdown]
 # ## One function, one job
 #
-# `horovod.run` starts the ranks, calls a function on each, and returns their results in the order
-# of the ranks. The function travels by pickle, so it imports what it needs itself.
+# `horovod.run` starts the ranks, calls a function on each of them, and returns the results in the
+# order of the ranks. The function is pickled and sent to the ranks, so it imports what it needs
+# itself.
 
 
 # %%
@@ -67,14 +69,15 @@ for rank, size, total in answers:
     print(f"rank {rank} of {size}: the ranks' numbers add up to {total:g}")
 
 # %% [markdown]
-# For a whole training run that is all you need. But each call starts new processes, which takes
-# seconds, and they forget everything when it returns.
+# For a whole training run, that is all you need. But each call starts new processes, which takes
+# seconds, and they forget everything when the call returns.
 #
 # ## Ranks that stay
 #
-# To keep the ranks between cells, we launch a tiny program with `horovodrun`. It connects back to
-# this kernel, and then calls each function that it is sent. The functions share `my`, a place for
-# whatever a rank wants to keep. When the kernel hangs up or dies, the program ends.
+# To keep the ranks between cells, we launch a tiny program with `horovodrun`. The program connects
+# back to this kernel, and then calls each function that it receives. The functions share the
+# object `my`, in which a rank can keep whatever it needs later. The program ends when the kernel
+# closes the connection or dies.
 
 # %%
 RANK = """
@@ -97,9 +100,9 @@ while True:
 """
 
 # %% [markdown]
-# The kernel's side sends a function to all ranks, and waits for all answers. If one rank fails,
-# the others may be waiting for it in a collective, so the whole job is ended. The same happens if
-# you interrupt the cell.
+# The class below sends a function to all ranks, and waits for all their answers. If one rank
+# fails, the others may be waiting for it in a collective, so the class ends the whole job. It does
+# the same if you interrupt the cell.
 
 
 # %%
@@ -151,11 +154,11 @@ ranks = Ranks(RANKS)
 ranks.call(lambda hvd, my: f"rank {hvd.rank()} of {hvd.size()}")
 
 # %% [markdown]
-# ## Watch them part, and bring them back
+# ## Watch the ranks diverge, and bring them back
 #
-# Each rank gets a model of one weight, and one sample: x is 1 on rank 0, 3 on rank 1, and so on.
-# The loss is (w - x)² / 2, so alone a rank heads for its own x, and together they should head for
-# the mean.
+# Each rank gets a model with one weight, and one sample: x is 1 on rank 0, 3 on rank 1, and so on.
+# The loss is (w - x)² / 2. Alone, a rank moves towards its own x. Together, the ranks should move
+# towards the mean of their samples.
 
 
 # %%
@@ -178,17 +181,17 @@ path = [ranks.call(step, False) for _ in range(8)]
 print("w after 8 steps alone:", path[-1])
 
 # %% [markdown]
-# The ranks are still there, with their weights. Turn the averaging on now, and they take equal
-# steps. That keeps their distance, and does not close it.
+# The ranks are still running, and they still have their weights. If we turn the averaging on now,
+# they take equal steps. The distance between them stops growing, but it does not shrink.
 
 # %%
 path += [ranks.call(step, True) for _ in range(8)]
 print("w after 8 averaged steps:", path[-1])
 
 # %% [markdown]
-# Only a broadcast makes them equal. From there, averaging keeps them so.
+# A broadcast makes the weights equal. From then on, the averaging keeps them equal.
 
-# %%
+# %% mystnb={"image": {"alt": "The weight of two ranks over 32 steps. The ranks move apart while they train alone, keep their distance once gradients are averaged, and meet only after a broadcast."}}
 ranks.call(lambda hvd, my: hvd.broadcast_(my.w.data, root_rank=0).item())
 path += [ranks.call(step, True) for _ in range(16)]
 print("w after a broadcast and 16 more:", path[-1])
@@ -206,9 +209,9 @@ plt.show()
 # %% [markdown]
 # ## Leave nothing behind
 #
-# Horovod's launcher and ranks listen on TCP ports, without authentication. With the Horovod that
-# `hvdbook setup` builds, a local job keeps them all on loopback. A stock Horovod opens its
-# launcher to the network.
+# Horovod's launcher and ranks listen on TCP ports. With the Horovod that `hvdbook setup` builds, a
+# local job keeps all those ports on the loopback interface. A stock Horovod opens its launcher to
+# the network, [without authentication](../docs/reference/network.md).
 
 # %%
 family = [psutil.Process(), *psutil.Process().children(recursive=True)]
@@ -217,8 +220,8 @@ listening = {socket.laddr.ip for socket in sockets if socket.status == psutil.CO
 print("listening on:", listening)
 
 # %% [markdown]
-# Hanging up ends the ranks, and their launcher with them. One small server remains inside this
-# kernel for each call of `horovod.run`, and goes when you shut the kernel down.
+# Closing the connections ends the ranks and their launcher. Each call of `horovod.run` leaves one
+# small server inside this kernel, which ends when you shut the kernel down.
 
 # %%
 job = [psutil.Process(ranks.job.pid), *psutil.Process(ranks.job.pid).children(recursive=True)]
@@ -226,3 +229,87 @@ ranks.close()
 print("exit status:", ranks.job.returncode)
 left = psutil.wait_procs(job, timeout=2)[1]
 print("still running:", [p for p in left if p.status() != psutil.STATUS_ZOMBIE])
+
+# %% [markdown]
+# ## Exercises
+#
+# Each exercise has a cell for your answer, a cell that checks it, and a folded solution. Edit the
+# answer, run it, and then run the check. The exercises use a new job, with at least two ranks.
+
+# %%
+ranks = Ranks(max(RANKS, 2))
+
+
+def verdict(passed: bool, hint: str) -> None:
+    print("Correct." if passed else f"Not yet. {hint}")
+
+
+# %% [markdown]
+# ### Exercise 1: meet in the middle
+#
+# A broadcast throws away what the other ranks have learned. Make the weights equal in another way:
+# set `my.w.data` on every rank to the mean of the ranks' weights.
+
+
+# %% tags=["answer"]
+def meet(hvd: Any, my: Any) -> None:
+    pass  # Your code here.
+
+
+# %% tags=["check"]
+ranks.call(build)
+apart = ranks.call(step, False)
+ranks.call(meet)
+errors = [w - sum(apart) / len(apart) for w in ranks.call(lambda hvd, my: my.w.item())]
+verdict(max(map(abs, errors)) < 1e-3, "An allreduce works on weights as it does on gradients.")
+
+# %% [markdown] tags=["solution"]
+# <details>
+# <summary>Show the solution</summary>
+#
+# ```python
+# def meet(hvd: Any, my: Any) -> None:
+#     my.w.data = hvd.allreduce(my.w.data)
+# ```
+#
+# Training alone for some steps and then averaging the weights is known as local SGD.
+#
+# </details>
+
+# %% [markdown]
+# ### Exercise 2: one loss for the whole job
+#
+# Each rank knows only its own loss, (w - x)² / 2. Return the mean loss of the job as a `float`, so
+# that all ranks could make the same decision to stop.
+
+
+# %% tags=["answer"]
+def job_loss(hvd: Any, my: Any) -> float:
+    return ((my.w - my.x) ** 2 / 2).item()  # Your code here.
+
+
+# %% tags=["check"]
+samples = ranks.call(build)
+truth = sum(x**2 / 2 for x in samples) / len(samples)
+errors = [loss - truth for loss in ranks.call(job_loss)]
+verdict(max(map(abs, errors)) < 1e-3, "Every rank must return the same number.")
+
+# %% [markdown] tags=["solution"]
+# <details>
+# <summary>Show the solution</summary>
+#
+# ```python
+# def job_loss(hvd: Any, my: Any) -> float:
+#     return hvd.allreduce((my.w.detach() - my.x) ** 2 / 2).item()
+# ```
+#
+# A rank that stops on its own loss leaves the others waiting. [Debug a hang](debug_a_hang.ipynb)
+# shows that case.
+#
+# </details>
+
+# %% [markdown]
+# When you have finished, end the job.
+
+# %%
+ranks.close()

@@ -16,18 +16,21 @@
 # %% [markdown]
 # # From one process to many in PyTorch
 #
-# We train a small network on digits in the plain way, add the five lessons that make it
-# data-parallel, and check that many processes learn exactly what one would.
+# In this notebook you train a small network on digits in the ordinary way. You then add the five
+# lessons that make the training data-parallel, and check that many processes learn exactly what
+# one process would.
 #
-# The stored outputs are from two processes. In JupyterLab the notebook is one, and every cell
-# still runs. To see it on more:
+# The outputs on this page are from two ranks. To run the cells yourself on two ranks, open
+# `pytorch_tutorial.ipynb` in JupyterLab:
 #
 # ```sh
-# python3 -m hvdbook run pytorch_tutorial -np 3 --no-cuda
+# python3 -m hvdbook lab pytorch -np 2 --no-cuda
 # ```
 
 # %%
+import contextlib
 import gzip
+import io
 from collections.abc import Callable
 
 import horovod.torch as hvd
@@ -59,11 +62,13 @@ val_images, val_labels = load("t10k")
 print(f"{len(labels)} digits to train on, and {len(val_labels)} to validate")
 
 # %% [markdown]
-# The network is a small LeNet. Its tanh and average pooling are smooth, so differences in
-# rounding stay small, and two runs can be compared weight by weight at the end.
+# The network is a small LeNet. Its tanh and average pooling are smooth, so rounding differences
+# stay small. That lets us compare two runs weight by weight at the end.
 
 # %%
-BATCH, EPOCHS, RATE = 32, 3, 0.02
+BATCH = 32  # for each rank
+EPOCHS = 3
+LEARNING_RATE = 0.02  # for one process
 device = torch.device("cpu")
 
 
@@ -79,7 +84,7 @@ def build_model(seed: int) -> nn.Module:
 
 @torch.no_grad()
 def predict(model: nn.Module, images: np.ndarray) -> np.ndarray:
-    """The chance of each digit, a row an image."""
+    """The probability of each digit, with one row for each image."""
     return model.eval()(torch.tensor(images, device=device)).softmax(1).cpu().numpy()
 
 
@@ -88,21 +93,21 @@ def weights(model: nn.Module) -> np.ndarray:
 
 
 # %% [markdown]
-# The training loop takes the optimizer and the batches as arguments. Those two are all that will
+# The training loop takes the optimizer and the batches as arguments, because only those two will
 # change.
 
 
 # %%
 def shuffled(epoch: int, batch_size: int = BATCH) -> np.ndarray:
-    """The indices of an epoch's samples, a row a step."""
+    """The indices of an epoch's samples, with one row for each step."""
     order = np.random.default_rng(epoch).permutation(len(labels))
     return order[: len(order) // batch_size * batch_size].reshape(-1, batch_size)
 
 
 def validate(model: nn.Module, epoch: int) -> tuple[float, float]:
-    chances = predict(model, val_images)
-    loss = -np.log(chances[np.arange(len(val_labels)), val_labels]).mean()
-    accuracy = (chances.argmax(1) == val_labels).mean()
+    probabilities = predict(model, val_images)
+    loss = -np.log(probabilities[np.arange(len(val_labels)), val_labels]).mean()
+    accuracy = (probabilities.argmax(1) == val_labels).mean()
     print(f"epoch {epoch + 1}  val loss {loss:.3f}  accuracy {accuracy:.1%}")
     return loss, accuracy
 
@@ -122,16 +127,18 @@ def train(model: nn.Module, optimizer: torch.optim.Optimizer, batches: Callable)
 
 # %%
 plain = build_model(seed=0)
-optimizer = torch.optim.SGD(plain.parameters(), lr=RATE, momentum=0.9)
+optimizer = torch.optim.SGD(plain.parameters(), lr=LEARNING_RATE, momentum=0.9)
 plain_history = train(plain, optimizer, shuffled)
 
 # %% [markdown]
 # ## Lesson 1: init
 #
-# `horovodrun` starts several copies of one program. So far each has trained alone, and they all
-# did the same work. `hvd.init()` connects them, and gives each a number, its *rank*.
+# The launcher, `horovodrun`, starts several copies of one program. So far each copy has trained
+# alone, and all of them did the same work. `hvd.init()` connects the copies and gives each one a
+# number, its *rank*.
 #
-# What you see is rank 0's output. To look at the others, `everyone` gathers a value from each.
+# This page shows what rank 0 prints. To show the other ranks too, the function `everyone` gathers
+# a value from each of them.
 
 # %%
 hvd.init()
@@ -147,8 +154,9 @@ print("ranks:", everyone(hvd.rank(), "rank"))
 # %% [markdown]
 # ## Lesson 2: pin the device
 #
-# Left alone, every process on a host takes GPU 0, and two GPUs are slower than one. The *local
-# rank* counts the processes of one host from 0, so it is the number of this process's GPU.
+# By default, every process on a host uses GPU 0, and the other GPUs stay idle. The *local rank*
+# numbers the processes of one host from 0, so each process can use it as the number of its own
+# GPU.
 
 # %%
 if hvd.cuda_built() and torch.cuda.is_available():
@@ -157,12 +165,12 @@ if hvd.cuda_built() and torch.cuda.is_available():
 print("devices:", everyone(str(device), "device"))
 
 # %% [markdown]
-# ## Share out the data
+# ## Shard the data
 #
-# More processes help only if they see different samples. All ranks shuffle alike and cut the same
-# *global batches*, and each takes its own slice of every one. So no sample is seen twice, and all
-# ranks take the same number of steps. They must: a rank with a step to spare would wait for the
-# others for ever.
+# More processes help only if they see different samples. All ranks shuffle the data in the same
+# way and cut it into the same *global batches*. Each rank then takes its own slice of every global
+# batch. No sample is seen twice, and all ranks take the same number of steps. The second point
+# matters: a rank with one extra step would wait for the others for ever.
 
 
 # %%
@@ -178,33 +186,34 @@ for rank, first in enumerate(everyone(shard(0)[0, :5], "first samples")):
 # %% [markdown]
 # ## Lesson 3: scale the learning rate
 #
-# N ranks take N times fewer steps an epoch, so each step must be N times as long. With many ranks
-# the rate has to get there gradually; the [notebook on warm-up](learning_rate.ipynb) shows why.
+# N ranks take N times fewer steps in an epoch, so each step must go N times as far. With many
+# ranks, the learning rate has to rise to that value gradually. The [notebook on
+# warm-up](learning_rate.ipynb) shows why.
 
 # %%
-rate = RATE * hvd.size()
-print(f"{RATE} becomes {rate:g}")
+scaled_learning_rate = LEARNING_RATE * hvd.size()
+print(f"{LEARNING_RATE} becomes {scaled_learning_rate:g}")
 
 # %% [markdown]
 # ## Lesson 4: average gradients
 #
-# Each rank has the gradient of its own slice. Their mean is the gradient of the global batch, and
-# every rank must step by that.
+# Each rank computes the gradient of its own slice. The mean of those gradients is the gradient of
+# the global batch, and every rank must use that mean for its step.
 #
 # `hvd.DistributedOptimizer` wraps the optimizer. It starts an allreduce for each gradient as soon
-# as the backward pass has made it, and `backward()` returns with the averages.
+# as the backward pass has computed it. When `backward()` returns, the gradients are the averages.
 
 # %%
 model = build_model(seed=hvd.rank())
-optimizer = torch.optim.SGD(model.parameters(), lr=rate, momentum=0.9)
+optimizer = torch.optim.SGD(model.parameters(), lr=scaled_learning_rate, momentum=0.9)
 optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
 
 # %% [markdown]
 # ## Lesson 5: broadcast
 #
-# Equal steps keep the ranks equal only if they start equal. Each has just drawn its own random
-# weights, so rank 0 sends its own to the rest. After a resume it must send the optimizer's state
-# as well.
+# Equal steps keep the ranks equal only if they start equal. Each rank has just drawn its own
+# random weights, so rank 0 sends its weights to the others. After it loads a checkpoint, it must
+# send the optimizer's state as well.
 
 
 # %%
@@ -220,38 +229,40 @@ show_a_weight("after")
 # %% [markdown]
 # ## Train
 #
-# The loop is the same as before. For brevity every rank validates on all the digits here; the
-# full script shares that work out too.
+# The training loop is the same as before. To keep the notebook short, every rank validates on all
+# the images. The full script shards that work too.
 
 # %%
 history = train(model, optimizer, shard)
 
 # %% [markdown]
-# A falling loss proves little, as it also falls when the ranks drift apart. Two checks prove
-# more. The ranks must hold the same weights, to the bit. And those must be the weights of a twin:
-# one process, without Horovod, that takes the global batches whole.
+# A falling loss proves little, because the loss also falls when the ranks drift apart. Two checks
+# prove more. First, the ranks must hold exactly the same weights. Second, those must be the
+# weights of a *reference*: one process, without Horovod, that trains on the whole global batches.
 
 # %%
-twin = build_model(seed=0)
-optimizer = torch.optim.SGD(twin.parameters(), lr=rate, momentum=0.9)
-twin_history = train(twin, optimizer, lambda epoch: shuffled(epoch, BATCH * hvd.size()))
+reference = build_model(seed=0)
+optimizer = torch.optim.SGD(reference.parameters(), lr=scaled_learning_rate, momentum=0.9)
+reference_history = train(reference, optimizer, lambda epoch: shuffled(epoch, BATCH * hvd.size()))
 
 # %%
 replicas = everyone(weights(model), "weights")
-print("the ranks are equal:  ", all(np.array_equal(w, replicas[0]) for w in replicas))
-print("and equal to the twin:", np.allclose(replicas[0], weights(twin), rtol=0, atol=1e-4))
+print("the ranks are equal:       ", all(np.array_equal(w, replicas[0]) for w in replicas))
+print(
+    "and equal to the reference:", np.allclose(replicas[0], weights(reference), rtol=0, atol=1e-4)
+)
 
 # %% [markdown]
 # ## Curves and digits
 #
-# The ranks' curve lies on the twin's. Plain training has a smaller batch and takes another path,
-# to about the same place.
+# The curve of the ranks lies on top of the reference's curve. The plain training used a smaller
+# batch, so it takes another path to about the same result.
 
-# %%
+# %% mystnb={"image": {"alt": "Validation loss and accuracy over three epochs. The curve of two ranks lies exactly on that of the single-process reference, and plain training ends close to both."}}
 runs = [
     (plain_history, f"plain, batch {BATCH}", "s:"),
     (history, f"{hvd.size()} rank(s), batch {BATCH} each", "o-"),
-    (twin_history, f"twin, batch {BATCH * hvd.size()}", "kx"),
+    (reference_history, f"reference, batch {BATCH * hvd.size()}", "kx"),
 ]
 figure, axes = plt.subplots(1, 2, figsize=(8, 3), layout="constrained")
 for column, title in enumerate(["validation loss", "validation accuracy"]):
@@ -262,10 +273,10 @@ axes[0].legend()
 plt.show()
 
 # %% [markdown]
-# Here is what the model reads in the first digits that it never trained on. A mistake is red,
-# with the right answer in brackets.
+# These are the model's predictions for the first validation images. A wrong prediction is red,
+# with the right digit in brackets.
 
-# %%
+# %% mystnb={"image": {"alt": "A grid of 36 handwritten digits with the predicted digit above each. Nearly all predictions are right; a wrong one is red."}}
 guesses = predict(model, val_images).argmax(1)
 figure, axes = plt.subplots(3, 12, figsize=(8, 2.8), layout="constrained")
 for ax, image, guess, label in zip(axes.flat, val_images, guesses, val_labels, strict=False):
@@ -276,17 +287,101 @@ for ax, image, guess, label in zip(axes.flat, val_images, guesses, val_labels, s
 plt.show()
 
 # %% [markdown]
-# A rank that leaves takes the job down with it, so all meet once more before they do.
+# ## Exercises
+#
+# Each exercise has a cell for your answer, a cell that checks it, and a folded solution. Edit the
+# answer, run it, and then run the check. The checks need at least two ranks, and they pass only if
+# your answer is right on every rank.
+
 
 # %%
-print("finished:", everyone(hvd.rank(), "the end"))
-if hvd.size() > 1:  # in JupyterLab, stay ready to run a cell again
-    hvd.shutdown()
+def verdict(passed: bool, hint: str) -> None:
+    passed_everywhere = all(hvd.allgather_object(bool(passed), name="verdict"))
+    print("Correct." if passed_everywhere else f"Not yet. {hint}")
+
+
+# %% [markdown]
+# ### Exercise 1: validate on shards
+#
+# Suppose that each rank has validated its own shard, and that the shards differ in size. Each rank
+# knows how many images it got right, and how many it counted. Return the accuracy over all the
+# shards, on every rank.
+
+
+# %% tags=["answer"]
+def overall_accuracy(right: int, counted: int) -> float:
+    return right / counted  # Your code here. This is only the accuracy of one rank.
+
+
+# %% tags=["check"]
+shards = [(9, 10)] + [(50, 100)] * (hvd.size() - 1)  # each rank's right and counted
+truth = sum(right for right, _ in shards) / sum(counted for _, counted in shards)
+answer = overall_accuracy(*shards[hvd.rank()])
+verdict(abs(answer - truth) < 1e-6, "Add up both numbers over the ranks, and divide last.")
+
+# %% [markdown] tags=["solution"]
+# <details>
+# <summary>Show the solution</summary>
+#
+# ```python
+# def overall_accuracy(right: int, counted: int) -> float:
+#     totals = hvd.allreduce(torch.tensor([right, counted]), op=hvd.Sum)
+#     all_right, all_counted = totals.tolist()
+#     return all_right / all_counted
+# ```
+#
+# A mean of the ranks' accuracies would give the shard of 10 images as much weight as a shard of
+# 100.
+#
+# </details>
+
+# %% [markdown]
+# ### Exercise 2: make the training distributed
+#
+# The function below prepares the training of one process. Add lessons 3, 4 and 5 to it, without
+# looking back if you can. The check trains for a few steps on the shards, and compares the result
+# with a reference.
+
+
+# %% tags=["answer"]
+def prepare() -> tuple[nn.Module, torch.optim.Optimizer]:
+    model = build_model(seed=hvd.rank())
+    optimizer = torch.optim.SGD(model.parameters(), lr=LEARNING_RATE, momentum=0.9)
+    # Your code here.
+    return model, optimizer
+
+
+# %% tags=["check"]
+with contextlib.redirect_stdout(io.StringIO()):  # hides the lines that train prints
+    yours, your_optimizer = prepare()
+    train(yours, your_optimizer, lambda epoch: shard(epoch)[:3])
+    expected = build_model(seed=0)
+    optimizer = torch.optim.SGD(expected.parameters(), lr=scaled_learning_rate, momentum=0.9)
+    train(expected, optimizer, lambda epoch: shuffled(epoch, BATCH * hvd.size())[:3])
+is_equal = np.allclose(weights(yours), weights(expected), rtol=0, atol=1e-5)
+verdict(is_equal, "Scale the learning rate, average the gradients, and broadcast.")
+
+# %% [markdown] tags=["solution"]
+# <details>
+# <summary>Show the solution</summary>
+#
+# ```python
+# def prepare() -> tuple[nn.Module, torch.optim.Optimizer]:
+#     model = build_model(seed=hvd.rank())
+#     optimizer = torch.optim.SGD(model.parameters(), lr=LEARNING_RATE * hvd.size(), momentum=0.9)
+#     optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
+#     hvd.broadcast_parameters(model.state_dict(), root_rank=0)
+#     return model, optimizer
+# ```
+#
+# Leave out any one of the three lessons, and the check fails again.
+#
+# </details>
 
 # %% [markdown]
 # ## Next
 #
-# [`pytorch_mnist.py`](../examples/pytorch/pytorch_mnist.py) has these five lessons, and adds
-# warm-up, shared validation, checkpoints and guards: it is the one to copy. [Its
-# README](../examples/pytorch/README.md#traps) lists this API's traps, and [Silent
+# [`pytorch_mnist.py`](../examples/pytorch/pytorch_mnist.py) is the script to copy. It has these
+# five lessons, and adds a warm-up, sharded validation, checkpoints and error checks. [Its
+# README](../examples/pytorch/README.md#traps) lists the traps of this API. [Silent
 # mistakes](silent_mistakes.ipynb) shows what happens when a lesson is left out.

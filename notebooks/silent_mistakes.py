@@ -16,15 +16,15 @@
 # %% [markdown]
 # # Silent mistakes, made on purpose
 #
-# None of the five mistakes below raises an error, and under each the loss still falls. We make
-# each one, measure the harm, and mend it.
+# None of the five mistakes below raises an error, and the loss still falls with each of them. This
+# notebook makes each mistake, measures the harm, and fixes it. On one rank the mistakes do no
+# harm, which is why they survive a test with one process.
 #
-# They need at least two ranks. In JupyterLab the notebook is one, and there the mistakes do no
-# harm, which is why they survive a test on a laptop. The stored outputs are from two. To see it
-# on more:
+# The outputs on this page are from two ranks. To run the cells yourself on two ranks, open
+# `silent_mistakes.ipynb` in JupyterLab:
 #
 # ```sh
-# python3 -m hvdbook run silent_mistakes -np 3 --no-cuda
+# python3 -m hvdbook lab pytorch -np 2 --no-cuda
 # ```
 
 # %%
@@ -48,8 +48,8 @@ print(f"This notebook is running on {hvd.size()} rank(s).")
 # ## The set-up
 #
 # A small network learns a sample of MNIST, by Yann LeCun, Corinna Cortes and Christopher Burges.
-# Our main instrument is `gap`: the largest difference between any weight on one rank and the same
-# weight on another. In a sound job it is exactly 0.
+# Our main measurement is `gap`: the largest difference between a weight on one rank and the same
+# weight on another rank. In a correct job it is exactly 0.
 
 
 # %%
@@ -73,7 +73,7 @@ def build_model(seed: int) -> nn.Module:
 
 
 def shard(epoch: int) -> np.ndarray:
-    """This rank's samples, a row a step."""
+    """This rank's samples, with one row for each step."""
     steps = len(labels) // (BATCH * hvd.size())
     order = np.random.default_rng(epoch).permutation(len(labels))[: steps * hvd.size() * BATCH]
     return order.reshape(steps, hvd.size(), BATCH)[:, hvd.rank()]
@@ -109,9 +109,9 @@ def hits(model: nn.Module, samples: object = slice(None)) -> torch.Tensor:
 # %% [markdown]
 # ## 1. No broadcast
 #
-# Each rank draws its own first weights. The gradients are averaged, so all ranks take the same
-# steps, but from different places: the gap never closes. Each model is moved partly by gradients
-# that were meant for another.
+# Each rank draws its own initial weights. The gradients are averaged, so all ranks take the same
+# steps. But they take them from different starting points, and so the gap never closes. Each model
+# is moved partly by gradients that were computed for another model.
 
 # %%
 curves = {}
@@ -119,16 +119,17 @@ for title in ("no broadcast", "broadcast"):
     model = build_model(seed=hvd.rank())
     optimizer = distributed(model, torch.optim.SGD, lr=0.05 * hvd.size())
     if title == "broadcast":
-        hvd.broadcast_parameters(model.state_dict(), root_rank=0)  # the cure
+        hvd.broadcast_parameters(model.state_dict(), root_rank=0)  # the fix
     before = gap(model)
     curves[title] = train(model, optimizer, shard(0))
     scores = ", ".join(f"{score:.1%}" for score in hvd.allgather(hits(model).mean()[None]))
     print(f"{title:12}  gap {before:.3f} -> {gap(model):.3f}  accuracy of each rank: {scores}")
 
 # %% [markdown]
-# The loss gives no hint. Seen alone, either of these curves would pass for a healthy run.
+# The loss gives no hint of the mistake. If you saw only one of these curves, you would take it for
+# a healthy run.
 
-# %%
+# %% mystnb={"image": {"alt": "Training loss by step, with and without a broadcast. Both curves fall smoothly, so neither looks broken."}}
 plt.figure(figsize=(6, 3), layout="constrained")
 for title, losses in curves.items():
     plt.plot(losses, label=title)
@@ -137,14 +138,15 @@ plt.legend()
 plt.show()
 
 # %% [markdown]
-# The same seed on every rank hides this mistake, until the day that rank 0 alone loads a
+# If all ranks use the same seed, this mistake stays hidden until the day that rank 0 alone loads a
 # checkpoint.
 #
 # ## 2. Unsharded data
 #
-# Every rank shuffles with the same seed, and none takes a slice. All compute the same gradient,
-# and the mean of equal gradients is that gradient. The gap stays 0, so that check passes, but the
-# extra ranks add nothing: the job learns what one process does.
+# Every rank shuffles with the same seed, and no rank takes a slice. All ranks compute the same
+# gradient, and the mean of equal gradients is that same gradient. The gap stays 0, so our
+# measurement finds nothing. But the extra ranks add nothing: the job learns exactly what one
+# process does.
 
 # %%
 steps = len(shard(0))
@@ -153,26 +155,26 @@ unsharded = np.random.default_rng(0).permutation(len(labels))[: steps * BATCH].r
 alone = build_model(seed=0)
 train(alone, torch.optim.SGD(alone.parameters(), lr=0.1), unsharded)
 
-for title, batches in (("unsharded", unsharded), ("sharded", shard(0))):  # the second is the cure
+for title, batches in (("unsharded", unsharded), ("sharded", shard(0))):  # the second is the fix
     model = build_model(seed=0)
     train(model, distributed(model, torch.optim.SGD, lr=0.1), batches)
     seen = hvd.allgather(torch.tensor(batches.ravel()))
     wasted = torch.allclose(model[0].weight, alone[0].weight, rtol=0, atol=1e-5)
     print(
         f"{title:9}  gap {gap(model):.3f}  {len(seen)} samples read,",
-        f"{len(seen.unique())} of them different  the same as one process: {wasted}",
+        f"{len(seen.unique())} different  same as one process: {wasted}",
     )
 
 # %% [markdown]
 # ## 3. Padded validation
 #
-# `DistributedSampler` gives every rank the same number of samples, by repeating some. For
-# training that is harmless. For validation it means that the score depends on the number of
-# ranks. The error is at most a sample a rank: small for 1,001 digits on two ranks, and large for
-# a few hundred scans on 64. So we also try a set of eleven.
+# `DistributedSampler` repeats some samples, so that every rank gets the same number. For training
+# that is harmless. For validation it makes the score depend on the number of ranks. The error is
+# at most one sample for each rank. That is small for 1,001 images on two ranks, but large for a
+# few hundred images on 64 ranks. To make it visible, we also try a set of eleven images.
 #
-# The cure is to deal the samples out without padding. Validation has no collective inside its
-# loop, so the shares may be uneven.
+# The fix is to shard the samples without padding. Validation has no collective inside its loop, so
+# the shards may differ in size.
 
 
 # %%
@@ -184,19 +186,21 @@ def accuracy(samples: object) -> str:
 
 for count in (len(val_labels), 11):
     padded = DistributedSampler(range(count), hvd.size(), hvd.rank(), shuffle=False)
-    dealt = torch.arange(count)[hvd.rank() :: hvd.size()]  # the cure
+    unpadded = torch.arange(count)[hvd.rank() :: hvd.size()]  # the fix
     truth = hits(model, slice(count)).mean()
-    print(f"one process {truth:.2%}   padded {accuracy(list(padded))}   dealt {accuracy(dealt)}")
+    print(f"one process {truth:.2%}")
+    print(f"  padded   {accuracy(list(padded))}")
+    print(f"  unpadded {accuracy(unpadded)}")
 
 # %% [markdown]
 # ## 4. A mean of means
 #
-# Now that the shares may be uneven, there is a new way to go wrong: each rank works out its
-# accuracy, and an allreduce averages those. That gives a small share the weight of a large one.
-# It bites hardest when each rank reads its own file. Here the last rank's file holds only the
+# Shards that differ in size allow a new mistake. Each rank computes its own accuracy, and an
+# allreduce averages those accuracies. This gives a small shard the same weight as a large one. The
+# error is largest when each rank reads its own file. Here the last rank's file holds only the
 # eights, and the other ranks share the rest.
 #
-# The cure is to add up the right answers and the counts, and divide last.
+# The fix is to add up the right answers and the counts, and to divide last.
 
 # %%
 owner = torch.arange(len(val_labels)) % max(hvd.size() - 1, 1)
@@ -207,13 +211,13 @@ for rank, (count, mean) in enumerate(hvd.allgather_object((len(mine), mine.mean(
 
 print(f"one process    {hits(model).mean():.2%}")
 print(f"mean of means  {hvd.allreduce(mine.mean()):.2%}")
-print(f"sums first     {accuracy(owner == hvd.rank())}")  # the cure
+print(f"sums first     {accuracy(owner == hvd.rank())}")  # the fix
 
 # %% [markdown]
-# ## 5. Replicas that part after a resume
+# ## 5. Ranks that diverge after a resume
 #
-# We train with AdamW, and keep a checkpoint on rank 0 alone, as a job without a shared disk
-# would. For comparison, the same run then goes on unbroken.
+# We train with AdamW and keep a checkpoint on rank 0 alone, as a job without a shared disk would.
+# For comparison, the same run then continues without a break.
 
 
 # %%
@@ -230,13 +234,15 @@ losses = train(unbroken, optimizer, shard(1))
 print(f"unbroken: the loss ends at {np.mean(losses[-10:]):.2f}")
 
 # %% [markdown]
-# Rank 0 loads the checkpoint. There are three ways to tell the others:
+# Rank 0 loads the checkpoint. There are three ways to pass it to the other ranks:
 #
-# 1. Broadcast the weights only. Rank 0 has AdamW's running averages and the others have none,
-#    so the same gradient moves them differently.
-# 2. Follow that with `hvd.broadcast_optimizer_state`. This is the fix. But a stock Horovod takes a
-#    real step on a rank whose optimizer is empty, and weight decay then moves the weights.
-# 3. Send the optimizer's state as an object, and the weights last. This is right on any build.
+# 1. Broadcast only the weights. Rank 0 has AdamW's running averages and the other ranks do not, so
+#    the same gradient moves their weights differently.
+# 2. Call `hvd.broadcast_optimizer_state` afterwards. This is the fix. However, a stock Horovod
+#    takes a real step on a rank whose optimizer is empty, and weight decay then changes that
+#    rank's weights.
+# 3. Send the optimizer's state as an object, and send the weights last. This is right on any
+#    build.
 
 
 # %%
@@ -269,22 +275,107 @@ for tell_the_others in (weights_only, weights_then_optimizer, object_then_weight
     )
 
 # %% [markdown]
-# A rank that leaves takes the job down with it, so all meet once more before they do.
-
-# %%
-hvd.barrier()
-if hvd.size() > 1:  # in JupyterLab, stay ready to run a cell again
-    hvd.shutdown()
-
-# %% [markdown]
 # ## What to check in your own job
 #
-# | Check | Catches |
+# | Check | What it catches |
 # |---|---|
 # | The ranks' weights are equal at the end | no broadcast, no averaging, a bad resume |
-# | N ranks match one with N times the batch, over ten steps | unsharded data, an unscaled rate |
-# | Validation's count and score are the same on any N | padding, a mean of means |
+# | N ranks match one rank with N times the batch | unsharded data, an unscaled learning rate |
+# | Validation gives the same count and score on any N | padding, a mean of means |
 # | A resumed run equals an unbroken one | state that was not saved, or not sent |
 #
-# [The scripts](../docs/scripts.md) make the first check in every run, and their tests make the
-# rest. A stock Horovod makes [mistakes of its own](../docs/stock-horovod.md), just as silently.
+# Make the second comparison over about ten steps, because rounding differences grow after that.
+# [The scripts](../docs/reference/scripts.md) make the first check in every run, and their tests
+# make the others. A stock Horovod also makes [silent mistakes of its
+# own](../docs/reference/stock-horovod.md).
+
+# %% [markdown]
+# ## Exercises
+#
+# Each exercise has a cell for your answer, a cell that checks it, and a folded solution. Edit the
+# answer, run it, and then run the check. The checks need at least two ranks, and they pass only if
+# your answer is right on every rank.
+
+
+# %%
+def verdict(passed: bool, hint: str) -> None:
+    passed_everywhere = all(hvd.allgather_object(bool(passed), name="verdict"))
+    print("Correct." if passed_everywhere else f"Not yet. {hint}")
+
+
+# %% [markdown]
+# ### Exercise 1: a check that misses nothing
+#
+# `gap` looks only at the parameters. A model with BatchNorm also has running statistics, which are
+# part of a checkpoint, and which are not parameters. Write a check that compares everything that a
+# checkpoint would hold.
+
+
+# %% tags=["answer"]
+def ranks_agree(model: nn.Module) -> bool:
+    return gap(model) == 0  # Your code here.
+
+
+# %% tags=["check"]
+normalisation = nn.BatchNorm1d(3)
+agreed_at_first = ranks_agree(normalisation)
+normalisation(torch.arange(6.0).reshape(2, 3) + hvd.rank())  # updates the running statistics
+agreed_afterwards = ranks_agree(normalisation)
+verdict(agreed_at_first and not agreed_afterwards, "Look at model.state_dict().")
+
+# %% [markdown] tags=["solution"]
+# <details>
+# <summary>Show the solution</summary>
+#
+# ```python
+# def ranks_agree(model: nn.Module) -> bool:
+#     everything = torch.cat([value.flatten().double() for value in model.state_dict().values()])
+#     copies = hvd.allgather(everything[None])
+#     return bool((copies == copies[0]).all())
+# ```
+#
+# During training, the running statistics of the ranks always differ a little, because each rank
+# sees other samples. The ImageNet scripts average them before they validate and save.
+#
+# </details>
+
+# %% [markdown]
+# ### Exercise 2: find the sixth mistake
+#
+# This function gives each rank its own samples, and all ranks get equally many. It still has a
+# silent mistake. Print its result for two epochs, find the mistake, and fix it.
+
+
+# %% tags=["answer"]
+def samples_of(epoch: int) -> list[int]:
+    sampler = DistributedSampler(range(120), hvd.size(), hvd.rank())
+    # Your code here.
+    return list(sampler)
+
+
+# %% tags=["check"]
+everyones_samples = hvd.allgather(torch.tensor(samples_of(1))).tolist()
+covers_the_data = set(everyones_samples) == set(range(120)) and len(everyones_samples) < 240
+verdict(covers_the_data and samples_of(1) != samples_of(0), "Compare epoch 0 with epoch 1.")
+
+# %% [markdown] tags=["solution"]
+# <details>
+# <summary>Show the solution</summary>
+#
+# ```python
+# def samples_of(epoch: int) -> list[int]:
+#     sampler = DistributedSampler(range(120), hvd.size(), hvd.rank())
+#     sampler.set_epoch(epoch)
+#     return list(sampler)
+# ```
+#
+# Without `set_epoch`, every epoch has the same order, and each rank sees the same shard for the
+# whole run.
+#
+# </details>
+
+# %% [markdown]
+# ## Next
+#
+# [Repair a script with `check`](repair_with_check.ipynb) finds such mistakes in a whole script,
+# with one command.

@@ -1,4 +1,4 @@
-"""Draws three steps from the middle of a timeline, for docs/timeline.md.
+"""Draws three steps from the middle of a timeline, for docs/how-to/timeline.md.
 
 python3 -m hvdbook exec pytorch -- python scripts/draw_timeline.py TIMELINE.json PICTURE.png
 """

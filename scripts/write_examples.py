@@ -37,10 +37,11 @@ PYTORCH_MNIST = "ranks files mnist pytorch pytorch_mnist"
 TWIN = f"{PYTORCH_MNIST} examples/pytorch/pytorch_mnist"
 MXNET_IMAGENET = "ranks files imagenet records mxnet mxnet_imagenet"
 PYTORCH_RECIPE = "ranks files mnist pytorch recipes pytorch_recipes"
+TEXT_RECIPE = f"{PYTORCH_RECIPE} texts"
 KERAS_RECIPE = "ranks files mnist keras recipes keras_recipes"
 RECORD_FLAGS = {
-    '"--train-dir", type=Path, help="photos, a folder a class"': (
-        '"--train-dir", "--rec-train", type=Path, help="photos, a folder a class; or RecordIO"'
+    '"--train-dir", type=Path, help="training images, one folder per class"': (
+        '"--train-dir", "--rec-train", type=Path, help="a folder per image class, or RecordIO"'
     ),
     '"--val-dir", type': '"--val-dir", "--rec-val", type',
 }
@@ -70,15 +71,35 @@ SCRIPTS = {
     "pytorch/recipes/pytorch_ddp_mnist": Sources(f"{TWIN} ddp", own="main train", words=DDP_WORDS),
     "pytorch/recipes/pytorch_adasum": Sources(PYTORCH_RECIPE, own="parse_args"),
     "pytorch/recipes/pytorch_amp": Sources(PYTORCH_RECIPE, own="parse_args take_step"),
-    "pytorch/recipes/pytorch_elastic": Sources(PYTORCH_RECIPE, own="parse_args"),
+    "pytorch/recipes/pytorch_contrastive": Sources(
+        PYTORCH_RECIPE, own="parse_args build_model score"
+    ),
+    "pytorch/recipes/pytorch_elastic": Sources(f"{PYTORCH_RECIPE} elastic", own="parse_args"),
+    "pytorch/recipes/pytorch_finetune": Sources(
+        TEXT_RECIPE, own="parse_args take_step save_model Data"
+    ),
     "pytorch/recipes/pytorch_gan": Sources(PYTORCH_RECIPE, own="parse_args take_step"),
     "pytorch/recipes/pytorch_lightning_mnist": Sources(PYTORCH_RECIPE, own="parse_args CHECKPOINT"),
     "pytorch/recipes/pytorch_preemption": Sources(
         PYTORCH_RECIPE, own="parse_args save_checkpoint load_checkpoint"
     ),
     "pytorch/recipes/pytorch_prepare_once": Sources(PYTORCH_RECIPE, own="parse_args"),
+    "pytorch/recipes/pytorch_process_sets": Sources(PYTORCH_RECIPE, own="parse_args build_model"),
+    "pytorch/recipes/pytorch_ray": Sources(f"{PYTORCH_RECIPE} launched", own="parse_args"),
+    "pytorch/recipes/pytorch_sharded_embedding": Sources(
+        TEXT_RECIPE, own="parse_args take_step Data"
+    ),
+    "pytorch/recipes/pytorch_sharded_optimizer": Sources(
+        PYTORCH_RECIPE, own="parse_args build_model take_step save_checkpoint load_checkpoint"
+    ),
+    "pytorch/recipes/pytorch_spark": Sources(f"{PYTORCH_RECIPE} launched", own="parse_args"),
+    "pytorch/recipes/pytorch_transformer": Sources(
+        TEXT_RECIPE,
+        own="parse_args build_model take_step learning_rate save_checkpoint load_checkpoint",
+    ),
     "pytorch/recipes/pytorch_uneven": Sources(f"{PYTORCH_RECIPE} uneven"),
     "tensorflow/recipes/keras_custom_loop": Sources(KERAS_RECIPE, own="parse_args"),
+    "tensorflow/recipes/keras_elastic": Sources(f"{KERAS_RECIPE} elastic", own="parse_args"),
     "tensorflow/recipes/keras_uneven": Sources(f"{KERAS_RECIPE} uneven", own="DistributedSGD"),
     "mxnet/recipes/gluon_uneven": Sources("ranks files mnist mxnet recipes gluon_recipes uneven"),
 }

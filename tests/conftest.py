@@ -11,7 +11,7 @@ from tests.support.jobs import CHOSEN, SCRIPTS, hvdbook, write
 from tests.support.notebooks import NOTEBOOKS
 
 # These run inside each framework's environment, where the Makefile names their folder.
-collect_ignore = ["examples/imported"]
+collect_ignore = ["examples/imported", "gpu"]
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects

@@ -40,7 +40,7 @@ def test_a_mark_names_a_whole_statement(source, lines):
     ],
 )
 def test_a_mark_that_is_missing_or_doubled_is_an_error(source, count):
-    with pytest.raises(UserError, match=f"a.py must have `# mark: x` once, and has it {count} "):
+    with pytest.raises(UserError, match=f"a.py must have `# mark: x` once, but has it {count} "):
         marks.only(source, "x", "a.py")
 
 

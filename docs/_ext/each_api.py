@@ -1,12 +1,11 @@
-"""The `each-api` directive: the same part of the four MNIST scripts, in tabs that switch together.
+"""The `each-api` directive: the same part of four sibling scripts, in tabs that switch together.
 
-Its options are literalinclude's. `also` names a class or function that is shown first, in the
-scripts that have one of that name.
+Its argument is `minimal` or `mnist`, and its options are literalinclude's. `also` gives a text,
+and the first line of the script that contains it is shown above the part.
 """
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,10 +15,10 @@ from sphinx.application import Sphinx
 from sphinx.util.docutils import SphinxDirective
 
 SCRIPTS = {
-    "PyTorch": "examples/pytorch/pytorch_mnist.py",
-    "Keras": "examples/tensorflow/keras_mnist.py",
-    "Gluon": "examples/mxnet/gluon_mnist.py",
-    "Module": "examples/mxnet/module_mnist.py",
+    "PyTorch": "examples/pytorch/pytorch_{kind}.py",
+    "Keras": "examples/tensorflow/keras_{kind}.py",
+    "Gluon": "examples/mxnet/gluon_{kind}.py",
+    "Module": "examples/mxnet/module_{kind}.py",
 }
 
 
@@ -29,6 +28,7 @@ def include(script: str, options: dict[str, str]) -> list[str]:
 
 
 class EachApi(SphinxDirective):
+    required_arguments = 1
     option_spec: ClassVar[dict[str, Any]] = dict.fromkeys(
         ("pyobject", "start-at", "end-at", "end-before", "also"), unchanged_required
     )
@@ -37,11 +37,11 @@ class EachApi(SphinxDirective):
         options = {**self.options, "dedent": ""}
         also = options.pop("also", None)
         lines = ["::::{tab-set}", ":sync-group: api"]
-        for api, script in SCRIPTS.items():
+        for api, pattern in SCRIPTS.items():
+            script = pattern.format(kind=self.arguments[0])
             lines += [f":::{{tab-item}} {api}", f":sync: {api.lower()}", ""]
-            source = Path(self.env.srcdir, script).read_text()
-            if also and re.search(rf"(?m)^(class|def) {also}\b", source):
-                lines += include(script, {"pyobject": also})
+            if also:
+                lines += include(script, {"start-at": also, "end-at": also})
             lines += [*include(script, options), f"From [`{Path(script).name}`](/{script}).", ":::"]
         return self.parse_text_to_nodes("\n".join([*lines, "::::"]))
 

@@ -21,6 +21,8 @@ COMPUTED = {
     "run": "a new folder under `runs/`",
     "workers": "4, or the cores if fewer",
 }
+# Added to a framework's README here, because a git host would show it as code.
+MENU_OF_SCRIPTS = "\n```{toctree}\n:hidden:\n:glob:\n\n*\n```\n"
 
 
 def escape(text: str) -> str:
@@ -53,12 +55,19 @@ def flag_rows(tree: ast.Module) -> Iterator[str]:
             yield f"| {flags} | {default_of(options.get('default'))} | {meaning} |"
 
 
+def commands(launch_lines: str) -> Iterator[str]:
+    """A block for each command that runs from a clone, so that the copy button copies only one."""
+    lines = re.split(r"(?<!\\)\n", textwrap.dedent(launch_lines))
+    first, *others = [line.partition("  # ")[0].strip() for line in lines if "-m hvdbook" in line]
+    yield f"Run it from a clone:\n\n```sh\n{first}\n```"
+    for other in others:
+        yield f"Or with other settings:\n\n```sh\n{other}\n```"
+
+
 def paragraphs(docstring: str) -> Iterator[str]:
     for text in docstring.split("\n\n"):
-        if text.startswith("    "):  # how to launch it
-            mark = "# Not run in CI: needs GPUs.\n"
-            lines = re.sub(r"(?m)^(?=horovodrun .*GPU)", mark, textwrap.dedent(text), count=1)
-            yield f"```sh\n{lines}\n```"
+        if text.startswith("    "):
+            yield from commands(text)
         else:
             yield escape(text)
 
@@ -69,9 +78,12 @@ def page(path: Path, source: str) -> str:
     parts = [
         *["---\norphan: true\n---"] * recipe,
         f"# {escape(path.name)}",
+        f"<!-- Index: {path.stem} -->",
         *paragraphs(ast.get_docstring(tree) or ""),
         *[f"[The recipe's page](/docs/recipes/{path.stem}.md) explains it."] * recipe,
-        f"{{download}}`Download it <{path.name}>`, or copy it with `hvdbook new {path.stem} DIR`.",
+        f"{{download}}`Download it <{path.name}>`, or copy it with its data: "
+        f"`python3 -m hvdbook new {path.stem} DIR`. Other pages explain "
+        "[GPUs](/docs/how-to/gpus.md) and [several hosts](/docs/how-to/hosts.md).",
         "## Flags",
         "\n".join(["| Flag | Default | Meaning |", "|---|---|---|", *flag_rows(tree)]),
         "## The script",
@@ -83,6 +95,8 @@ def page(path: Path, source: str) -> str:
 def on_source_read(app: Sphinx, docname: str, source: list[str]) -> None:
     if (path := Path(app.env.doc2path(docname))).suffix == ".py":
         source[0] = page(path, source[0])
+    elif docname.startswith("examples/") and any(path.parent.glob("*.py")):
+        source[0] += MENU_OF_SCRIPTS
 
 
 def on_doctree_read(app: Sphinx, tree: nodes.document) -> None:

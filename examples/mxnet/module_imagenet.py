@@ -1,17 +1,18 @@
-"""ImageNet in MXNet Module: ResNet-50 on many GPUs, by the recipe of Goyal et al. (2017).
+"""ImageNet in MXNet Module: ResNet-50 on many GPUs, following Goyal et al. (2017).
 
-    hvdbook run module_imagenet --synthetic --no-cuda --epochs 1 --batch-size 4  # on a laptop
-    horovodrun -np 8 python module_imagenet.py --train-dir train --val-dir val   # on eight GPUs
+    python3 -m hvdbook run module_imagenet --synthetic --no-cuda --epochs 1 --batch-size 4
+    horovodrun -np 8 python module_imagenet.py --train-dir train --val-dir val  # on eight GPUs
 
-The paper reports 76.4% top-1 after 90 epochs. That run has not been made with this script.
-Start with main, which holds the five lessons. Any folders of photos, one a class, will do as data.
-A `# mark:` comment names a place for a tool, such as `hvdbook scale`. It changes no training.
+The paper reports 76.4% top-1 after 90 epochs. That run has never been made with this script.
+Start reading at main, which holds the five lessons. The data is one folder of images per class.
+The `# mark:` comments label lines for tools such as `hvdbook scale`. They do not affect training.
 """
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
 import fcntl
 import io
 import json
@@ -35,18 +36,31 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 
-def thread_count(local_ranks: int) -> int:
-    """Ranks on one host share its cores. A rank that is bound to some already has its share."""
-    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
-    if chosen:
-        return int(chosen)
-    share = (os.cpu_count() or 1) // local_ranks
+def cpu_quota() -> float:
+    """The CPU limit in cores, as `docker run --cpus` sets it, here or in any parent cgroup."""
+    ours = Path(Path("/proc/self/cgroup").read_text().rpartition(":/")[2].strip())
+    quotas = []
+    for group in [ours, *ours.parents]:
+        with contextlib.suppress(OSError, ValueError):  # the file says "max" if there is no limit
+            quota, period = Path("/sys/fs/cgroup", group, "cpu.max").read_text().split()
+            quotas.append(int(quota) / int(period))
+    return min(quotas, default=math.inf)
+
+
+def share_of_cores(local_ranks: int) -> int:
+    """Divide the host's cores among its ranks. A rank that is bound to cores gets at most those."""
+    share = int(min(os.cpu_count() or 1, cpu_quota())) // local_ranks
     allowed = len(os.sched_getaffinity(0))
     return max(min(share, allowed), 1)
 
 
+def thread_count(local_ranks: int) -> int:
+    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
+    return int(chosen) if chosen else share_of_cores(local_ranks)
+
+
 def ranks_on_this_host() -> int:
-    """As the launcher says it. Slurm writes such as 4(x2)."""
+    """The number of local ranks, from the launcher's variables. Slurm's looks like 4(x2)."""
     names = (
         "HOROVOD_LOCAL_SIZE OMPI_COMM_WORLD_LOCAL_SIZE MPI_LOCALNRANKS SLURM_STEP_TASKS_PER_NODE"
     )
@@ -56,10 +70,10 @@ def ranks_on_this_host() -> int:
     return 1
 
 
-# Horovod: MXNet fixes its threads at import, too early for hvd.local_size().
+# Horovod: MXNet reads its thread count at import, before hvd.local_size() is available.
 threads = thread_count(ranks_on_this_host())
 os.environ["OMP_NUM_THREADS"] = str(threads)
-os.environ.setdefault("MXNET_SUBGRAPH_VERBOSE", "0")  # or every rank announces its backend
+os.environ.setdefault("MXNET_SUBGRAPH_VERBOSE", "0")  # hide the backend notice on every rank
 
 # ruff: noqa: E402
 import gluoncv
@@ -72,7 +86,7 @@ from mxnet.ndarray import NDArray
 from mxnet.optimizer import SGD, Optimizer
 from PIL import Image, ImageFile, ImageOps
 
-ImageFile.LOAD_TRUNCATED_IMAGES = False  # GluonCV turns it on, and cut-off photos would pass
+ImageFile.LOAD_TRUNCATED_IMAGES = False  # GluonCV enables this, which hides truncated images
 
 
 def main() -> None:
@@ -80,14 +94,14 @@ def main() -> None:
     if args.fp16_allreduce or args.use_mixed_precision:
         sys.exit("Module cannot do --fp16-allreduce or --use-mixed-precision. Gluon can.")
 
-    # Horovod 1/5: init. Each process runs this whole file, and learns here which rank it is.
+    # Horovod 1/5: init. Every process runs this whole file, and gets its rank here.
     hvd.init()
 
-    # Horovod 2/5: pin the device. Otherwise every rank on a host would crowd onto GPU 0.
+    # Horovod 2/5: pin the device. Otherwise every rank on a host would use GPU 0.
     gpus = mx.context.num_gpus() if hvd.cuda_built() and not args.no_cuda else 0
     gpu = choose_gpu(gpus, hvd.local_rank())
     device = mx.cpu() if gpu is None else mx.gpu(gpu)
-    check_launch(gpu)  # stops ranks that are each alone, or that share a GPU
+    check_launch(gpu)  # exits if the ranks are not connected, or share a GPU
 
     classes, data = load_data(args)
     check_data(data, len(classes))
@@ -103,47 +117,47 @@ def main() -> None:
         read_weights = partial(load_weights, net, arrays, len(classes), args)
         on_rank_0("weights", args.weights, read_weights)
 
-    # Horovod 3/5: scale the learning rate. N times the samples a step make N times fewer steps,
-    # so each must be N times as long. Early training cannot bear that, hence the warm-up.
+    # Horovod 3/5: scale the learning rate. An N times larger batch means N times fewer steps, so
+    # each must be N times as large. That is unstable early in training, so a warm-up comes first.
     peak = args.lr * hvd.size() * args.batches_per_allreduce
     schedule = partial(learning_rate, args, peak)
     optimizer = build_optimizer(model, peak, args)
 
-    # Horovod 4/5: average gradients. Every rank then takes the step of one global batch.
-    send_together(optimizer, math.ceil(len(weights) / GROUPS))  # so many for each allreduce
+    # Horovod 4/5: average gradients. Every rank then applies the update for the whole global batch.
+    send_together(optimizer, math.ceil(len(weights) / GROUPS))  # gradients per allreduce
     distributed = hvd.DistributedOptimizer(optimizer, num_groups=1)
-    # An optimizer given to fit() by name, or a kvstore, would silently go around Horovod.
+    # A kvstore, or an optimizer given to fit() by name, would silently bypass Horovod.
     model.init_optimizer(kvstore=None, optimizer=distributed)
 
-    # For each step, `rates` scales the optimizer's own rate by schedule / peak.
+    # For each step, `rates` scales the optimizer's learning rate by schedule / peak.
     rates = Rates(optimizer, peak)
 
-    # With --resume, rank 0 reads the checkpoint. It keeps the arrays, and sends all the rest.
+    # With --resume, rank 0 reads the checkpoint and shares it. The arrays follow in lesson 5.
     state = training_state(model)
     saved = open_run(args, classes, partial(load_checkpoint, state))
     rates.load_state_dict(saved.get("rates"))
     optimizer.begin_num_update = saved["metrics"]["step"]  # Adam and schedulers count from here
 
-    # Horovod 5/5: broadcast. Equal steps keep the ranks equal only if they start equal.
+    # Horovod 5/5: broadcast. The ranks apply the same updates, so they need the same start.
     hvd.broadcast_parameters(state, root_rank=0)
-    model.set_params(weights, statistics)  # Module computes with copies, so renew those
+    model.set_params(weights, statistics)  # Module computes with copies, so refresh them
 
     if args.evaluate:
         scores = evaluate(model, data["val"])
         on_rank_0("scores", args.output_dir, partial(log_epoch, args.output_dir, scores))
     else:
-        check_photos(data["val"])  # so that a damaged one is found now, and not after an epoch
+        check_photos(data["val"])  # find a corrupt image now, not after an epoch
         train(model, optimizer, schedule, data, saved, args, rates)
     check_replicas(model_arrays(model))
 
 
 # ---- Model ----
-GROUPS = 4  # gradients travel in so many parts, the first while the rest are being computed
+GROUPS = 4  # allreduces per step, so that communication overlaps the backward pass
 
 
 def build_model(name: str, classes: int) -> Block:
     if re.fullmatch(r"resnet\d+", name):
-        name += "_v1b"  # the variant of the paper
+        name += "_v1b"  # the variant that the paper uses
     known = sorted(gluoncv.model_zoo.get_model_list())
     if name not in known:
         sys.exit(f"There is no --model {name}. Choose a classifier from: {', '.join(known)}.")
@@ -157,7 +171,7 @@ def build_model(name: str, classes: int) -> Block:
 
 
 def normalise(images: np.ndarray, device: mx.Context) -> NDArray:
-    """From bytes to the model's input. Bytes are a quarter of the size to send to the GPU."""
+    """Normalise on the device. As uint8, the images are a quarter of the size to copy there."""
     pixels = mx.nd.array(images, device, dtype="uint8")
     return mx.nd.image.normalize(mx.nd.image.to_tensor(pixels), MEAN, DEVIATION)
 
@@ -166,7 +180,7 @@ def build_module(net: Block, device: mx.Context, args: Namespace) -> Module:
     """The network as a symbol with two outputs: the softmax to train, and the logits to score."""
     batch_shape = (args.batch_size, 3, args.image_size, args.image_size)
     logits = net(mx.sym.Variable("data"))
-    logits.infer_shape(data=batch_shape)  # which fails if the size does not suit the network
+    logits.infer_shape(data=batch_shape)  # fails if the image size does not suit the network
     symbol = mx.sym.Group([mx.sym.SoftmaxOutput(logits, name="softmax"), mx.sym.BlockGrad(logits)])
     weights = net.collect_params()
     fixed = [name for name in weight_names(symbol) if weights[name].grad_req == "null"]
@@ -179,7 +193,7 @@ def build_module(net: Block, device: mx.Context, args: Namespace) -> Module:
 
 
 class AccumulatingModule(Module):
-    """Bound with grad_req="add", it takes one step, and one allreduce, for several batches."""
+    """Accumulates several batches per step and allreduce. Bind it with grad_req="add"."""
 
     batches = 0
     batches_per_step = 1
@@ -194,11 +208,11 @@ class AccumulatingModule(Module):
 
 
 def build_optimizer(model: Module, lr: float, args: Namespace) -> Optimizer:
-    """Any optimizer will do. Clip here, with clip_gradient.
+    """Use any optimizer. To clip the gradients, pass clip_gradient.
 
-    An lr_scheduler acts on top of --lr-mode, so set that to constant.
+    An lr_scheduler applies on top of --lr-mode, so pass --lr-mode constant.
     """
-    samples = args.batch_size * args.batches_per_allreduce  # Horovod: this rank's, not those of all
+    samples = args.batch_size * args.batches_per_allreduce  # Horovod: on this rank, not global
     optimizer = SGD(
         learning_rate=lr,
         momentum=args.momentum,
@@ -208,7 +222,7 @@ def build_optimizer(model: Module, lr: float, args: Namespace) -> Optimizer:
     )
     weights, _ = model.get_params()
     is_decayed = {name: float(weight.ndim > 1) for name, weight in weights.items()}
-    optimizer.set_wd_mult(is_decayed)  # spare BatchNorm and biases
+    optimizer.set_wd_mult(is_decayed)  # no weight decay on BatchNorm and biases
     return optimizer
 
 
@@ -219,7 +233,7 @@ class Batch(NamedTuple):
 
 
 class Photos:
-    """Holds names and labels, and reads a batch when asked: cropped for an epoch, or to score."""
+    """An image dataset that reads whole batches. Epoch None selects the validation crop."""
 
     def __init__(self, source: Path, names: np.ndarray, labels: np.ndarray, args: Namespace):
         self.source = source
@@ -239,13 +253,14 @@ class Photos:
         photo = read_photo(self.source, os.fsdecode(self.names[index]))
         if epoch is None:
             return np.asarray(centre_crop(photo, side))
-        # Horovod: a seed for each photo. No two ranks crop alike, and a resumed run crops the same.
+        # Horovod: each image has its own seed, so the ranks crop differently, and a resumed run
+        # repeats the same crops.
         rng = np.random.default_rng([self.args.seed, epoch, index, 1])
         return np.asarray(random_crop(photo, side, rng))
 
 
 def random_crop(photo: Image.Image, side: int, rng: np.random.Generator) -> Image.Image:
-    """8% to 100% of the area, in a shape between 3:4 and 4:3, and mirrored half of the time."""
+    """Crop 8% to 100% of the area, at an aspect ratio of 3:4 to 4:3, and flip half of the time."""
     for _ in range(10):
         area = photo.width * photo.height * rng.uniform(0.08, 1)
         ratio = (4 / 3) ** rng.uniform(-1, 1)
@@ -253,7 +268,7 @@ def random_crop(photo: Image.Image, side: int, rng: np.random.Generator) -> Imag
         height = math.sqrt(area / ratio)
         if width <= photo.width and height <= photo.height:
             break
-    else:  # none of the ten fitted
+    else:  # none of the ten attempts fitted
         width = height = min(photo.size)
     left = rng.uniform(0, photo.width - width)
     top = rng.uniform(0, photo.height - height)
@@ -263,7 +278,7 @@ def random_crop(photo: Image.Image, side: int, rng: np.random.Generator) -> Imag
 
 
 def centre_crop(photo: Image.Image, side: int) -> Image.Image:
-    """Resize the short side to 256 and keep the central 224, or likewise for another `side`."""
+    """Resize the short side to 256 and crop the central 224, or in proportion for another side."""
     size = np.array(photo.size)
     resized = size * round(side * 256 / 224) // size.min()
     corner = np.round((resized - side) / 2)
@@ -277,14 +292,14 @@ def shard(count: int, batch_size: int, seed: int, epoch: int, rank: int, size: i
     steps = count // (size * batch_size)
     if steps == 0:
         sys.exit(f"{size} x {batch_size} is more than all {count} samples. Lower --batch-size.")
-    # Horovod: all ranks shuffle alike, and each takes its slice of every global batch.
+    # Horovod: all ranks use the same shuffle, and each takes its slice of every global batch.
     order = np.random.default_rng([seed, epoch]).permutation(count)
     global_batches = order[: steps * size * batch_size].reshape(steps, size, batch_size)
     return global_batches[:, rank]  # mark: sharding
 
 
 def plan(photos: Photos, epoch: int) -> np.ndarray:
-    """This rank's share of an epoch. A row holds all the batches of one step."""
+    """This rank's sample indices for an epoch. Each row holds all the batches of one step."""
     args = photos.args
     per_step = args.batch_size * args.batches_per_allreduce
     steps = shard(len(photos.labels), per_step, args.seed, epoch, hvd.rank(), hvd.size())
@@ -295,13 +310,13 @@ def val_plan(photos: Photos) -> list[np.ndarray]:
     count = len(photos.labels)
     batch_size = photos.args.val_batch_size
     batches = np.split(np.arange(count), range(batch_size, count, batch_size))
-    # Horovod: the ranks take batches in turn, so each sample counts once, and none is padding.
+    # Horovod: the ranks take batches in turn, so each sample counts exactly once, with no padding.
     return batches[hvd.rank() :: hvd.size()]
 
 
 # mark: data
 def load(photos: Photos, batches: Iterable[np.ndarray], epoch: int | None) -> Iterator[Batch]:
-    """Threads read ahead: Pillow lets go of the GIL, and a thread cannot outlive its rank."""
+    """Prefetch in threads: Pillow releases the GIL, and a thread cannot outlive its rank."""
     ahead: deque[Future] = deque()
     try:
         with ThreadPoolExecutor(max(photos.args.workers, 1)) as pool:
@@ -313,7 +328,7 @@ def load(photos: Photos, batches: Iterable[np.ndarray], epoch: int | None) -> It
                 yield future.result()
     except BadPhoto as error:
         print(error, file=sys.stderr, flush=True)
-        os._exit(1)  # at once: the framework would bury an exception, or wait for its other work
+        os._exit(1)  # exit now: the framework would hide an exception, or wait for other work
 
 
 def as_data_batch(batch: Batch, model: Module) -> mx.io.DataBatch:
@@ -323,12 +338,12 @@ def as_data_batch(batch: Batch, model: Module) -> mx.io.DataBatch:
 
 # ---- Training ----
 def learning_rate(args: Namespace, peak: float, epoch: float) -> float:
-    """The rate rises from --lr to `peak` over the warm-up, and then falls by --lr-mode."""
+    """The learning rate rises from --lr to `peak` during the warm-up, then decays by --lr-mode."""
     if epoch < args.warmup_epochs:
         return args.lr + (peak - args.lr) * epoch / args.warmup_epochs
     if args.lr_mode == "constant":
         return peak
-    if args.lr_mode == "step":  # a tenth at 30, 60 and 80 of 90 epochs, or in proportion
+    if args.lr_mode == "step":  # divide by 10 at epochs 30, 60 and 80 of 90, or in proportion
         drops = sum(epoch * 90 >= milestone * args.epochs for milestone in (30, 60, 80))
         return peak / 10**drops
     progress = (epoch - args.warmup_epochs) / (args.epochs - args.warmup_epochs)
@@ -346,7 +361,7 @@ def train(
     args: Namespace,
     rates: Rates | None = None,
 ) -> None:
-    """Train on from the epoch that `saved` has the metrics of. `lr` is main's schedule."""
+    """Train the epochs that follow the one in `saved`. `lr` is the learning rate schedule."""
     rates = rates or Rates(optimizer)
     last = saved["metrics"]
 
@@ -369,7 +384,7 @@ def train(
         if steps_done < len(batches):
             rates.apply(lr(epoch + steps_done / len(batches)))
         else:
-            mx.nd.waitall()  # or fit() may copy BatchNorm's statistics before their last update
+            mx.nd.waitall()  # otherwise fit() may copy stale BatchNorm statistics
 
     for epoch in range(last["epoch"], args.epochs):
         seed_epoch(args.seed, epoch)
@@ -377,7 +392,7 @@ def train(
         started = time.perf_counter()  # mark: epoch
         losses = mx.metric.CrossEntropy(output_names=["softmax_output"])
         rates.apply(lr(epoch))
-        model.fit(  # an epoch at a time, as Module.score would count padding
+        model.fit(  # one epoch per call: fit()'s own validation would count padding
             Epoch(),
             eval_metric=losses,
             batch_end_callback=after_batch,
@@ -390,7 +405,7 @@ def train(
         average_statistics(model)  # mark: statistics
         last = summarise(last, batches, seconds, rates.used, mean_loss)
         last |= evaluate(model, data["val"])
-        # Change the rate here, if you like, with optimizer.set_learning_rate.
+        # You can change the learning rate here, with optimizer.set_learning_rate.
         state = training_state(model)  # mark: state
         run = {"metrics": last, "classes": saved["classes"], "rates": rates.state_dict()}
         record_epoch(args.output_dir, last, partial(save_checkpoint, args.output_dir, state, run))
@@ -408,7 +423,7 @@ def evaluate(model: Module, photos: Photos) -> dict:
 
 
 def score(batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> dict:
-    """From each rank's logits and labels to the validation metrics of all."""
+    """Compute the validation metrics over all ranks from this rank's logits and labels."""
     sums = np.zeros(4)
     for logits, labels in batches:
         true_logits = logits[range(len(labels)), labels]
@@ -416,7 +431,7 @@ def score(batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> dict:
         best_five = np.argsort(-logits, kind="stable")[:, :5]
         hits = best_five == labels[:, None]
         sums += [losses.sum(), hits[:, 0].sum(), hits.sum(), len(labels)]
-    # Horovod: add up first, then divide. A mean of means is wrong when the shares are uneven.
+    # Horovod: sum first, then divide. A mean of means is wrong when the shards differ in size.
     loss, top_1, top_5, samples = sum_over_ranks(sums)
     check_finite(loss)
     return {
@@ -428,7 +443,7 @@ def score(batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> dict:
 
 
 def summarise(last: dict, batches: np.ndarray, seconds: float, lr: float, loss: float) -> dict:
-    """The training metrics of the epoch after `last`, over all ranks."""
+    """This epoch's training metrics over all ranks. `last` holds the previous epoch's."""
     (total_loss,) = sum_over_ranks(np.array([loss]))
     check_finite(total_loss)
     return {
@@ -444,36 +459,36 @@ def summarise(last: dict, batches: np.ndarray, seconds: float, lr: float, loss: 
 # ---- Flags ----
 def parse_args() -> Namespace:
     run = new_run_folder()
-    workers = min(4, len(os.sched_getaffinity(0)))
+    workers = min(share_of_cores(ranks_on_this_host()), MOST_WORKERS)
     parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
-    add("--train-dir", "--rec-train", type=Path, help="photos, a folder a class; or RecordIO")
-    add("--val-dir", "--rec-val", type=Path, help="validation photos, likewise")
-    add("--synthetic", action="store_true", help="noise in 1,000 classes, instead of photos")
-    add("--model", type=str.lower, default="resnet50", help="a name in the framework's zoo")
-    add("--image-size", type=int, default=224, help="the side of a crop")
-    add("--weights", type=Path, help="a saved model, to fine-tune or to score")
-    add("--evaluate", action="store_true", help="only score --weights")
-    add("--output-dir", type=Path, default=run, help="for the checkpoint and metrics.jsonl")
-    add("--resume", action="store_true", help="go on from the checkpoint in --output-dir")
-    add("--epochs", "--num-epochs", type=int, default=90, help="in all, with those before a resume")
-    add("--steps-per-epoch", type=int, help="end each epoch after so many, at the latest")
-    add("--batch-size", type=int, default=32, help="per process")
+    add("--train-dir", "--rec-train", type=Path, help="a folder per image class, or RecordIO")
+    add("--val-dir", "--rec-val", type=Path, help="validation images, in the same layout")
+    add("--synthetic", action="store_true", help="use random images in 1,000 classes")
+    add("--model", type=str.lower, default="resnet50", help="a name from the framework's model zoo")
+    add("--image-size", type=int, default=224, help="side length of the crops, in pixels")
+    add("--weights", type=Path, help="a saved model to fine-tune or evaluate")
+    add("--evaluate", action="store_true", help="evaluate --weights, without training")
+    add("--output-dir", type=Path, default=run, help="folder for the checkpoint and metrics.jsonl")
+    add("--resume", action="store_true", help="resume from the checkpoint in --output-dir")
+    add("--epochs", "--num-epochs", type=int, default=90, help="total epochs, across resumes")
+    add("--steps-per-epoch", type=int, help="maximum number of steps in an epoch")
+    add("--batch-size", type=int, default=32, help="samples per process in a batch")
     add("--val-batch-size", "--test-batch-size", type=int, default=32, help="per process")
-    add("--batches-per-allreduce", type=int, default=1, help="batches that make one step")
+    add("--batches-per-allreduce", type=int, default=1, help="batches to accumulate for a step")
     add("--lr", "--base-lr", type=float, default=0.0125, help="learning rate for one batch")
-    add("--warmup-epochs", type=float, default=5, help="to rise from lr to the scaled rate")
+    add("--warmup-epochs", type=float, default=5, help="epochs to go from lr to its scaled value")
     add(
         "--lr-mode",
         choices=["step", "cosine", "poly", "constant"],
         default="step",
-        help="how it then falls",
+        help="how the learning rate decays after the warm-up",
     )
-    add("--momentum", type=float, default=0.9, help="of SGD")
-    add("--wd", type=float, default=1e-4, help="weight decay; none on BatchNorm and biases")
-    add("--seed", type=int, default=42, help="for the weights, and the data's order and crops")
-    add("--workers", type=int, default=workers, help="that read photos, per process")
-    add("--log-interval", type=int, default=20, help="steps between reports of progress")
+    add("--momentum", type=float, default=0.9, help="SGD momentum")
+    add("--wd", type=float, default=1e-4, help="weight decay, except on BatchNorm and biases")
+    add("--seed", type=int, default=42, help="random seed for the weights, data order and crops")
+    add("--workers", type=int, default=workers, help="data loader workers per process")
+    add("--log-interval", type=int, default=20, help="steps between progress reports")
     add("--use-mixed-precision", action="store_true", help="compute in half precision")
     add("--fp16-allreduce", action="store_true", help="send gradients in half precision")
     add("--no-cuda", action="store_true", help="train on the CPU")
@@ -485,11 +500,11 @@ def parse_args() -> Namespace:
 # ---- Support: you need not read on ----
 # In the cookbook, `make examples` writes this block from scripts/support. A copy is yours to edit.
 
-Schedule = Callable[[float], float]  # from epochs done to learning rate
+Schedule = Callable[[float], float]  # maps epochs completed to a learning rate
 LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-FORMAT = 2  # of the checkpoint. Format 1 has no checksum and no rates, and still opens
-CHECKSUM_LINE = b"\ncrc32 %08x\n"  # follows the framework's own file, whose readers ignore it
-MEAN = (0.485, 0.456, 0.406)  # of ImageNet's red, green and blue
+FORMAT = 2  # the checkpoint format. Format 1 (no checksum or learning rates) still loads
+CHECKSUM_LINE = b"\ncrc32 %08x\n"  # appended to a checkpoint; the frameworks' loaders ignore it
+MEAN = (0.485, 0.456, 0.406)  # of ImageNet's red, green and blue channels
 DEVIATION = (0.229, 0.224, 0.225)
 Data = dict[str, "Photos"]  # under "train" and "val"
 MAX_PIXELS = Image.MAX_IMAGE_PIXELS = 120_000_000
@@ -503,6 +518,7 @@ LITTER = (
     "System Volume Information",
     "lost+found",
 )
+MOST_WORKERS = 32  # caps the default of --workers, as each worker holds batches in memory
 RECORD_MAGIC = b"\x0a\x23\xd7\xce"
 CHECKPOINT = "checkpoint.params"
 
@@ -534,18 +550,21 @@ def check_common_flags(parser: ArgumentParser, args: Namespace) -> None:
 
 
 def choose_gpu(gpus: int, local_rank: int) -> int | None:
-    """A scheduler may show each rank only its own GPU, which is then number 0 for all."""
+    """This rank's GPU. A scheduler may show each rank only one GPU, which is then number 0."""
     return local_rank % gpus if gpus else None
 
 
 def rank_seed(seed: int, epoch: int) -> int:
-    """For dropout and the like: another on each rank, and the same after a resume."""
+    """A seed for dropout and augmentation. It differs by rank, and is the same after a resume."""
     rng = np.random.default_rng([seed, epoch, hvd.rank(), 2])
     return int(rng.integers(2**31))
 
 
 def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") -> Any:
-    """Horovod: one rank does the task, and all get its result or its error. Use a name once."""
+    """Horovod: run the task on rank 0, and send its result or its error to all ranks.
+
+    Each call needs its own `name`.
+    """
     result = None
     message = ""
     if hvd.rank() == 0:
@@ -553,7 +572,7 @@ def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") 
             result = task()
         except SystemExit as stop:
             message = str(stop)
-        except Exception as error:  # a damaged file can raise anything
+        except Exception as error:  # a corrupt file can raise any exception
             message = f"Cannot use {path}: {str(error).rstrip('.')}. {advice}".strip()
     result, message = hvd.broadcast_object((result, message), root_rank=0, name=name)
     if message:
@@ -562,8 +581,8 @@ def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") 
 
 
 def log(text: str, end: str = "\n") -> None:
-    if hvd.rank() == 0:  # Horovod: one rank speaks for all
-        print(text + end, end="", flush=True)  # one write, as mpirun puts a tag before each
+    if hvd.rank() == 0:  # Horovod: only one rank prints
+        print(text + end, end="", flush=True)  # a single write, because mpirun tags each one
 
 
 def log_devices(samples: str, gpu: int | None, threads: int, no_cuda: bool) -> None:
@@ -577,7 +596,7 @@ def log_devices(samples: str, gpu: int | None, threads: int, no_cuda: bool) -> N
 def log_step(epoch: int, step: int, steps: int, loss: float) -> None:
     check_finite(loss)
     line = f"epoch {epoch + 1}  step {step}/{steps}  loss {loss:.4f}"
-    if sys.stderr.isatty() or os.getenv("TTY_INTERACTIVE") == "1":  # as `hvdbook run` sets it
+    if sys.stderr.isatty() or os.getenv("TTY_INTERACTIVE") == "1":  # set by `hvdbook run`
         bar = "#" * (20 * step // steps)
         log(f"{line}  [{bar:20}]", end="\r")
     else:
@@ -586,11 +605,21 @@ def log_step(epoch: int, step: int, steps: int, loss: float) -> None:
 
 def check_launch(gpu: int | None) -> None:
     check_size()
-    host = os.uname().nodename
-    shown = os.getenv("CUDA_VISIBLE_DEVICES")
-    task = os.getenv("SLURM_LOCALID") if os.getenv("SLURM_GPUS_PER_TASK") else None
-    seats = hvd.allgather_object((host, shown, task, gpu))
-    check_gpus(seats)
+    placement = (os.uname().nodename, None if gpu is None else gpu_uuid(gpu))
+    check_gpus(hvd.allgather_object(placement))
+
+
+def gpu_uuid(gpu: int) -> str:
+    """Identify a GPU by its UUID. Its index depends on which GPUs the rank can see."""
+    driver = ctypes.CDLL("libcuda.so.1")
+    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)  # v2 supports MIG
+    device = ctypes.c_int()
+    uuid = ctypes.create_string_buffer(16)
+    error = driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), gpu)
+    error = error or get_uuid(uuid, device)
+    if error:
+        sys.exit(f"NVIDIA's driver gives error {error} for GPU {gpu}. Check it, or pass --no-cuda.")
+    return uuid.raw.hex()
 
 
 def check_size() -> None:
@@ -600,10 +629,10 @@ def check_size() -> None:
 
 
 def check_gpus(seats: list[tuple]) -> None:
-    """A seat is a host, what a rank is shown there, and the GPU that it chose of those."""
-    for seat in seats:
-        host, *_, gpu = seat
-        if gpu is not None and seats.count(seat) > 1:
+    """Exit if ranks share a GPU. `seats` has each rank's host and GPU (None on the CPU)."""
+    for placement in seats:
+        host, *_, gpu = placement
+        if gpu is not None and seats.count(placement) > 1:
             sys.exit(f"{host} has more ranks than GPUs. Lower -np, or pass --no-cuda.")
 
 
@@ -628,7 +657,7 @@ def compare_weights(weights: Iterable[np.ndarray]) -> None:
 
 # mark: untimed
 def record_epoch(folder: Path, metrics: dict, save: Callable[[], None]) -> None:
-    """Horovod: the ranks are equal, so rank 0 saves for all. If it cannot, all of them stop."""
+    """Horovod: all ranks have the same model, so only rank 0 saves. If that fails, all stop."""
 
     def write() -> None:
         save()
@@ -638,7 +667,7 @@ def record_epoch(folder: Path, metrics: dict, save: Callable[[], None]) -> None:
 
 
 def lock_folder(folder: Path) -> None:
-    """Keep other jobs out. The system frees the lock when this process ends, even by a kill."""
+    """Keep other jobs out. The lock is freed when this process ends, even if it is killed."""
     folder.mkdir(parents=True, exist_ok=True)
     path = folder.resolve() / "metrics.jsonl"
     held = vars(sys).setdefault("locked_metrics", {})  # a notebook may run this file twice
@@ -646,8 +675,8 @@ def lock_folder(folder: Path) -> None:
         held[path].close()
     file = path.open("ab")
     held[path] = file
-    atexit.register(file.close)  # left open, it would crash Python 3.9 as that ends
-    os.register_at_fork(after_in_child=file.close)  # or a loader's worker could hold it longer
+    atexit.register(file.close)  # if left open, the file would crash Python 3.9 at exit
+    os.register_at_fork(after_in_child=file.close)  # or a forked worker could keep the lock
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -657,11 +686,11 @@ def lock_folder(folder: Path) -> None:
 
 
 def append_metrics(folder: Path, metrics: dict) -> bool:
-    """Add a line to metrics.jsonl unless it is there. Returns whether it was new."""
+    """Append a line to metrics.jsonl unless it is already there. Return whether it was new."""
     path = folder / "metrics.jsonl"
     line = json.dumps(metrics).encode() + b"\n"
     text = path.read_bytes() if path.exists() else b""
-    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have torn the last one
+    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have truncated the last line
     is_new = line not in whole_lines.splitlines(keepends=True)
     try:
         with path.open("ab") as file:
@@ -676,7 +705,7 @@ def append_metrics(folder: Path, metrics: dict) -> bool:
 
 
 def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = False) -> None:
-    """Write aside, then rename. After a kill or a failure, the old file is still whole."""
+    """Write a temporary file, then rename it, so a crash or a kill leaves the old file intact."""
     draft = path.with_name(f"partial-{path.name}")
     try:
         write(draft)
@@ -686,14 +715,14 @@ def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = F
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
-    except Exception as error:  # each framework has its own for a full disk
+    except Exception as error:  # each framework raises a different error when the disk is full
         with contextlib.suppress(OSError):
             draft.unlink()
         sys.exit(f"Cannot write {path}: {first_cause(error)}. Any earlier one is kept.")
 
 
 def first_cause(error: BaseException) -> str:
-    """In one line. A framework often fails a second time as it closes the file."""
+    """The original error, in one line. Frameworks often raise a second one on closing the file."""
     while error.__context__ is not None:
         error = error.__context__
     if isinstance(error, OSError) and error.errno:
@@ -702,7 +731,7 @@ def first_cause(error: BaseException) -> str:
 
 
 def checksum_line(path: Path, length: int) -> bytes:
-    """For the first `length` bytes of the file."""
+    """The checksum line for the first `length` bytes of the file."""
     checksum = 0
     with path.open("rb") as file:
         for start in range(0, length, 2**20):
@@ -712,7 +741,7 @@ def checksum_line(path: Path, length: int) -> bytes:
 
 
 def stored_checksum(path: Path) -> bytes:
-    """The line that ends the file, or nothing if it has none."""
+    """The checksum line at the end of the file, or empty bytes if there is none."""
     start = path.stat().st_size - len(CHECKSUM_LINE % 0)
     with path.open("rb") as file:
         file.seek(max(start, 0))
@@ -730,7 +759,7 @@ def check_not_placeholder(path: Path) -> None:
 
 
 def check_file(path: Path) -> None:
-    """Before a framework reads it, as they take some damage for data."""
+    """Check a file before loading it, because the frameworks load some corrupt files silently."""
     check_not_placeholder(path)
     stored = stored_checksum(path)
     if stored and stored != checksum_line(path, path.stat().st_size - len(stored)):
@@ -744,9 +773,9 @@ def check_format(saved: dict) -> dict:
 
 
 def check_same_optimizer(saved: str, ours: str) -> None:
-    """Or one optimizer's state could be taken for another's."""
+    """Refuse to load one kind of optimizer's state into another kind."""
     if saved != ours:
-        sys.exit(f"The checkpoint is of {saved}, which {ours} cannot resume. Change --output-dir.")
+        sys.exit(f"{ours} cannot resume a checkpoint of {saved}. Change --output-dir.")
 
 
 def check_resumable(path: Path, saved: dict) -> None:
@@ -758,7 +787,7 @@ def check_resumable(path: Path, saved: dict) -> None:
 
 
 class Listing(NamedTuple):
-    """Arrays, as a million Python strings would be copied into every worker process."""
+    """File names and labels, as arrays: a million Python strings would be copied to each worker."""
 
     names: np.ndarray
     labels: np.ndarray
@@ -781,9 +810,9 @@ def check_flags(parser: ArgumentParser, args: Namespace) -> None:
 
 
 def load_data(args: Namespace) -> tuple[list[str], Data]:
-    """The classes, and the photos. Horovod: rank 0 alone lists them, so all ranks have one list."""
+    """The classes and the datasets. Horovod: only rank 0 lists files, so all ranks share a list."""
     if args.train_dir and args.train_dir.is_file() != args.val_dir.is_file():
-        sys.exit(f"RecordIO for both or neither: {args.train_dir} or {args.val_dir} is no file.")
+        sys.exit(f"{args.train_dir} and {args.val_dir} must both be RecordIO files, or neither.")
     classes = classes_to_score(args)
     if args.synthetic:
         return synthetic_data(classes, args)
@@ -795,7 +824,7 @@ def load_data(args: Namespace) -> tuple[list[str], Data]:
 
 
 def classes_to_score(args: Namespace) -> list[str]:
-    """Those that --weights names, if it is to be scored. An unfit file is found out here, early."""
+    """With --evaluate, the class names stored in --weights. A bad file fails here, early."""
     if not args.weights:
         return []
     classes = on_rank_0("classes", args.weights, lambda: read_model(args.weights).get("classes"))
@@ -825,7 +854,7 @@ def synthetic_data(classes: list[str], args: Namespace) -> tuple[list[str], Data
 
 
 def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
-    """The photos at any depth, in a fixed order. Links are followed, but not in circles."""
+    """Yield the images at any depth, in a fixed order. Follow symlinks, but not in a loop."""
     here = folder.resolve()
     if any(path.is_relative_to(here) for path in above):
         return
@@ -846,17 +875,17 @@ def list_photos(source: Path, classes: list[str]) -> tuple[list[str], Listing]:
 
 
 def list_folder(source: Path, classes: list[str]) -> tuple[list[str], Listing]:
-    """The classes, and each photo's name and label. Labels go by class name, never by position."""
+    """The classes, and each image's name and label. Labels are matched by class name."""
     found = list(walk(source))
     names = [name for name in found if "/" in name]
     if found and not names:
-        raise ValueError("it has no class folders. Move each photo into a folder for its class.")
+        raise ValueError("it has no class folders. Move each image into a folder for its class.")
     if len(names) < len(found):
-        log(f"Leaving out {len(found) - len(names)} photo(s) in {source} that are in no class.")
+        log(f"Leaving out {len(found) - len(names)} image(s) in {source} that are in no class.")
     homes = [class_name(name.partition("/")[0]) for name in names]
     check_class_folders(source, set(homes), gives_the_labels=not classes)
     if not names:
-        raise ValueError("it has no class folders with photos. Unpack any archives.")
+        raise ValueError("it has no class folders with images. Unpack any archives.")
     classes = list(classes or sorted(set(homes)))
     unknown = set(homes) - set(classes)
     if unknown:
@@ -869,29 +898,29 @@ def list_folder(source: Path, classes: list[str]) -> tuple[list[str], Listing]:
 
 
 def class_name(folder_name: str) -> str:
-    """A Mac spells accents in another way."""
+    """Normalise the name, because macOS encodes accents differently."""
     return unicodedata.normalize("NFC", folder_name)
 
 
 def check_class_folders(source: Path, with_photos: set[str], gives_the_labels: bool) -> None:
-    """A class that went missing would shift the labels of all the classes after it."""
+    """Reject an empty or missing class, which would shift the labels of all later classes."""
     for folder in sorted(source.iterdir()):
         if folder.is_symlink() and not folder.exists() and not folder.name.startswith(LITTER):
-            raise ValueError(f"{folder.name!r} is a link to nothing. Fix it, or remove it.")
+            raise ValueError(f"{folder.name!r} is a broken link. Fix it, or remove it.")
         is_class = folder.is_dir() and not folder.name.startswith(LITTER)
         if not is_class or class_name(folder.name) in with_photos:
             continue
         others = [path.name for path in folder.iterdir() if not path.name.startswith(LITTER)]
         fault = (
-            f"has no photo of a known kind, only such as {min(others)}" if others else "is empty"
+            f"has no known image format, only files like {min(others)}" if others else "is empty"
         )
         if gives_the_labels:
-            raise ValueError(f"the class {folder.name!r} {fault}. Add photos, or remove it.")
+            raise ValueError(f"the class {folder.name!r} {fault}. Add images, or remove it.")
         log(f"Leaving out {folder}, which {fault}.")
 
 
 class BadPhoto(Exception):
-    """Carries a message from a loader's worker to its rank."""
+    """An unreadable image. Carries the message from a data loader's worker to its rank."""
 
 
 def open_photo(source: Path, name: str) -> BinaryIO:
@@ -901,21 +930,21 @@ def open_photo(source: Path, name: str) -> BinaryIO:
 
 
 def read_photo(source: Path, name: str) -> Image.Image:
-    """In RGB, as a viewer shows it. The content tells the format, whatever the extension says."""
+    """Read an image as upright RGB. The format comes from the content, not the extension."""
     try:
         with open_photo(source, name) as file, Image.open(file) as photo:
             if photo.width * photo.height > MAX_PIXELS:
-                raise ValueError(f"it is past the limit of {MAX_PIXELS} pixels")
+                raise ValueError(f"it exceeds the limit of {MAX_PIXELS} pixels")
             photo.load()
-            with contextlib.suppress(Exception):  # many a sound photo has damaged EXIF tags
+            with contextlib.suppress(Exception):  # many valid images have corrupt EXIF tags
                 ImageOps.exif_transpose(photo, in_place=True)
             return to_rgb(photo)
-    except Exception as error:  # a damaged file can raise anything
+    except Exception as error:  # a corrupt file can raise any exception
         raise BadPhoto(f"Cannot read {source / name}: {error}. Replace or remove it.") from None
 
 
 def to_rgb(photo: Image.Image) -> Image.Image:
-    if photo.mode.startswith(("I", "F")):  # grey of more than 8 bits, which convert() would clip
+    if photo.mode.startswith(("I", "F")):  # greyscale above 8 bits, which convert() would clip
         grey = np.asarray(photo) * (255 / white_level(photo))
         return Image.fromarray(grey.round().astype(np.uint8)).convert("RGB")
     if photo.has_transparency_data:
@@ -925,7 +954,7 @@ def to_rgb(photo: Image.Image) -> Image.Image:
 
 
 def white_level(photo: Image.Image) -> float:
-    """Floats and 32-bit integers do not say which value is white, so their range has to tell."""
+    """The pixel value of white. For floats and 32-bit integers, infer it from their range."""
     has_16_bits = photo.mode.startswith("I;16") or photo.format in ("PNG", "PPM")
     if has_16_bits and photo.mode != "F":
         return 2**16 - 1
@@ -941,12 +970,12 @@ def white_level(photo: Image.Image) -> float:
 
 
 def fitting(ours: dict, theirs: dict, classes: int, args: Namespace) -> set[str]:
-    """Which weights to load, by names and shapes: all, or all but a head for other classes."""
+    """The names of the weights to load: all of them, except a head for other classes."""
     differing = {name for name in ours | theirs if ours.get(name) != theirs.get(name)}
     not_of_the_head = [name for name in differing if classes not in ours.get(name, ())]
     if not_of_the_head:
         first = min(not_of_the_head)
-        raise ValueError(f"it is no {args.model}: {first} does not fit. Check --model.")
+        raise ValueError(f"it is not a {args.model}: {first} does not fit. Check --model.")
     if differing and args.evaluate:
         raise ValueError(f"it is not for {classes} classes. Name its classes with --train-dir.")
     if differing:
@@ -960,7 +989,7 @@ def log_start(args: Namespace, data: Data, classes: int, gpu: int | None, thread
 
 
 def log_epoch(folder: Path, metrics: dict) -> None:
-    """Print the metrics, and add them to metrics.jsonl unless they are there."""
+    """Print the metrics, and append them to metrics.jsonl unless it already has them."""
     text = "val loss {val_loss:.4f}  top-1 {val_accuracy:.2%}  top-5 {val_top5:.2%}"
     if "epoch" in metrics:
         text = "epoch {epoch}  loss {train_loss:.4f}  " + text
@@ -970,7 +999,7 @@ def log_epoch(folder: Path, metrics: dict) -> None:
 
 
 def open_run(args: Namespace, classes: list[str], load: Callable[[Path], dict]) -> dict:
-    """Where training starts. Rank 0 alone looks, and tells the rest: no shared disk is needed."""
+    """Start or resume a run. Only rank 0 reads the folder, so no shared disk is needed."""
     folder = args.output_dir
     path = folder / CHECKPOINT
 
@@ -985,18 +1014,18 @@ def open_run(args: Namespace, classes: list[str], load: Callable[[Path], dict]) 
         if not args.resume:
             raise FileExistsError("it exists, and --resume was not given. Change --output-dir.")
         if read_model(path).get("classes") != classes:
-            raise ValueError("it is of other classes. To fine-tune it, give it as --weights.")
+            raise ValueError("it has different classes. To fine-tune it, pass it as --weights.")
         saved = load(path)
         check_resumable(path, saved)
         log(f"Resuming from {path}")
-        log_epoch(folder, saved["metrics"])  # a kill may have come between checkpoint and metrics
+        log_epoch(folder, saved["metrics"])  # the job may have died before logging these
         return saved
 
     return on_rank_0("run", path, look)
 
 
 def check_data(data: Data, classes: int) -> None:
-    """Stop on a lone class, and on hosts that have other photos under the same names."""
+    """Exit if there is only one class, or if hosts have different images under the same names."""
     if classes < 2:
         sys.exit(
             "There is only one class, so any model would score 100%. "
@@ -1017,7 +1046,7 @@ def check_data(data: Data, classes: int) -> None:
 
 
 def spot_checks(photos: Photos) -> dict[str, int | None]:
-    """The checksums of up to 100 photos from all over the list, with None for a missing one."""
+    """Checksums of up to 100 images spread over the list, with None for a missing file."""
     checksums: dict[str, int | None] = {}
     stride = math.ceil(len(photos.names) / 100)
     for name in map(os.fsdecode, photos.names[::stride]):
@@ -1038,13 +1067,16 @@ def check_model(args: Namespace) -> Iterator[None]:
 
 
 def check_photos(photos: Photos) -> None:
-    """Read the validation photos once now, so that a bad one does not cost an epoch's work."""
+    """Read every validation image now, so that a corrupt one does not waste an epoch."""
     for _ in load(photos, val_plan(photos), None):
         pass
 
 
 def read_record(file: BinaryIO, limit: int = 2**29) -> tuple[mx.recordio.IRHeader, bytes]:
-    """The record at this position. MXNet's own readers cannot skip a photo, nor serve threads."""
+    """Read the record at the current position.
+
+    MXNet's own readers cannot skip an image's data, and are not thread-safe.
+    """
     parts = []
     while True:  # a record is stored in parts wherever the magic number occurs in it
         magic, word = struct.unpack("<4sI", file.read(8))
@@ -1060,23 +1092,23 @@ def read_record(file: BinaryIO, limit: int = 2**29) -> tuple[mx.recordio.IRHeade
 
 
 def list_records(source: Path, classes: list[str]) -> tuple[list[str], Listing]:
-    """As list_folder, with a record's position for its name, and numbers for classes."""
+    """Like list_folder, but an image's name is its byte offset, and classes are numbers."""
     positions: list[int] = []
     labels = []
     size = source.stat().st_size
     label_limit = len(classes) or 1_000_000
-    with source.open("rb", buffering=4096) as file:  # a network disk's default is megabytes
+    with source.open("rb", buffering=4096) as file:  # network disks default to megabytes
         while file.tell() < size or not positions:
             position = file.tell()
             try:
                 header, _ = read_record(file, limit=64)
                 label = np.asarray(header.label).item()
                 if file.tell() > size:
-                    raise ValueError("it is cut off")
+                    raise ValueError("it is truncated")
                 if not (0 <= label < label_limit and label == int(label)):
-                    raise ValueError(f"its label, {label}, is no class")
+                    raise ValueError(f"its label, {label}, is not a valid class")
             except (ValueError, struct.error) as error:
-                raise ValueError(f"at byte {position}: {error}. Make it anew.") from None
+                raise ValueError(f"at byte {position}: {error}. Rebuild the file.") from None
             positions.append(position)
             labels.append(int(label))
     count = max(labels) + 1
@@ -1094,15 +1126,17 @@ def open_record(source: Path, position: str) -> BinaryIO:
 
 
 class Rates:
-    """Lays the script's schedule over the optimizer's own rate, for one step at a time.
+    """Applies the script's learning rate schedule on top of the optimizer's own learning rate.
 
-    Between steps the optimizer holds only what you put there, such as an lr_scheduler.
+    The schedule is applied for one step at a time. Between steps, the optimizer holds only the
+    learning rate that you, a scheduler or a callback have set.
     """
 
     def __init__(self, optimizer: Optimizer, peak: float | None = None):
         self.optimizer = getattr(optimizer, "_optimizer", optimizer)  # inside Horovod's wrapper
         self.first = self.optimizer.learning_rate
-        self.peak = peak or self.first  # here the schedule changes nothing
+        self.peak = peak or self.first  # schedule / peak scales each step
+        self.momentum_rate = 0.0  # the learning rate that SGD's momentum buffers are scaled by
 
     def apply(self, rate: float) -> None:
         self.own = self.optimizer.lr
@@ -1112,24 +1146,43 @@ class Rates:
         else:
             self.optimizer.lr_scheduler = lambda step: self.scheduler(step) / self.peak * rate
         self.applied = self.optimizer.lr
+        self.correct_momentum()
+
+    def correct_momentum(self) -> None:
+        """MXNet's SGD keeps the learning rate inside its momentum, so rescale that on a change."""
+        self.own_momentum = None
+        if isinstance(self.optimizer, mx.optimizer.SGD):
+            scheduler = self.optimizer.lr_scheduler
+            rate = scheduler(self.optimizer.num_update + 1) if scheduler else self.optimizer.lr
+            self.own_momentum = self.optimizer.momentum
+            if self.momentum_rate:
+                self.optimizer.momentum *= rate / self.momentum_rate
+            self.momentum_rate = rate
 
     def restore(self) -> None:
         if self.optimizer.lr != self.applied:
-            sys.exit("A rate that is set before rates.restore() would be lost. Set it after that.")
+            sys.exit("A learning rate set before rates.restore() would be lost. Set it afterwards.")
         self.used = self.optimizer.learning_rate
         self.optimizer.lr = self.own
         self.optimizer.lr_scheduler = self.scheduler
+        if self.own_momentum is not None:
+            self.optimizer.momentum = self.own_momentum
 
     def state_dict(self) -> dict:
-        """The rate as a share of the first, so that another --lr counts after a resume."""
-        has_scheduler = self.optimizer.lr_scheduler is not None  # which goes by the steps alone
+        """Save the learning rate relative to its start, so a new --lr applies after a resume."""
+        has_scheduler = self.optimizer.lr_scheduler is not None  # it depends only on the step count
         share = 1 if has_scheduler else self.optimizer.lr / self.first
-        return {"optimizer": type(self.optimizer).__name__, "share": share}
+        return {
+            "optimizer": type(self.optimizer).__name__,
+            "share": share,
+            "momentum_rate": self.momentum_rate,
+        }
 
     def load_state_dict(self, state: dict | None) -> None:
         if not state:
             return
         check_same_optimizer(state["optimizer"], type(self.optimizer).__name__)
+        self.momentum_rate = state.get("momentum_rate", 0.0)
         if self.optimizer.lr_scheduler is None:
             self.optimizer.lr = self.first * state["share"]
 
@@ -1140,7 +1193,7 @@ def sum_over_ranks(values: np.ndarray) -> list[float]:
 
 
 def seed_epoch(seed: int, epoch: int) -> None:
-    """So that dropout and augmentation draw the same numbers after a resume."""
+    """Seed dropout and augmentation, so that a resumed run draws the same numbers."""
     epoch_seed = rank_seed(seed, epoch)
     random.seed(epoch_seed)
     np.random.seed(epoch_seed)
@@ -1149,7 +1202,7 @@ def seed_epoch(seed: int, epoch: int) -> None:
 
 def optimizer_arrays(updater: Any, index: int, name: str, weight: NDArray) -> dict[str, NDArray]:
     """The optimizer's state for one weight, by name."""
-    if index not in updater.states:  # MXNet would make it only at the first step
+    if index not in updater.states:  # MXNet would not create it until the first step
         updater.states[index] = updater.optimizer.create_state(index, weight)
         updater.states_synced[index] = True
     slots = updater.states[index]
@@ -1159,18 +1212,18 @@ def optimizer_arrays(updater: Any, index: int, name: str, weight: NDArray) -> di
 
 
 def write_mxnet(save: Callable[[str], None], path: Path) -> None:
-    """On a full disk, MXNet may cut the file off and say nothing. So read it back."""
+    """Save the file and read it back, because MXNet may truncate it silently on a full disk."""
     with contextlib.suppress(mx.MXNetError):
         save(str(path))
         mx.nd.load(str(path))
         return
-    with path.open("ab") as file:  # MXNet does not tell the cause, and the system may
+    with path.open("ab") as file:  # MXNet hides the cause, so provoke the system's own error
         file.write(bytes(2**16))
     raise OSError("MXNet wrote only a part of it")
 
 
 def write_checkpoint(folder: Path, state: dict[str, NDArray], run: dict) -> None:
-    """A file of mx.nd.save, with `run` as the bytes of its JSON."""
+    """Write an mx.nd.save file that also holds `run`, as an array of JSON bytes."""
     text = json.dumps({"format": FORMAT, **run}).encode()
     arrays = {"run": mx.nd.array(np.frombuffer(text, np.uint8), dtype="uint8"), **state}
     save = partial(mx.nd.save, data=arrays)
@@ -1178,12 +1231,12 @@ def write_checkpoint(folder: Path, state: dict[str, NDArray], run: dict) -> None
 
 
 def read_model(path: Path) -> dict:
-    """A checkpoint, or a .params file of Gluon or Module. None of them can run code."""
+    """Read a checkpoint, or a Gluon or Module .params file. Loading these cannot run code."""
     check_file(path)
     try:
         arrays = mx.nd.load_frombuffer(path.read_bytes())
     except mx.MXNetError:
-        raise ValueError("it is cut off, or is no .params file") from None
+        raise ValueError("it is truncated, or is not a .params file") from None
     run = json.loads(arrays.pop("run").asnumpy().tobytes()) if "run" in arrays else {}
     model = {re.sub("^(arg|aux):", "", name): array for name, array in arrays.items()}
     return check_format({**run, "model": model})
@@ -1198,7 +1251,7 @@ def load_checkpoint(state: dict[str, NDArray], path: Path) -> dict:
     check_resumable(path, saved)
     arrays = saved.pop("model")
     if shapes(arrays) != shapes(state):
-        raise ValueError("it is of another model or optimizer, or of another --momentum")
+        raise ValueError("it was saved with a different model, optimizer or --momentum")
     for name, array in arrays.items():
         array.copyto(state[name])
     return saved
@@ -1209,18 +1262,18 @@ def save_checkpoint(folder: Path, state: dict[str, NDArray], run: dict) -> None:
 
 
 def load_weights(net: Block, weights: dict[str, NDArray], classes: int, args: Namespace) -> None:
-    # save_parameters names a weight by its place in the network, and export by its own name.
+    # save_parameters names a weight by its position in the network, and export by its own name.
     own_names = {place: weight.name for place, weight in net._collect_params_with_prefix().items()}
     saved = {}
     for name, array in read_model(args.weights)["model"].items():
-        if ":" not in name:  # which marks the optimizer's state
+        if ":" not in name:  # names with a colon are optimizer state
             saved[own_names.get(name, name)] = array
     for name in fitting(shapes(weights), shapes(saved), classes, args):
         saved[name].copyto(weights[name])
 
 
 def quiet_logger() -> logging.Logger:
-    """fit() would warn that the module is set up already, and that Horovod rescales gradients."""
+    """Silence fit()'s harmless warnings about an initialised module and rescaled gradients."""
     warnings.filterwarnings("ignore", "Parameters already initialized|Optimizer created manually")
     logger = logging.getLogger("module")
     logger.setLevel(logging.ERROR)
@@ -1228,7 +1281,7 @@ def quiet_logger() -> logging.Logger:
 
 
 def weight_names(symbol: mx.sym.Symbol) -> list[str]:
-    """In the order in which Module numbers them for the optimizer."""
+    """The weights' names, in the order in which Module numbers them for the optimizer."""
     return [name for name in symbol.list_arguments() if name not in ("data", "softmax_label")]
 
 
@@ -1239,7 +1292,7 @@ def model_arrays(model: Module) -> list[np.ndarray]:
 
 
 def average_statistics(model: Module) -> None:
-    """Horovod: BatchNorm's statistics have no gradients, so nothing else keeps them equal."""
+    """Horovod: BatchNorm's running statistics have no gradients, so they need their own average."""
     weights, statistics = model.get_params()
     for name, statistic in statistics.items():
         hvd.allreduce_(statistic, name=name)
@@ -1247,7 +1300,7 @@ def average_statistics(model: Module) -> None:
 
 
 def training_state(model: Module) -> dict[str, NDArray]:
-    """Weights and optimizer state, by name. save_optimizer_states would pickle, and so run code."""
+    """Weights and optimizer state, by name. save_optimizer_states uses pickle, which is unsafe."""
     weights, statistics = model.get_params()
     state = weights | statistics
     for index, name in enumerate(weight_names(model.symbol)):
@@ -1258,7 +1311,7 @@ def training_state(model: Module) -> dict[str, NDArray]:
 
 
 def send_together(optimizer: Optimizer, gradients: int = 60) -> None:
-    """Let so many share one allreduce, if the optimizer can update several weights at once."""
+    """Group this many gradients per allreduce, if the optimizer supports multi-weight updates."""
     if optimizer.aggregate_num:
         optimizer.aggregate_num = min(gradients, 60)  # with more, MXNet crashes
 
@@ -1267,4 +1320,4 @@ if __name__ == "__main__":
     try:
         main()
     finally:
-        mx.nd.waitall()  # MXNet works in the background, and an error at exit leaves the status 0
+        mx.nd.waitall()  # MXNet is asynchronous: without this wait, a late error exits with 0

@@ -1,9 +1,9 @@
 """The five lessons in MXNet Module, and nothing else.
 
-    hvdbook run module_minimal --no-cuda
+    python3 -m hvdbook run module_minimal --no-cuda
 
-Expect about 93% on the shipped digits. fit() warns that the module is set up already, and
-that Horovod has rescaled the gradients. Both are as they should be.
+Expect about 93% accuracy on the shipped sample. fit() warns that the module is already set up, and
+that Horovod has rescaled the gradients. Both warnings are harmless.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import os
 import sys
 from pathlib import Path
 
-os.environ.setdefault("OMP_NUM_THREADS", "1")  # or every rank would start a thread on each core
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # otherwise every rank starts one thread per core
 
 import horovod.mxnet as hvd
 import mxnet as mx
@@ -23,7 +23,7 @@ LEARNING_RATE = 0.02  # for one process
 
 
 def read_digits(name: str, header_bytes: int) -> np.ndarray:
-    """One of the shipped files. They lie beside this script, or in a folder above it."""
+    """Read a file of the shipped MNIST sample, next to this script or in a parent folder."""
     for folder in Path(__file__).resolve().parents:
         path = folder / "data/mnist-sample" / f"{name}-ubyte.gz"
         if path.exists():
@@ -42,15 +42,15 @@ parser.add_argument("--epochs", type=int, default=10, help="passes over the data
 parser.add_argument("--no-cuda", action="store_true", help="train on the CPU")
 args = parser.parse_args()
 
-# Horovod 1/5: init. Each process runs this whole file, and learns here which rank it is.
+# Horovod 1/5: init. Every process runs this whole file, and gets its rank here.
 hvd.init()
 
-# Horovod 2/5: pin the device. Otherwise every rank on a host would crowd onto GPU 0.
+# Horovod 2/5: pin the device. Otherwise every rank on a host would use GPU 0.
 device = mx.cpu()
 if mx.context.num_gpus() and hvd.cuda_built() and not args.no_cuda:
     device = mx.gpu(hvd.local_rank())
 
-# Horovod: each rank takes its own samples, and all ranks equally many.
+# Horovod: each rank trains on its own shard of the data, and all shards have the same size.
 images, labels = load("train")
 share = len(labels) // hvd.size()
 mine = slice(hvd.rank() * share, (hvd.rank() + 1) * share)
@@ -62,25 +62,25 @@ model = mx.mod.Module(mx.sym.SoftmaxOutput(logits, name="softmax"), context=devi
 model.bind(batches.provide_data, batches.provide_label)
 model.init_params(mx.init.Xavier())
 
-# Horovod 3/5: scale the learning rate. N ranks take N times fewer steps an epoch.
+# Horovod 3/5: scale the learning rate. N ranks take N times fewer steps per epoch.
 rate = LEARNING_RATE * hvd.size()
 sum_to_mean = 1 / BATCH_SIZE  # Horovod: this rank's batch size, not the global one
 optimizer = mx.optimizer.SGD(learning_rate=rate, momentum=0.9, rescale_grad=sum_to_mean)
 
-# Horovod 4/5: average gradients. Every rank then takes the step of one global batch.
+# Horovod 4/5: average gradients. Every rank then applies the update for the whole global batch.
 optimizer = hvd.DistributedOptimizer(optimizer)
 
-# Horovod 5/5: broadcast. Equal steps keep the ranks equal only if they start equal.
-weights, statistics = model.get_params()  # the second are BatchNorm's, if you add any
+# Horovod 5/5: broadcast. The ranks apply the same updates, so they need the same start.
+weights, statistics = model.get_params()  # the statistics are BatchNorm's, if you add any
 hvd.broadcast_parameters(weights | statistics, root_rank=0)
 model.set_params(weights, statistics)
 
-# Horovod: a kvstore, or an optimizer given by name, would silently go around the averaging.
+# Horovod: a kvstore, or an optimizer given by name, would silently bypass the averaging.
 model.fit(batches, optimizer=optimizer, kvstore=None, num_epoch=args.epochs)
-mx.nd.waitall()  # MXNet works in the background: let it finish, or fail, before the end
+mx.nd.waitall()  # MXNet is asynchronous: wait for it to finish, or to raise its error
 
-if hvd.rank() == 0:  # Horovod: the ranks are equal, so one scores and speaks for all
+if hvd.rank() == 0:  # Horovod: all ranks have the same model, so only one evaluates and prints
     images, labels = load("t10k")
-    chances = model.predict(mx.io.NDArrayIter(images, labels, BATCH_SIZE))
-    accuracy = (chances.argmax(1).asnumpy() == labels).mean()
+    probabilities = model.predict(mx.io.NDArrayIter(images, labels, BATCH_SIZE))
+    accuracy = (probabilities.argmax(1).asnumpy() == labels).mean()
     print(f"accuracy {accuracy:.1%}")

@@ -1,17 +1,18 @@
-"""MNIST in MXNet Module: a whole data-parallel training script, in five lessons.
+"""MNIST in MXNet Module: a complete data-parallel training script, in five lessons.
 
-    hvdbook run module_mnist --no-cuda                  # two processes, on a laptop
+    python3 -m hvdbook run module_mnist --no-cuda       # two processes, on a laptop
     horovodrun -np 8 -H a:4,b:4 python module_mnist.py  # eight GPUs, on hosts a and b
 
-Expect about 96% on the shipped sample, and over 98% after two epochs of the full MNIST.
-Start with main, which holds the five lessons. Then make the model and the data your own.
-A `# mark:` comment names a place for a tool, such as `hvdbook scale`. It changes no training.
+Expect about 96% accuracy on the shipped sample, and over 98% after two epochs of the full MNIST.
+Start reading at main, which holds the five lessons. Then put in your own model and data.
+The `# mark:` comments label lines for tools such as `hvdbook scale`. They do not affect training.
 """
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
 import fcntl
 import gzip
 import json
@@ -32,18 +33,31 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 
-def thread_count(local_ranks: int) -> int:
-    """Ranks on one host share its cores. A rank that is bound to some already has its share."""
-    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
-    if chosen:
-        return int(chosen)
-    share = (os.cpu_count() or 1) // local_ranks
+def cpu_quota() -> float:
+    """The CPU limit in cores, as `docker run --cpus` sets it, here or in any parent cgroup."""
+    ours = Path(Path("/proc/self/cgroup").read_text().rpartition(":/")[2].strip())
+    quotas = []
+    for group in [ours, *ours.parents]:
+        with contextlib.suppress(OSError, ValueError):  # the file says "max" if there is no limit
+            quota, period = Path("/sys/fs/cgroup", group, "cpu.max").read_text().split()
+            quotas.append(int(quota) / int(period))
+    return min(quotas, default=math.inf)
+
+
+def share_of_cores(local_ranks: int) -> int:
+    """Divide the host's cores among its ranks. A rank that is bound to cores gets at most those."""
+    share = int(min(os.cpu_count() or 1, cpu_quota())) // local_ranks
     allowed = len(os.sched_getaffinity(0))
     return max(min(share, allowed), 1)
 
 
+def thread_count(local_ranks: int) -> int:
+    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
+    return int(chosen) if chosen else share_of_cores(local_ranks)
+
+
 def ranks_on_this_host() -> int:
-    """As the launcher says it. Slurm writes such as 4(x2)."""
+    """The number of local ranks, from the launcher's variables. Slurm's looks like 4(x2)."""
     names = (
         "HOROVOD_LOCAL_SIZE OMPI_COMM_WORLD_LOCAL_SIZE MPI_LOCALNRANKS SLURM_STEP_TASKS_PER_NODE"
     )
@@ -53,10 +67,10 @@ def ranks_on_this_host() -> int:
     return 1
 
 
-# Horovod: MXNet fixes its threads at import, too early for hvd.local_size().
+# Horovod: MXNet reads its thread count at import, before hvd.local_size() is available.
 threads = thread_count(ranks_on_this_host())
 os.environ["OMP_NUM_THREADS"] = str(threads)
-os.environ.setdefault("MXNET_SUBGRAPH_VERBOSE", "0")  # or every rank announces its backend
+os.environ.setdefault("MXNET_SUBGRAPH_VERBOSE", "0")  # hide the backend notice on every rank
 
 # ruff: noqa: E402
 import horovod.mxnet as hvd
@@ -72,14 +86,14 @@ def main() -> None:
     if args.fp16_allreduce:
         sys.exit("Horovod cannot do --fp16-allreduce for Module. Leave it out, or use Gluon.")
 
-    # Horovod 1/5: init. Each process runs this whole file, and learns here which rank it is.
+    # Horovod 1/5: init. Every process runs this whole file, and gets its rank here.
     hvd.init()
 
-    # Horovod 2/5: pin the device. Otherwise every rank on a host would crowd onto GPU 0.
+    # Horovod 2/5: pin the device. Otherwise every rank on a host would use GPU 0.
     gpus = mx.context.num_gpus() if hvd.cuda_built() and not args.no_cuda else 0
     gpu = choose_gpu(gpus, hvd.local_rank())
     device = mx.cpu() if gpu is None else mx.gpu(gpu)
-    check_launch(gpu)  # stops ranks that are each alone, or that share a GPU
+    check_launch(gpu)  # exits if the ranks are not connected, or share a GPU
 
     data = load_mnist(args.data_dir)
     training, _ = data
@@ -92,31 +106,31 @@ def main() -> None:
     model.init_params(mx.init.Xavier())
     check_data(data, count_classes(model))
 
-    # Horovod 3/5: scale the learning rate. N ranks take N times fewer steps an epoch, so each
-    # step must be N times as long. Early training cannot bear that, hence the warm-up.
+    # Horovod 3/5: scale the learning rate. N ranks take N times fewer steps per epoch, so each
+    # step must be N times as large. That is unstable early in training, so a warm-up comes first.
     peak = args.lr * hvd.size()  # mark: scaling
     schedule = partial(learning_rate, args.lr, peak, args.warmup_epochs)
     optimizer = build_optimizer(model.symbol, peak, args)
 
-    # Horovod 4/5: average gradients. Every rank then takes the step of one global batch.
+    # Horovod 4/5: average gradients. Every rank then applies the update for the whole global batch.
     # Sent together, a small model's gradients cost one allreduce instead of one each.
     send_together(optimizer)  # mark: tuning
     distributed = hvd.DistributedOptimizer(optimizer, num_groups=1)  # mark: averaging
-    # An optimizer given to fit() by name, or a kvstore, would silently go around Horovod.
+    # A kvstore, or an optimizer given to fit() by name, would silently bypass Horovod.
     model.init_optimizer(kvstore=None, optimizer=distributed)
 
-    # For each step, `rates` scales the optimizer's own rate by schedule / peak.
+    # For each step, `rates` scales the optimizer's learning rate by schedule / peak.
     rates = Rates(optimizer, peak)
 
-    # With --resume, rank 0 reads the checkpoint. It keeps the arrays, and sends all the rest.
+    # With --resume, rank 0 reads the checkpoint and shares it. The arrays follow in lesson 5.
     state = training_state(model)
     saved = open_run(args.output_dir, args.resume, partial(load_checkpoint, state))
     rates.load_state_dict(saved.get("rates"))
     optimizer.begin_num_update = saved["metrics"]["step"]  # Adam and schedulers count from here
 
-    # Horovod 5/5: broadcast. Equal steps keep the ranks equal only if they start equal.
+    # Horovod 5/5: broadcast. The ranks apply the same updates, so they need the same start.
     hvd.broadcast_parameters(state, root_rank=0)  # mark: broadcast
-    model.set_params(*model.get_params())  # Module computes with copies, so renew those
+    model.set_params(*model.get_params())  # Module computes with copies, so refresh them
 
     train(model, optimizer, schedule, data, saved["metrics"], args, rates)
     check_replicas(model_arrays(model))
@@ -138,7 +152,7 @@ def build_model() -> mx.sym.Symbol:
 
 
 def build_optimizer(symbol: mx.sym.Symbol, lr: float, args: Namespace) -> Optimizer:
-    """Any optimizer will do, with an lr_scheduler at base_lr=lr too. Clip with clip_gradient."""
+    """Use any optimizer. Give an lr_scheduler base_lr=lr. To clip, pass clip_gradient."""
     return SGD(
         learning_rate=lr,
         momentum=args.momentum,
@@ -155,7 +169,7 @@ class Split(NamedTuple):
 
 
 def load_mnist(folder: Path) -> Data:
-    """For training and for validation. Every rank must get the same samples in the same order."""
+    """The training and validation splits. Every rank must load the same samples, in one order."""
     training = read_split(folder, "train")
     validation = read_split(folder, "t10k")
     mean = training.images.mean()
@@ -171,7 +185,7 @@ def shard(count: int, batch_size: int, seed: int, epoch: int, rank: int, size: i
     steps = count // (size * batch_size)
     if steps == 0:
         sys.exit(f"{size} x {batch_size} is more than all {count} samples. Lower --batch-size.")
-    # Horovod: all ranks shuffle alike, and each takes its slice of every global batch.
+    # Horovod: all ranks use the same shuffle, and each takes its slice of every global batch.
     order = np.random.default_rng([seed, epoch]).permutation(count)
     global_batches = order[: steps * size * batch_size].reshape(steps, size, batch_size)
     return global_batches[:, rank]  # mark: sharding
@@ -179,7 +193,7 @@ def shard(count: int, batch_size: int, seed: int, epoch: int, rank: int, size: i
 
 # ---- Training ----
 def learning_rate(start: float, peak: float, warmup_epochs: float, epoch: float) -> float:
-    """The rate rises from `start` to `peak` over the warm-up, and then stays."""
+    """The learning rate rises from `start` to `peak` during the warm-up, then stays there."""
     if epoch < warmup_epochs:
         return start + (peak - start) * epoch / warmup_epochs
     return peak
@@ -194,7 +208,7 @@ def train(
     args: Namespace,
     rates: Rates | None = None,
 ) -> None:
-    """Train on from the epoch whose metrics are `last`. `lr` is main's schedule."""
+    """Train the remaining epochs. `last` is the last epoch's metrics, and `lr` the schedule."""
     rates = rates or Rates(optimizer)
     (images, labels), validation = data
 
@@ -207,7 +221,7 @@ def train(
         if steps_done < len(batches):
             rates.apply(lr(progress.epoch + steps_done / len(batches)))
         else:
-            mx.nd.waitall()  # or fit() may copy BatchNorm's statistics before their last update
+            mx.nd.waitall()  # otherwise fit() may copy stale BatchNorm statistics
 
     for epoch in range(last["epoch"], args.epochs):
         seed_epoch(args.seed, epoch)
@@ -217,7 +231,7 @@ def train(
         samples = mx.io.NDArrayIter(images[order], labels[order], args.batch_size)  # mark: data
         losses = mx.metric.CrossEntropy()
         rates.apply(lr(epoch))
-        model.fit(  # an epoch at a time, as MXNet's iterators cannot shuffle alike on all ranks
+        model.fit(  # one epoch per call: MXNet's iterators cannot share a shuffle across ranks
             samples,
             eval_metric=losses,
             batch_end_callback=after_step,
@@ -230,7 +244,7 @@ def train(
         average_statistics(model)  # mark: statistics
         scores = evaluate(model, *validation, args.val_batch_size)
         last = summarise(last, batches, seconds, rates.used, mean_loss, scores)
-        # Change the rate here, if you like, with optimizer.set_learning_rate.
+        # You can change the learning rate here, with optimizer.set_learning_rate.
         state = training_state(model)  # mark: state
         save = partial(save_checkpoint, args.output_dir, state, last, rates)
         record_epoch(args.output_dir, last, save)
@@ -238,19 +252,19 @@ def train(
 
 # mark: untimed
 def evaluate(model: Module, images: np.ndarray, labels: np.ndarray, batch: int) -> np.ndarray:
-    """This rank's sums: loss, right answers, samples. Module.score would count padding."""
+    """This rank's total loss, correct predictions and samples. Module.score counts padding."""
     sums = np.zeros(3)
-    # Horovod: the ranks take batches in turn, so each sample counts once, and none is padding.
+    # Horovod: the ranks take batches in turn, so each sample counts exactly once, with no padding.
     for start in range(hvd.rank() * batch, len(labels), hvd.size() * batch):
         inputs = images[start : start + batch]
         targets = labels[start : start + batch]
         model.forward(
             mx.io.DataBatch([mx.nd.array(inputs)], [mx.nd.array(targets)]), is_train=False
         )
-        chances = model.get_outputs()[0].asnumpy()
-        true_chances = chances[range(len(targets)), targets]
-        loss = -np.log(true_chances + 1e-12).sum()  # as mx.metric.CrossEntropy
-        correct = (chances.argmax(1) == targets).sum()
+        probabilities = model.get_outputs()[0].asnumpy()
+        true_probabilities = probabilities[range(len(targets)), targets]
+        loss = -np.log(true_probabilities + 1e-12).sum()  # as mx.metric.CrossEntropy
+        correct = (probabilities.argmax(1) == targets).sum()
         sums += [loss, correct, len(targets)]
     return sums
 
@@ -258,8 +272,8 @@ def evaluate(model: Module, images: np.ndarray, labels: np.ndarray, batch: int) 
 def summarise(
     last: dict, batches: np.ndarray, seconds: float, lr: float, loss: float, scores: np.ndarray
 ) -> dict:
-    """The metrics of the epoch after `last`, over all ranks."""
-    # Horovod: add up first, then divide. A mean of means is wrong when the shares are uneven.
+    """Combine all ranks' results into the metrics of this epoch. `last` is the previous one's."""
+    # Horovod: sum first, then divide. A mean of means is wrong when the shards differ in size.
     train_loss, val_loss, correct, samples = sum_over_ranks(np.array([loss, *scores]))
     check_finite(train_loss + val_loss)
     return {
@@ -281,17 +295,17 @@ def parse_args() -> Namespace:
     run = new_run_folder()
     parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
-    add("--data-dir", type=Path, default=sample, help="MNIST, or a look-alike, as IDX files")
-    add("--output-dir", type=Path, default=run, help="for the checkpoint and metrics.jsonl")
-    add("--resume", action="store_true", help="go on from the checkpoint in --output-dir")
-    add("--epochs", "--num-epochs", type=int, default=6, help="in all, with those before a resume")
-    add("--batch-size", type=int, default=64, help="per process")
+    add("--data-dir", type=Path, default=sample, help="folder of IDX files in MNIST's format")
+    add("--output-dir", type=Path, default=run, help="folder for the checkpoint and metrics.jsonl")
+    add("--resume", action="store_true", help="resume from the checkpoint in --output-dir")
+    add("--epochs", "--num-epochs", type=int, default=6, help="total epochs, across resumes")
+    add("--batch-size", type=int, default=64, help="samples per process in a batch")
     add("--val-batch-size", "--test-batch-size", type=int, default=256, help="per process")
     add("--lr", "--base-lr", type=float, default=0.01, help="learning rate for one process")
-    add("--warmup-epochs", type=float, default=1, help="to rise from lr to lr x processes")
-    add("--momentum", type=float, default=0.9, help="of SGD")
-    add("--seed", type=int, default=42, help="for the weights and the order of the data")
-    add("--log-interval", type=int, default=20, help="steps between reports of progress")
+    add("--warmup-epochs", type=float, default=1, help="epochs to go from lr to lr x processes")
+    add("--momentum", type=float, default=0.9, help="SGD momentum")
+    add("--seed", type=int, default=42, help="random seed for the weights and the data order")
+    add("--log-interval", type=int, default=20, help="steps between progress reports")
     add("--fp16-allreduce", action="store_true", help="send gradients in half precision")
     add("--no-cuda", action="store_true", help="train on the CPU")
     args = parser.parse_args()
@@ -302,11 +316,11 @@ def parse_args() -> Namespace:
 # ---- Support: you need not read on ----
 # In the cookbook, `make examples` writes this block from scripts/support. A copy is yours to edit.
 
-Schedule = Callable[[float], float]  # from epochs done to learning rate
+Schedule = Callable[[float], float]  # maps epochs completed to a learning rate
 LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-FORMAT = 2  # of the checkpoint. Format 1 has no checksum and no rates, and still opens
-CHECKSUM_LINE = b"\ncrc32 %08x\n"  # follows the framework's own file, whose readers ignore it
-Data = list[Split]  # for training, and for validation
+FORMAT = 2  # the checkpoint format. Format 1 (no checksum or learning rates) still loads
+CHECKSUM_LINE = b"\ncrc32 %08x\n"  # appended to a checkpoint; the frameworks' loaders ignore it
+Data = list[Split]  # the training split and the validation split
 MAX_SAMPLES = 1_000_000
 QMNIST_ADVICE = (
     "QMNIST keeps its labels in a table, which this script does not read. "
@@ -347,18 +361,21 @@ def check_common_flags(parser: ArgumentParser, args: Namespace) -> None:
 
 
 def choose_gpu(gpus: int, local_rank: int) -> int | None:
-    """A scheduler may show each rank only its own GPU, which is then number 0 for all."""
+    """This rank's GPU. A scheduler may show each rank only one GPU, which is then number 0."""
     return local_rank % gpus if gpus else None
 
 
 def rank_seed(seed: int, epoch: int) -> int:
-    """For dropout and the like: another on each rank, and the same after a resume."""
+    """A seed for dropout and augmentation. It differs by rank, and is the same after a resume."""
     rng = np.random.default_rng([seed, epoch, hvd.rank(), 2])
     return int(rng.integers(2**31))
 
 
 def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") -> Any:
-    """Horovod: one rank does the task, and all get its result or its error. Use a name once."""
+    """Horovod: run the task on rank 0, and send its result or its error to all ranks.
+
+    Each call needs its own `name`.
+    """
     result = None
     message = ""
     if hvd.rank() == 0:
@@ -366,7 +383,7 @@ def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") 
             result = task()
         except SystemExit as stop:
             message = str(stop)
-        except Exception as error:  # a damaged file can raise anything
+        except Exception as error:  # a corrupt file can raise any exception
             message = f"Cannot use {path}: {str(error).rstrip('.')}. {advice}".strip()
     result, message = hvd.broadcast_object((result, message), root_rank=0, name=name)
     if message:
@@ -375,8 +392,8 @@ def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") 
 
 
 def log(text: str, end: str = "\n") -> None:
-    if hvd.rank() == 0:  # Horovod: one rank speaks for all
-        print(text + end, end="", flush=True)  # one write, as mpirun puts a tag before each
+    if hvd.rank() == 0:  # Horovod: only one rank prints
+        print(text + end, end="", flush=True)  # a single write, because mpirun tags each one
 
 
 def log_devices(samples: str, gpu: int | None, threads: int, no_cuda: bool) -> None:
@@ -390,7 +407,7 @@ def log_devices(samples: str, gpu: int | None, threads: int, no_cuda: bool) -> N
 def log_step(epoch: int, step: int, steps: int, loss: float) -> None:
     check_finite(loss)
     line = f"epoch {epoch + 1}  step {step}/{steps}  loss {loss:.4f}"
-    if sys.stderr.isatty() or os.getenv("TTY_INTERACTIVE") == "1":  # as `hvdbook run` sets it
+    if sys.stderr.isatty() or os.getenv("TTY_INTERACTIVE") == "1":  # set by `hvdbook run`
         bar = "#" * (20 * step // steps)
         log(f"{line}  [{bar:20}]", end="\r")
     else:
@@ -399,11 +416,21 @@ def log_step(epoch: int, step: int, steps: int, loss: float) -> None:
 
 def check_launch(gpu: int | None) -> None:
     check_size()
-    host = os.uname().nodename
-    shown = os.getenv("CUDA_VISIBLE_DEVICES")
-    task = os.getenv("SLURM_LOCALID") if os.getenv("SLURM_GPUS_PER_TASK") else None
-    seats = hvd.allgather_object((host, shown, task, gpu))
-    check_gpus(seats)
+    placement = (os.uname().nodename, None if gpu is None else gpu_uuid(gpu))
+    check_gpus(hvd.allgather_object(placement))
+
+
+def gpu_uuid(gpu: int) -> str:
+    """Identify a GPU by its UUID. Its index depends on which GPUs the rank can see."""
+    driver = ctypes.CDLL("libcuda.so.1")
+    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)  # v2 supports MIG
+    device = ctypes.c_int()
+    uuid = ctypes.create_string_buffer(16)
+    error = driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), gpu)
+    error = error or get_uuid(uuid, device)
+    if error:
+        sys.exit(f"NVIDIA's driver gives error {error} for GPU {gpu}. Check it, or pass --no-cuda.")
+    return uuid.raw.hex()
 
 
 def check_size() -> None:
@@ -413,10 +440,10 @@ def check_size() -> None:
 
 
 def check_gpus(seats: list[tuple]) -> None:
-    """A seat is a host, what a rank is shown there, and the GPU that it chose of those."""
-    for seat in seats:
-        host, *_, gpu = seat
-        if gpu is not None and seats.count(seat) > 1:
+    """Exit if ranks share a GPU. `seats` has each rank's host and GPU (None on the CPU)."""
+    for placement in seats:
+        host, *_, gpu = placement
+        if gpu is not None and seats.count(placement) > 1:
             sys.exit(f"{host} has more ranks than GPUs. Lower -np, or pass --no-cuda.")
 
 
@@ -441,7 +468,7 @@ def compare_weights(weights: Iterable[np.ndarray]) -> None:
 
 # mark: untimed
 def record_epoch(folder: Path, metrics: dict, save: Callable[[], None]) -> None:
-    """Horovod: the ranks are equal, so rank 0 saves for all. If it cannot, all of them stop."""
+    """Horovod: all ranks have the same model, so only rank 0 saves. If that fails, all stop."""
 
     def write() -> None:
         save()
@@ -451,7 +478,7 @@ def record_epoch(folder: Path, metrics: dict, save: Callable[[], None]) -> None:
 
 
 def lock_folder(folder: Path) -> None:
-    """Keep other jobs out. The system frees the lock when this process ends, even by a kill."""
+    """Keep other jobs out. The lock is freed when this process ends, even if it is killed."""
     folder.mkdir(parents=True, exist_ok=True)
     path = folder.resolve() / "metrics.jsonl"
     held = vars(sys).setdefault("locked_metrics", {})  # a notebook may run this file twice
@@ -459,8 +486,8 @@ def lock_folder(folder: Path) -> None:
         held[path].close()
     file = path.open("ab")
     held[path] = file
-    atexit.register(file.close)  # left open, it would crash Python 3.9 as that ends
-    os.register_at_fork(after_in_child=file.close)  # or a loader's worker could hold it longer
+    atexit.register(file.close)  # if left open, the file would crash Python 3.9 at exit
+    os.register_at_fork(after_in_child=file.close)  # or a forked worker could keep the lock
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -470,11 +497,11 @@ def lock_folder(folder: Path) -> None:
 
 
 def append_metrics(folder: Path, metrics: dict) -> bool:
-    """Add a line to metrics.jsonl unless it is there. Returns whether it was new."""
+    """Append a line to metrics.jsonl unless it is already there. Return whether it was new."""
     path = folder / "metrics.jsonl"
     line = json.dumps(metrics).encode() + b"\n"
     text = path.read_bytes() if path.exists() else b""
-    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have torn the last one
+    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have truncated the last line
     is_new = line not in whole_lines.splitlines(keepends=True)
     try:
         with path.open("ab") as file:
@@ -489,7 +516,7 @@ def append_metrics(folder: Path, metrics: dict) -> bool:
 
 
 def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = False) -> None:
-    """Write aside, then rename. After a kill or a failure, the old file is still whole."""
+    """Write a temporary file, then rename it, so a crash or a kill leaves the old file intact."""
     draft = path.with_name(f"partial-{path.name}")
     try:
         write(draft)
@@ -499,14 +526,14 @@ def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = F
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
-    except Exception as error:  # each framework has its own for a full disk
+    except Exception as error:  # each framework raises a different error when the disk is full
         with contextlib.suppress(OSError):
             draft.unlink()
         sys.exit(f"Cannot write {path}: {first_cause(error)}. Any earlier one is kept.")
 
 
 def first_cause(error: BaseException) -> str:
-    """In one line. A framework often fails a second time as it closes the file."""
+    """The original error, in one line. Frameworks often raise a second one on closing the file."""
     while error.__context__ is not None:
         error = error.__context__
     if isinstance(error, OSError) and error.errno:
@@ -515,7 +542,7 @@ def first_cause(error: BaseException) -> str:
 
 
 def checksum_line(path: Path, length: int) -> bytes:
-    """For the first `length` bytes of the file."""
+    """The checksum line for the first `length` bytes of the file."""
     checksum = 0
     with path.open("rb") as file:
         for start in range(0, length, 2**20):
@@ -525,7 +552,7 @@ def checksum_line(path: Path, length: int) -> bytes:
 
 
 def stored_checksum(path: Path) -> bytes:
-    """The line that ends the file, or nothing if it has none."""
+    """The checksum line at the end of the file, or empty bytes if there is none."""
     start = path.stat().st_size - len(CHECKSUM_LINE % 0)
     with path.open("rb") as file:
         file.seek(max(start, 0))
@@ -543,7 +570,7 @@ def check_not_placeholder(path: Path) -> None:
 
 
 def check_file(path: Path) -> None:
-    """Before a framework reads it, as they take some damage for data."""
+    """Check a file before loading it, because the frameworks load some corrupt files silently."""
     check_not_placeholder(path)
     stored = stored_checksum(path)
     if stored and stored != checksum_line(path, path.stat().st_size - len(stored)):
@@ -557,9 +584,9 @@ def check_format(saved: dict) -> dict:
 
 
 def check_same_optimizer(saved: str, ours: str) -> None:
-    """Or one optimizer's state could be taken for another's."""
+    """Refuse to load one kind of optimizer's state into another kind."""
     if saved != ours:
-        sys.exit(f"The checkpoint is of {saved}, which {ours} cannot resume. Change --output-dir.")
+        sys.exit(f"{ours} cannot resume a checkpoint of {saved}. Change --output-dir.")
 
 
 def check_resumable(path: Path, saved: dict) -> None:
@@ -571,7 +598,7 @@ def check_resumable(path: Path, saved: dict) -> None:
 
 
 def find_sample() -> Path:
-    """The shipped digits, beside this script or in a folder above it."""
+    """Find the shipped MNIST sample, next to this script or in a parent folder."""
     for folder in Path(__file__).resolve().parents:
         if (folder / "data/mnist-sample").is_dir():
             return folder / "data/mnist-sample"
@@ -587,14 +614,14 @@ def read_split(folder: Path, name: str) -> Split:
         sys.exit(f"{labels_path} must hold one label for each image in {images_path}.")
     if labels.max() >= CLASSES:
         sys.exit(
-            f"{labels_path} has labels up to {labels.max()}, and the model knows 0 to "
+            f"{labels_path} has labels up to {labels.max()}, but the model's classes are 0 to "
             f"{CLASSES - 1}. Set CLASSES to {int(labels.max()) + 1} in this script."
         )
     return Split(images.astype(np.float32), labels.astype(np.int64))
 
 
 def find_idx(folder: Path, name: str) -> Path:
-    """Either spelling, gzipped or not, in the folder or below it (torchvision's MNIST/raw)."""
+    """Find an IDX file, gzipped or not, in the folder or below it (torchvision's MNIST/raw)."""
     names = [f"{name}[-.]idx[13]-ubyte", f"{name}[-.]idx[13]-ubyte.gz"]
     found = find_files(folder, names)
     homes = sorted({str(path.parent) for path in found})
@@ -611,7 +638,7 @@ def find_idx(folder: Path, name: str) -> Path:
 
 
 def find_files(folder: Path, patterns: list[str]) -> list[Path]:
-    """Those in the folder itself or, if there are none, those up to two folders down."""
+    """The matching files in the folder or, if there are none, up to two levels below it."""
 
     def matches(place: str) -> list[Path]:
         paths = [path for pattern in patterns for path in folder.glob(place + pattern)]
@@ -621,13 +648,13 @@ def find_files(folder: Path, patterns: list[str]) -> list[Path]:
 
 
 def read_idx(path: Path, *shape: int) -> np.ndarray:
-    """The file's samples, which must each have this shape."""
+    """Read an IDX file. Each sample in it must have the given shape."""
     try:
         check_not_placeholder(path)
         with path.open("rb") as raw:
             is_gzipped = raw.peek(2).startswith(b"\x1f\x8b")
             file = gzip.GzipFile(fileobj=raw) if is_gzipped else raw
-            header_words = 2 + len(shape)  # a type code, the count, and each side
+            header_words = 2 + len(shape)  # a type code, the sample count, and each dimension
             code, count, *sides = struct.unpack(f">{header_words}I", file.read(4 * header_words))
             if code == 0xC02:  # rows of 32-bit integers
                 sys.exit(f"{path} is QMNIST's. {QMNIST_ADVICE}")
@@ -638,14 +665,14 @@ def read_idx(path: Path, *shape: int) -> np.ndarray:
             length = count * math.prod(shape)
             content = file.read(length + 1)
             if len(content) != length:
-                raise ValueError(f"its length does not fit its {count} samples")
+                raise ValueError(f"its length does not match its {count} samples")
             return np.frombuffer(content, np.uint8).reshape(count, *shape)
     except (OSError, EOFError, ValueError, struct.error, zlib.error) as error:
-        sys.exit(f"{path} is cut off or otherwise unfit ({error}). Get a new copy.")
+        sys.exit(f"{path} is truncated or corrupt ({error}). Get a new copy.")
 
 
 def check_data(data: Data, classes: int) -> None:
-    """Stop on samples that would train in silence and wrongly, and on ranks whose data differ."""
+    """Exit if the samples would silently spoil training, or if the ranks have different data."""
     faults = []
     prints = []
     for name, (images, labels) in zip(("training", "validation"), data):
@@ -678,7 +705,7 @@ def data_faults(images: np.ndarray, labels: np.ndarray, classes: int) -> Iterato
 
 
 def fingerprint(array: np.ndarray) -> np.ndarray:
-    """A few weighted sums. Unlike a checksum, they bear another processor's rounding."""
+    """A few weighted sums of the data. Unlike a checksum, they tolerate rounding differences."""
     rows = np.asarray(array).reshape(len(array), -1 if len(array) else 1)
     if rows.dtype.kind not in "biuf":  # such as the names of files
         rows = np.array([[zlib.crc32(str(row).encode())] for row in rows.tolist()])
@@ -698,7 +725,7 @@ def log_start(args: Namespace, data: Data, gpu: int | None, threads: int) -> Non
 
 
 def log_epoch(folder: Path, metrics: dict) -> None:
-    """Print the metrics, and add them to metrics.jsonl unless they are there."""
+    """Print the metrics, and append them to metrics.jsonl unless it already has them."""
     append_metrics(folder, metrics)
     text = (
         "epoch {epoch}  loss {train_loss:.4f}  val loss {val_loss:.4f}  "
@@ -708,7 +735,7 @@ def log_epoch(folder: Path, metrics: dict) -> None:
 
 
 def open_run(folder: Path, resume: bool, load: Callable[[Path], dict]) -> dict:
-    """Where training starts. Rank 0 alone looks, and tells the rest: no shared disk is needed."""
+    """Start or resume a run. Only rank 0 reads the folder, so no shared disk is needed."""
     path = folder / CHECKPOINT
 
     def look() -> dict:
@@ -723,7 +750,7 @@ def open_run(folder: Path, resume: bool, load: Callable[[Path], dict]) -> dict:
             raise FileExistsError("it exists, and --resume was not given")
         saved = load(path)
         log(f"Resuming from {path}")
-        if saved["metrics"]["epoch"]:  # a kill may have come between checkpoint and metrics
+        if saved["metrics"]["epoch"]:  # the job may have died before logging these
             log_epoch(folder, saved["metrics"])
         return saved
 
@@ -731,15 +758,17 @@ def open_run(folder: Path, resume: bool, load: Callable[[Path], dict]) -> dict:
 
 
 class Rates:
-    """Lays the script's schedule over the optimizer's own rate, for one step at a time.
+    """Applies the script's learning rate schedule on top of the optimizer's own learning rate.
 
-    Between steps the optimizer holds only what you put there, such as an lr_scheduler.
+    The schedule is applied for one step at a time. Between steps, the optimizer holds only the
+    learning rate that you, a scheduler or a callback have set.
     """
 
     def __init__(self, optimizer: Optimizer, peak: float | None = None):
         self.optimizer = getattr(optimizer, "_optimizer", optimizer)  # inside Horovod's wrapper
         self.first = self.optimizer.learning_rate
-        self.peak = peak or self.first  # here the schedule changes nothing
+        self.peak = peak or self.first  # schedule / peak scales each step
+        self.momentum_rate = 0.0  # the learning rate that SGD's momentum buffers are scaled by
 
     def apply(self, rate: float) -> None:
         self.own = self.optimizer.lr
@@ -749,24 +778,43 @@ class Rates:
         else:
             self.optimizer.lr_scheduler = lambda step: self.scheduler(step) / self.peak * rate
         self.applied = self.optimizer.lr
+        self.correct_momentum()
+
+    def correct_momentum(self) -> None:
+        """MXNet's SGD keeps the learning rate inside its momentum, so rescale that on a change."""
+        self.own_momentum = None
+        if isinstance(self.optimizer, mx.optimizer.SGD):
+            scheduler = self.optimizer.lr_scheduler
+            rate = scheduler(self.optimizer.num_update + 1) if scheduler else self.optimizer.lr
+            self.own_momentum = self.optimizer.momentum
+            if self.momentum_rate:
+                self.optimizer.momentum *= rate / self.momentum_rate
+            self.momentum_rate = rate
 
     def restore(self) -> None:
         if self.optimizer.lr != self.applied:
-            sys.exit("A rate that is set before rates.restore() would be lost. Set it after that.")
+            sys.exit("A learning rate set before rates.restore() would be lost. Set it afterwards.")
         self.used = self.optimizer.learning_rate
         self.optimizer.lr = self.own
         self.optimizer.lr_scheduler = self.scheduler
+        if self.own_momentum is not None:
+            self.optimizer.momentum = self.own_momentum
 
     def state_dict(self) -> dict:
-        """The rate as a share of the first, so that another --lr counts after a resume."""
-        has_scheduler = self.optimizer.lr_scheduler is not None  # which goes by the steps alone
+        """Save the learning rate relative to its start, so a new --lr applies after a resume."""
+        has_scheduler = self.optimizer.lr_scheduler is not None  # it depends only on the step count
         share = 1 if has_scheduler else self.optimizer.lr / self.first
-        return {"optimizer": type(self.optimizer).__name__, "share": share}
+        return {
+            "optimizer": type(self.optimizer).__name__,
+            "share": share,
+            "momentum_rate": self.momentum_rate,
+        }
 
     def load_state_dict(self, state: dict | None) -> None:
         if not state:
             return
         check_same_optimizer(state["optimizer"], type(self.optimizer).__name__)
+        self.momentum_rate = state.get("momentum_rate", 0.0)
         if self.optimizer.lr_scheduler is None:
             self.optimizer.lr = self.first * state["share"]
 
@@ -777,7 +825,7 @@ def sum_over_ranks(values: np.ndarray) -> list[float]:
 
 
 def seed_epoch(seed: int, epoch: int) -> None:
-    """So that dropout and augmentation draw the same numbers after a resume."""
+    """Seed dropout and augmentation, so that a resumed run draws the same numbers."""
     epoch_seed = rank_seed(seed, epoch)
     random.seed(epoch_seed)
     np.random.seed(epoch_seed)
@@ -786,7 +834,7 @@ def seed_epoch(seed: int, epoch: int) -> None:
 
 def optimizer_arrays(updater: Any, index: int, name: str, weight: NDArray) -> dict[str, NDArray]:
     """The optimizer's state for one weight, by name."""
-    if index not in updater.states:  # MXNet would make it only at the first step
+    if index not in updater.states:  # MXNet would not create it until the first step
         updater.states[index] = updater.optimizer.create_state(index, weight)
         updater.states_synced[index] = True
     slots = updater.states[index]
@@ -796,18 +844,18 @@ def optimizer_arrays(updater: Any, index: int, name: str, weight: NDArray) -> di
 
 
 def write_mxnet(save: Callable[[str], None], path: Path) -> None:
-    """On a full disk, MXNet may cut the file off and say nothing. So read it back."""
+    """Save the file and read it back, because MXNet may truncate it silently on a full disk."""
     with contextlib.suppress(mx.MXNetError):
         save(str(path))
         mx.nd.load(str(path))
         return
-    with path.open("ab") as file:  # MXNet does not tell the cause, and the system may
+    with path.open("ab") as file:  # MXNet hides the cause, so provoke the system's own error
         file.write(bytes(2**16))
     raise OSError("MXNet wrote only a part of it")
 
 
 def write_checkpoint(folder: Path, state: dict[str, NDArray], run: dict) -> None:
-    """A file of mx.nd.save, with `run` as the bytes of its JSON."""
+    """Write an mx.nd.save file that also holds `run`, as an array of JSON bytes."""
     text = json.dumps({"format": FORMAT, **run}).encode()
     arrays = {"run": mx.nd.array(np.frombuffer(text, np.uint8), dtype="uint8"), **state}
     save = partial(mx.nd.save, data=arrays)
@@ -815,12 +863,12 @@ def write_checkpoint(folder: Path, state: dict[str, NDArray], run: dict) -> None
 
 
 def read_model(path: Path) -> dict:
-    """A checkpoint, or a .params file of Gluon or Module. None of them can run code."""
+    """Read a checkpoint, or a Gluon or Module .params file. Loading these cannot run code."""
     check_file(path)
     try:
         arrays = mx.nd.load_frombuffer(path.read_bytes())
     except mx.MXNetError:
-        raise ValueError("it is cut off, or is no .params file") from None
+        raise ValueError("it is truncated, or is not a .params file") from None
     run = json.loads(arrays.pop("run").asnumpy().tobytes()) if "run" in arrays else {}
     model = {re.sub("^(arg|aux):", "", name): array for name, array in arrays.items()}
     return check_format({**run, "model": model})
@@ -835,7 +883,7 @@ def load_checkpoint(state: dict[str, NDArray], path: Path) -> dict:
     check_resumable(path, saved)
     arrays = saved.pop("model")
     if shapes(arrays) != shapes(state):
-        raise ValueError("it is of another model or optimizer, or of another --momentum")
+        raise ValueError("it was saved with a different model, optimizer or --momentum")
     for name, array in arrays.items():
         array.copyto(state[name])
     return saved
@@ -849,7 +897,7 @@ def save_checkpoint(
 
 
 def quiet_logger() -> logging.Logger:
-    """fit() would warn that the module is set up already, and that Horovod rescales gradients."""
+    """Silence fit()'s harmless warnings about an initialised module and rescaled gradients."""
     warnings.filterwarnings("ignore", "Parameters already initialized|Optimizer created manually")
     logger = logging.getLogger("module")
     logger.setLevel(logging.ERROR)
@@ -857,7 +905,7 @@ def quiet_logger() -> logging.Logger:
 
 
 def weight_names(symbol: mx.sym.Symbol) -> list[str]:
-    """In the order in which Module numbers them for the optimizer."""
+    """The weights' names, in the order in which Module numbers them for the optimizer."""
     return [name for name in symbol.list_arguments() if name not in ("data", "softmax_label")]
 
 
@@ -868,7 +916,7 @@ def model_arrays(model: Module) -> list[np.ndarray]:
 
 
 def average_statistics(model: Module) -> None:
-    """Horovod: BatchNorm's statistics have no gradients, so nothing else keeps them equal."""
+    """Horovod: BatchNorm's running statistics have no gradients, so they need their own average."""
     weights, statistics = model.get_params()
     for name, statistic in statistics.items():
         hvd.allreduce_(statistic, name=name)
@@ -876,7 +924,7 @@ def average_statistics(model: Module) -> None:
 
 
 def training_state(model: Module) -> dict[str, NDArray]:
-    """Weights and optimizer state, by name. save_optimizer_states would pickle, and so run code."""
+    """Weights and optimizer state, by name. save_optimizer_states uses pickle, which is unsafe."""
     weights, statistics = model.get_params()
     state = weights | statistics
     for index, name in enumerate(weight_names(model.symbol)):
@@ -893,7 +941,7 @@ def count_classes(model: Module) -> int:
 
 
 def send_together(optimizer: Optimizer, gradients: int = 60) -> None:
-    """Let so many share one allreduce, if the optimizer can update several weights at once."""
+    """Group this many gradients per allreduce, if the optimizer supports multi-weight updates."""
     if optimizer.aggregate_num:
         optimizer.aggregate_num = min(gradients, 60)  # with more, MXNet crashes
 
@@ -902,4 +950,4 @@ if __name__ == "__main__":
     try:
         main()
     finally:
-        mx.nd.waitall()  # MXNet works in the background, and an error at exit leaves the status 0
+        mx.nd.waitall()  # MXNet is asynchronous: without this wait, a late error exits with 0

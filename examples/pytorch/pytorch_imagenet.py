@@ -1,24 +1,27 @@
-"""ImageNet in PyTorch: ResNet-50 on many GPUs, by the recipe of Goyal et al. (2017).
+"""ImageNet in PyTorch: ResNet-50 on many GPUs, following Goyal et al. (2017).
 
-    hvdbook run pytorch_imagenet --synthetic --no-cuda --epochs 1 --batch-size 4  # on a laptop
-    horovodrun -np 8 python pytorch_imagenet.py --train-dir train --val-dir val   # on eight GPUs
+    python3 -m hvdbook run pytorch_imagenet --synthetic --no-cuda --epochs 1 --batch-size 4
+    horovodrun -np 8 python pytorch_imagenet.py --train-dir train --val-dir val  # on eight GPUs
 
-The paper reports 76.4% top-1 after 90 epochs. That run has not been made with this script.
-Start with main, which holds the five lessons. Any folders of photos, one a class, will do as data.
-A `# mark:` comment names a place for a tool, such as `hvdbook scale`. It changes no training.
+The paper reports 76.4% top-1 after 90 epochs. That run has never been made with this script.
+Start reading at main, which holds the five lessons. The data is one folder of images per class.
+The `# mark:` comments label lines for tools such as `hvdbook scale`. They do not affect training.
 """
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
 import fcntl
 import json
 import math
+import multiprocessing
 import os
 import pickle
 import random
 import re
+import shutil
 import sys
 import time
 import unicodedata
@@ -26,7 +29,8 @@ import warnings
 import zlib
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cache, partial
+from multiprocessing.context import BaseContext
 from pathlib import Path, PosixPath
 from typing import Any, BinaryIO, NamedTuple
 
@@ -46,12 +50,12 @@ from torchvision import transforms
 def main() -> None:
     args = parse_args()
 
-    # Horovod 1/5: init. Each process runs this whole file, and learns here which rank it is.
-    # The setting has gradients summed in a fixed order, so that a run can be repeated to the bit.
+    # Horovod 1/5: init. Every process runs this whole file, and gets its rank here.
+    # This setting sums the gradients in a fixed order, so that runs are bit-for-bit reproducible.
     os.environ.setdefault("HOROVOD_DISABLE_GROUP_FUSION", "1")  # mark: tuning
     hvd.init()
 
-    # Horovod 2/5: pin the device. Otherwise every rank on a host would crowd onto GPU 0.
+    # Horovod 2/5: pin the device. Otherwise every rank on a host would use GPU 0.
     gpus = torch.cuda.device_count() if hvd.cuda_built() and not args.no_cuda else 0
     gpu = choose_gpu(gpus, hvd.local_rank())
     if gpu is not None:
@@ -59,58 +63,59 @@ def main() -> None:
         torch.backends.cudnn.benchmark = True
     threads = thread_count(hvd.local_size())
     torch.set_num_threads(threads)
-    check_launch(gpu)  # stops ranks that are each alone, or that share a GPU
+    check_launch(gpu)  # exits if the ranks are not connected, or share a GPU
 
     classes, data = load_data(args)
     check_data(data, len(classes))
+    check_shared_memory(args)
     log_start(args, data, len(classes), gpu, threads)
     torch.manual_seed(args.seed + hvd.rank())
     model = build_model(args.model, len(classes)).to("cpu" if gpu is None else "cuda")
-    with check_model(args), torch.no_grad():  # a blank image shows whether the size suits it
+    with check_model(args), torch.no_grad():  # test the image size on a blank image
         forward(model.eval(), torch.zeros(1, args.image_size, args.image_size, 3), half=False)
     if args.weights:
         read_weights = partial(load_weights, model, len(classes), args)
         on_rank_0("weights", args.weights, read_weights)
 
-    # Horovod 3/5: scale the learning rate. N times the samples a step make N times fewer steps,
-    # so each must be N times as long. Early training cannot bear that, hence the warm-up.
+    # Horovod 3/5: scale the learning rate. An N times larger batch means N times fewer steps, so
+    # each must be N times as large. That is unstable early in training, so a warm-up comes first.
     peak = args.lr * hvd.size() * args.batches_per_allreduce
     schedule = partial(learning_rate, args, peak)
     optimizer = build_optimizer(model, peak, args)
 
-    # Horovod 4/5: average gradients. Every rank then takes the step of one global batch.
+    # Horovod 4/5: average gradients. Every rank then applies the update for the whole global batch.
     # mark: averaging
     optimizer = hvd.DistributedOptimizer(
         optimizer,
         model.named_parameters(),
         compression=hvd.Compression.fp16 if args.fp16_allreduce else hvd.Compression.none,
         backward_passes_per_step=args.batches_per_allreduce,
-        groups=allreduce_groups(model),  # drop this for sparse gradients, or if ranks skip layers
+        groups=allreduce_groups(model),  # remove if gradients are sparse or ranks skip layers
     )
 
-    # For each step, `rates` scales the optimizer's own rates by schedule / peak.
+    # For each step, `rates` scales the optimizer's learning rates by schedule / peak.
     scheduler = build_scheduler(optimizer, data, args)
     rates = Rates(optimizer, peak, scheduler)
 
-    # With --resume, rank 0 reads the checkpoint. It keeps the weights, and sends all the rest.
+    # With --resume, rank 0 reads the checkpoint and shares it. The weights follow in lesson 5.
     saved = open_run(args, classes, partial(load_checkpoint, model))
     rates.load_state_dict(saved.get("rates"))
     restore_optimizer(optimizer, saved.pop("optimizer", None))
 
-    # Horovod 5/5: broadcast. Equal steps keep the ranks equal only if they start equal.
+    # Horovod 5/5: broadcast. The ranks apply the same updates, so they need the same start.
     hvd.broadcast_parameters(model_tensors(model), root_rank=0)
 
     if args.evaluate:
         scores = evaluate(model, data["val"])
         on_rank_0("scores", args.output_dir, partial(log_epoch, args.output_dir, scores))
     else:
-        check_photos(data["val"])  # so that a damaged one is found now, and not after an epoch
+        check_photos(data["val"])  # find a corrupt image now, not after an epoch
         train(model, optimizer, schedule, data, saved, args, rates)
     check_replicas(tensor.cpu().numpy() for tensor in model.state_dict().values())
 
 
 # ---- Model ----
-LARGE = 2**18  # a gradient of so many numbers travels alone: at once, and without a copy
+LARGE = 2**18  # a gradient this large gets its own allreduce, with no wait and no copy
 
 
 def build_model(name: str, classes: int) -> nn.Module:
@@ -125,32 +130,35 @@ def build_model(name: str, classes: int) -> nn.Module:
     model = torchvision.models.get_model(name, num_classes=classes, **options)
     for layer in model.modules():
         if isinstance(layer, nn.BatchNorm2d):
-            layer.momentum = 0.1  # as in ResNet; with the 0.01 of some, validation lags behind
+            layer.momentum = 0.1  # as in ResNet. Some models use 0.01, and validation lags
     return model
 
 
 def forward(model: nn.Module, images: Tensor, half: bool) -> Tensor:
-    """From bytes to logits. Bytes are a quarter of the size to send to the GPU."""
+    """Compute logits from uint8 images, which are a quarter of the size to copy to the GPU."""
     device = next(model.parameters()).device
     images = images.to(device, non_blocking=True)
-    images = images.permute(0, 3, 1, 2).contiguous() / 255  # channels first
+    images = images.permute(0, 3, 1, 2)  # in memory still channels_last, which suits a GPU
+    if device.type == "cpu":
+        images = images.contiguous()
+    mean, deviation = pixel_statistics(device)
     with torch.autocast(device.type, torch.float16, enabled=half):
-        logits = model(transforms.functional.normalize(images, MEAN, DEVIATION))
+        logits = model((images / 255 - mean) / deviation)
     return logits.float()
 
 
 def build_optimizer(model: nn.Module, lr: float, args: Namespace) -> Optimizer:
-    """Any optimizer will do, with a rate for each group too. The warm-up rises to these rates."""
+    """Use any optimizer, even with a learning rate per group. The warm-up rises to those values."""
     decayed = [weight for weight in model.parameters() if weight.ndim > 1]
-    spared = [weight for weight in model.parameters() if weight.ndim <= 1]  # BatchNorm and biases
-    groups = [{"params": decayed, "weight_decay": args.wd}, {"params": spared, "weight_decay": 0}]
+    others = [weight for weight in model.parameters() if weight.ndim <= 1]  # BatchNorm and biases
+    groups = [{"params": decayed, "weight_decay": args.wd}, {"params": others, "weight_decay": 0}]
     return SGD(groups, lr=lr, momentum=args.momentum)
 
 
 def build_scheduler(optimizer: Optimizer, data: Data, args: Namespace) -> LRScheduler | None:
-    """Return one here, such as StepLR or ReduceLROnPlateau. It steps after each epoch.
+    """Return a scheduler here, such as StepLR or ReduceLROnPlateau. It steps after each epoch.
 
-    It acts on top of --lr-mode, so set that to constant.
+    It applies on top of --lr-mode, so pass --lr-mode constant.
     """
     return None
 
@@ -170,7 +178,7 @@ class Batch(NamedTuple):
 
 
 class Photos:
-    """Holds names and labels, and reads a batch when asked: cropped for an epoch, or to score."""
+    """An image dataset that reads whole batches. Epoch None selects the validation crop."""
 
     def __init__(self, source: Path, names: np.ndarray, labels: np.ndarray, args: Namespace):
         self.source = source
@@ -190,26 +198,27 @@ class Photos:
         photo = read_photo(self.source, os.fsdecode(self.names[index]))
         if epoch is None:
             return np.asarray(centre_crop(photo, side))
-        # Horovod: a seed for each photo. No two ranks crop alike, and a resumed run crops the same.
+        # Horovod: each image has its own seed, so the ranks crop differently, and a resumed run
+        # repeats the same crops.
         rng = np.random.default_rng([self.args.seed, epoch, index, 1])
         return np.asarray(random_crop(photo, side, rng))
 
 
 def random_crop(photo: Image.Image, side: int, rng: np.random.Generator) -> Image.Image:
-    """For training. Add your own transforms to the list."""
+    """The training augmentation. Add your own transforms to the list."""
     augment = transforms.Compose(
         [
             transforms.RandomResizedCrop(side),
             transforms.RandomHorizontalFlip(),
         ]
     )
-    with torch.random.fork_rng(devices=[]):  # leaves the numbers for dropout as they were
+    with torch.random.fork_rng(devices=[]):  # leave dropout's random stream untouched
         torch.default_generator.manual_seed(int(rng.integers(2**32)))
         return augment(photo)
 
 
 def centre_crop(photo: Image.Image, side: int) -> Image.Image:
-    """Resize the short side to 256 and keep the central 224, or likewise for another `side`."""
+    """Resize the short side to 256 and crop the central 224, or in proportion for another side."""
     resized = transforms.functional.resize(photo, round(side * 256 / 224))
     return transforms.functional.center_crop(resized, side)
 
@@ -219,14 +228,14 @@ def shard(count: int, batch_size: int, seed: int, epoch: int, rank: int, size: i
     steps = count // (size * batch_size)
     if steps == 0:
         sys.exit(f"{size} x {batch_size} is more than all {count} samples. Lower --batch-size.")
-    # Horovod: all ranks shuffle alike, and each takes its slice of every global batch.
+    # Horovod: all ranks use the same shuffle, and each takes its slice of every global batch.
     order = np.random.default_rng([seed, epoch]).permutation(count)
     global_batches = order[: steps * size * batch_size].reshape(steps, size, batch_size)
     return global_batches[:, rank]  # mark: sharding
 
 
 def plan(photos: Photos, epoch: int) -> np.ndarray:
-    """This rank's share of an epoch. A row holds all the batches of one step."""
+    """This rank's sample indices for an epoch. Each row holds all the batches of one step."""
     args = photos.args
     per_step = args.batch_size * args.batches_per_allreduce
     steps = shard(len(photos.labels), per_step, args.seed, epoch, hvd.rank(), hvd.size())
@@ -237,19 +246,20 @@ def val_plan(photos: Photos) -> list[np.ndarray]:
     count = len(photos.labels)
     batch_size = photos.args.val_batch_size
     batches = np.split(np.arange(count), range(batch_size, count, batch_size))
-    # Horovod: the ranks take batches in turn, so each sample counts once, and none is padding.
+    # Horovod: the ranks take batches in turn, so each sample counts exactly once, with no padding.
     return batches[hvd.rank() :: hvd.size()]
 
 
 # mark: data
 def load(photos: Photos, batches: Iterable[np.ndarray], epoch: int | None) -> Iterator:
-    """Worker processes read ahead. Each has one thread, and ends when this rank does."""
+    """Prefetch in worker processes. Each has one thread, and ends when this rank does."""
     loader = torch.utils.data.DataLoader(
         photos,
         sampler=[(batch, epoch) for batch in batches],
         batch_size=None,  # Photos makes whole batches
         collate_fn=as_tensors,
         num_workers=photos.args.workers,
+        multiprocessing_context=way_to_start_workers() if photos.args.workers else None,
         pin_memory=torch.cuda.is_initialized(),
     )
     try:
@@ -264,12 +274,12 @@ def as_tensors(batch: Batch) -> list[Tensor]:
 
 # ---- Training ----
 def learning_rate(args: Namespace, peak: float, epoch: float) -> float:
-    """The rate rises from --lr to `peak` over the warm-up, and then falls by --lr-mode."""
+    """The learning rate rises from --lr to `peak` during the warm-up, then decays by --lr-mode."""
     if epoch < args.warmup_epochs:
         return args.lr + (peak - args.lr) * epoch / args.warmup_epochs
     if args.lr_mode == "constant":
         return peak
-    if args.lr_mode == "step":  # a tenth at 30, 60 and 80 of 90 epochs, or in proportion
+    if args.lr_mode == "step":  # divide by 10 at epochs 30, 60 and 80 of 90, or in proportion
         drops = sum(epoch * 90 >= milestone * args.epochs for milestone in (30, 60, 80))
         return peak / 10**drops
     progress = (epoch - args.warmup_epochs) / (args.epochs - args.warmup_epochs)
@@ -287,7 +297,7 @@ def train(
     args: Namespace,
     rates: Rates | None = None,
 ) -> None:
-    """Train on from the epoch that `saved` has the metrics of. `lr` is main's schedule."""
+    """Train the epochs that follow the one in `saved`. `lr` is the learning rate schedule."""
     rates = rates or Rates(optimizer)
     last = saved["metrics"]
     device = next(model.parameters()).device
@@ -307,10 +317,10 @@ def train(
             ):
                 logits = forward(model, inputs, args.use_mixed_precision)
                 loss = cross_entropy(logits, targets.to(device, non_blocking=True))
-                loss = loss / args.batches_per_allreduce  # gradients add up, and we want their mean
+                loss = loss / args.batches_per_allreduce  # gradients accumulate, so take the mean
                 scaler.scale(loss).backward()
                 total_loss += loss.detach()
-            # Horovod: average first, so that all ranks see one rank's overflow, and all skip.
+            # Horovod: average first, so that if one rank overflows, all ranks skip the step.
             with averaged_gradients(optimizer):
                 scaler.unscale_(optimizer)
                 # Clip the gradients here, such as with nn.utils.clip_grad_norm_.
@@ -352,7 +362,7 @@ def evaluate(model: nn.Module, photos: Photos) -> dict:
 
 
 def score(batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> dict:
-    """From each rank's logits and labels to the validation metrics of all."""
+    """Compute the validation metrics over all ranks from this rank's logits and labels."""
     sums = np.zeros(4)
     for logits, labels in batches:
         true_logits = logits[range(len(labels)), labels]
@@ -360,7 +370,7 @@ def score(batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> dict:
         best_five = np.argsort(-logits, kind="stable")[:, :5]
         hits = best_five == labels[:, None]
         sums += [losses.sum(), hits[:, 0].sum(), hits.sum(), len(labels)]
-    # Horovod: add up first, then divide. A mean of means is wrong when the shares are uneven.
+    # Horovod: sum first, then divide. A mean of means is wrong when the shards differ in size.
     loss, top_1, top_5, samples = sum_over_ranks(sums)
     check_finite(loss)
     return {
@@ -372,7 +382,7 @@ def score(batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> dict:
 
 
 def summarise(last: dict, batches: np.ndarray, seconds: float, lr: float, loss: float) -> dict:
-    """The training metrics of the epoch after `last`, over all ranks."""
+    """This epoch's training metrics over all ranks. `last` holds the previous epoch's."""
     (total_loss,) = sum_over_ranks(np.array([loss]))
     check_finite(total_loss)
     return {
@@ -388,36 +398,36 @@ def summarise(last: dict, batches: np.ndarray, seconds: float, lr: float, loss: 
 # ---- Flags ----
 def parse_args() -> Namespace:
     run = new_run_folder()
-    workers = min(4, len(os.sched_getaffinity(0)))
+    workers = min(share_of_cores(ranks_on_this_host()), MOST_WORKERS)
     parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
-    add("--train-dir", type=Path, help="photos, a folder a class")
-    add("--val-dir", type=Path, help="validation photos, likewise")
-    add("--synthetic", action="store_true", help="noise in 1,000 classes, instead of photos")
-    add("--model", type=str.lower, default="resnet50", help="a name in the framework's zoo")
-    add("--image-size", type=int, default=224, help="the side of a crop")
-    add("--weights", type=Path, help="a saved model, to fine-tune or to score")
-    add("--evaluate", action="store_true", help="only score --weights")
-    add("--output-dir", type=Path, default=run, help="for the checkpoint and metrics.jsonl")
-    add("--resume", action="store_true", help="go on from the checkpoint in --output-dir")
-    add("--epochs", "--num-epochs", type=int, default=90, help="in all, with those before a resume")
-    add("--steps-per-epoch", type=int, help="end each epoch after so many, at the latest")
-    add("--batch-size", type=int, default=32, help="per process")
+    add("--train-dir", type=Path, help="training images, one folder per class")
+    add("--val-dir", type=Path, help="validation images, in the same layout")
+    add("--synthetic", action="store_true", help="use random images in 1,000 classes")
+    add("--model", type=str.lower, default="resnet50", help="a name from the framework's model zoo")
+    add("--image-size", type=int, default=224, help="side length of the crops, in pixels")
+    add("--weights", type=Path, help="a saved model to fine-tune or evaluate")
+    add("--evaluate", action="store_true", help="evaluate --weights, without training")
+    add("--output-dir", type=Path, default=run, help="folder for the checkpoint and metrics.jsonl")
+    add("--resume", action="store_true", help="resume from the checkpoint in --output-dir")
+    add("--epochs", "--num-epochs", type=int, default=90, help="total epochs, across resumes")
+    add("--steps-per-epoch", type=int, help="maximum number of steps in an epoch")
+    add("--batch-size", type=int, default=32, help="samples per process in a batch")
     add("--val-batch-size", "--test-batch-size", type=int, default=32, help="per process")
-    add("--batches-per-allreduce", type=int, default=1, help="batches that make one step")
+    add("--batches-per-allreduce", type=int, default=1, help="batches to accumulate for a step")
     add("--lr", "--base-lr", type=float, default=0.0125, help="learning rate for one batch")
-    add("--warmup-epochs", type=float, default=5, help="to rise from lr to the scaled rate")
+    add("--warmup-epochs", type=float, default=5, help="epochs to go from lr to its scaled value")
     add(
         "--lr-mode",
         choices=["step", "cosine", "poly", "constant"],
         default="step",
-        help="how it then falls",
+        help="how the learning rate decays after the warm-up",
     )
-    add("--momentum", type=float, default=0.9, help="of SGD")
-    add("--wd", type=float, default=1e-4, help="weight decay; none on BatchNorm and biases")
-    add("--seed", type=int, default=42, help="for the weights, and the data's order and crops")
-    add("--workers", type=int, default=workers, help="that read photos, per process")
-    add("--log-interval", type=int, default=20, help="steps between reports of progress")
+    add("--momentum", type=float, default=0.9, help="SGD momentum")
+    add("--wd", type=float, default=1e-4, help="weight decay, except on BatchNorm and biases")
+    add("--seed", type=int, default=42, help="random seed for the weights, data order and crops")
+    add("--workers", type=int, default=workers, help="data loader workers per process")
+    add("--log-interval", type=int, default=20, help="steps between progress reports")
     add("--use-mixed-precision", action="store_true", help="compute in half precision")
     add("--fp16-allreduce", action="store_true", help="send gradients in half precision")
     add("--no-cuda", action="store_true", help="train on the CPU")
@@ -429,11 +439,11 @@ def parse_args() -> Namespace:
 # ---- Support: you need not read on ----
 # In the cookbook, `make examples` writes this block from scripts/support. A copy is yours to edit.
 
-Schedule = Callable[[float], float]  # from epochs done to learning rate
+Schedule = Callable[[float], float]  # maps epochs completed to a learning rate
 LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-FORMAT = 2  # of the checkpoint. Format 1 has no checksum and no rates, and still opens
-CHECKSUM_LINE = b"\ncrc32 %08x\n"  # follows the framework's own file, whose readers ignore it
-MEAN = (0.485, 0.456, 0.406)  # of ImageNet's red, green and blue
+FORMAT = 2  # the checkpoint format. Format 1 (no checksum or learning rates) still loads
+CHECKSUM_LINE = b"\ncrc32 %08x\n"  # appended to a checkpoint; the frameworks' loaders ignore it
+MEAN = (0.485, 0.456, 0.406)  # of ImageNet's red, green and blue channels
 DEVIATION = (0.229, 0.224, 0.225)
 Data = dict[str, "Photos"]  # under "train" and "val"
 MAX_PIXELS = Image.MAX_IMAGE_PIXELS = 120_000_000
@@ -447,10 +457,11 @@ LITTER = (
     "System Volume Information",
     "lost+found",
 )
+MOST_WORKERS = 32  # caps the default of --workers, as each worker holds batches in memory
 CHECKPOINT = "checkpoint.pt"
-# Where training scripts put the weights in a checkpoint.
+# The keys under which training scripts commonly save the weights.
 MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "net")
-# What DataParallel, torch.compile and a LightningModule put before the weights' names.
+# The prefixes that DataParallel, torch.compile and a LightningModule add to weight names.
 WRAPPERS = ("module.", "_orig_mod.", "model.")
 # The heads that googlenet and inception_v3 use only in training. build_model leaves them out.
 EXTRA_HEADS = ("aux1.", "aux2.", "AuxLogits.")
@@ -482,29 +493,56 @@ def check_common_flags(parser: ArgumentParser, args: Namespace) -> None:
         parser.error("--seed must be below 2**31")
 
 
-def thread_count(local_ranks: int) -> int:
-    """Ranks on one host share its cores. A rank that is bound to some already has its share."""
-    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
-    if chosen:
-        return int(chosen)
-    share = (os.cpu_count() or 1) // local_ranks
+def cpu_quota() -> float:
+    """The CPU limit in cores, as `docker run --cpus` sets it, here or in any parent cgroup."""
+    ours = Path(Path("/proc/self/cgroup").read_text().rpartition(":/")[2].strip())
+    quotas = []
+    for group in [ours, *ours.parents]:
+        with contextlib.suppress(OSError, ValueError):  # the file says "max" if there is no limit
+            quota, period = Path("/sys/fs/cgroup", group, "cpu.max").read_text().split()
+            quotas.append(int(quota) / int(period))
+    return min(quotas, default=math.inf)
+
+
+def share_of_cores(local_ranks: int) -> int:
+    """Divide the host's cores among its ranks. A rank that is bound to cores gets at most those."""
+    share = int(min(os.cpu_count() or 1, cpu_quota())) // local_ranks
     allowed = len(os.sched_getaffinity(0))
     return max(min(share, allowed), 1)
 
 
+def thread_count(local_ranks: int) -> int:
+    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
+    return int(chosen) if chosen else share_of_cores(local_ranks)
+
+
+def ranks_on_this_host() -> int:
+    """The number of local ranks, from the launcher's variables. Slurm's looks like 4(x2)."""
+    names = (
+        "HOROVOD_LOCAL_SIZE OMPI_COMM_WORLD_LOCAL_SIZE MPI_LOCALNRANKS SLURM_STEP_TASKS_PER_NODE"
+    )
+    for name in names.split():
+        if os.getenv(name):
+            return int(re.split(r"\D", os.environ[name])[0])
+    return 1
+
+
 def choose_gpu(gpus: int, local_rank: int) -> int | None:
-    """A scheduler may show each rank only its own GPU, which is then number 0 for all."""
+    """This rank's GPU. A scheduler may show each rank only one GPU, which is then number 0."""
     return local_rank % gpus if gpus else None
 
 
 def rank_seed(seed: int, epoch: int) -> int:
-    """For dropout and the like: another on each rank, and the same after a resume."""
+    """A seed for dropout and augmentation. It differs by rank, and is the same after a resume."""
     rng = np.random.default_rng([seed, epoch, hvd.rank(), 2])
     return int(rng.integers(2**31))
 
 
 def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") -> Any:
-    """Horovod: one rank does the task, and all get its result or its error. Use a name once."""
+    """Horovod: run the task on rank 0, and send its result or its error to all ranks.
+
+    Each call needs its own `name`.
+    """
     result = None
     message = ""
     if hvd.rank() == 0:
@@ -512,7 +550,7 @@ def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") 
             result = task()
         except SystemExit as stop:
             message = str(stop)
-        except Exception as error:  # a damaged file can raise anything
+        except Exception as error:  # a corrupt file can raise any exception
             message = f"Cannot use {path}: {str(error).rstrip('.')}. {advice}".strip()
     result, message = hvd.broadcast_object((result, message), root_rank=0, name=name)
     if message:
@@ -521,8 +559,8 @@ def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") 
 
 
 def log(text: str, end: str = "\n") -> None:
-    if hvd.rank() == 0:  # Horovod: one rank speaks for all
-        print(text + end, end="", flush=True)  # one write, as mpirun puts a tag before each
+    if hvd.rank() == 0:  # Horovod: only one rank prints
+        print(text + end, end="", flush=True)  # a single write, because mpirun tags each one
 
 
 def log_devices(samples: str, gpu: int | None, threads: int, no_cuda: bool) -> None:
@@ -536,7 +574,7 @@ def log_devices(samples: str, gpu: int | None, threads: int, no_cuda: bool) -> N
 def log_step(epoch: int, step: int, steps: int, loss: float) -> None:
     check_finite(loss)
     line = f"epoch {epoch + 1}  step {step}/{steps}  loss {loss:.4f}"
-    if sys.stderr.isatty() or os.getenv("TTY_INTERACTIVE") == "1":  # as `hvdbook run` sets it
+    if sys.stderr.isatty() or os.getenv("TTY_INTERACTIVE") == "1":  # set by `hvdbook run`
         bar = "#" * (20 * step // steps)
         log(f"{line}  [{bar:20}]", end="\r")
     else:
@@ -545,11 +583,21 @@ def log_step(epoch: int, step: int, steps: int, loss: float) -> None:
 
 def check_launch(gpu: int | None) -> None:
     check_size()
-    host = os.uname().nodename
-    shown = os.getenv("CUDA_VISIBLE_DEVICES")
-    task = os.getenv("SLURM_LOCALID") if os.getenv("SLURM_GPUS_PER_TASK") else None
-    seats = hvd.allgather_object((host, shown, task, gpu))
-    check_gpus(seats)
+    placement = (os.uname().nodename, None if gpu is None else gpu_uuid(gpu))
+    check_gpus(hvd.allgather_object(placement))
+
+
+def gpu_uuid(gpu: int) -> str:
+    """Identify a GPU by its UUID. Its index depends on which GPUs the rank can see."""
+    driver = ctypes.CDLL("libcuda.so.1")
+    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)  # v2 supports MIG
+    device = ctypes.c_int()
+    uuid = ctypes.create_string_buffer(16)
+    error = driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), gpu)
+    error = error or get_uuid(uuid, device)
+    if error:
+        sys.exit(f"NVIDIA's driver gives error {error} for GPU {gpu}. Check it, or pass --no-cuda.")
+    return uuid.raw.hex()
 
 
 def check_size() -> None:
@@ -559,10 +607,10 @@ def check_size() -> None:
 
 
 def check_gpus(seats: list[tuple]) -> None:
-    """A seat is a host, what a rank is shown there, and the GPU that it chose of those."""
-    for seat in seats:
-        host, *_, gpu = seat
-        if gpu is not None and seats.count(seat) > 1:
+    """Exit if ranks share a GPU. `seats` has each rank's host and GPU (None on the CPU)."""
+    for placement in seats:
+        host, *_, gpu = placement
+        if gpu is not None and seats.count(placement) > 1:
             sys.exit(f"{host} has more ranks than GPUs. Lower -np, or pass --no-cuda.")
 
 
@@ -587,7 +635,7 @@ def compare_weights(weights: Iterable[np.ndarray]) -> None:
 
 # mark: untimed
 def record_epoch(folder: Path, metrics: dict, save: Callable[[], None]) -> None:
-    """Horovod: the ranks are equal, so rank 0 saves for all. If it cannot, all of them stop."""
+    """Horovod: all ranks have the same model, so only rank 0 saves. If that fails, all stop."""
 
     def write() -> None:
         save()
@@ -597,7 +645,7 @@ def record_epoch(folder: Path, metrics: dict, save: Callable[[], None]) -> None:
 
 
 def lock_folder(folder: Path) -> None:
-    """Keep other jobs out. The system frees the lock when this process ends, even by a kill."""
+    """Keep other jobs out. The lock is freed when this process ends, even if it is killed."""
     folder.mkdir(parents=True, exist_ok=True)
     path = folder.resolve() / "metrics.jsonl"
     held = vars(sys).setdefault("locked_metrics", {})  # a notebook may run this file twice
@@ -605,8 +653,8 @@ def lock_folder(folder: Path) -> None:
         held[path].close()
     file = path.open("ab")
     held[path] = file
-    atexit.register(file.close)  # left open, it would crash Python 3.9 as that ends
-    os.register_at_fork(after_in_child=file.close)  # or a loader's worker could hold it longer
+    atexit.register(file.close)  # if left open, the file would crash Python 3.9 at exit
+    os.register_at_fork(after_in_child=file.close)  # or a forked worker could keep the lock
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -616,11 +664,11 @@ def lock_folder(folder: Path) -> None:
 
 
 def append_metrics(folder: Path, metrics: dict) -> bool:
-    """Add a line to metrics.jsonl unless it is there. Returns whether it was new."""
+    """Append a line to metrics.jsonl unless it is already there. Return whether it was new."""
     path = folder / "metrics.jsonl"
     line = json.dumps(metrics).encode() + b"\n"
     text = path.read_bytes() if path.exists() else b""
-    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have torn the last one
+    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have truncated the last line
     is_new = line not in whole_lines.splitlines(keepends=True)
     try:
         with path.open("ab") as file:
@@ -635,7 +683,7 @@ def append_metrics(folder: Path, metrics: dict) -> bool:
 
 
 def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = False) -> None:
-    """Write aside, then rename. After a kill or a failure, the old file is still whole."""
+    """Write a temporary file, then rename it, so a crash or a kill leaves the old file intact."""
     draft = path.with_name(f"partial-{path.name}")
     try:
         write(draft)
@@ -645,14 +693,14 @@ def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = F
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
-    except Exception as error:  # each framework has its own for a full disk
+    except Exception as error:  # each framework raises a different error when the disk is full
         with contextlib.suppress(OSError):
             draft.unlink()
         sys.exit(f"Cannot write {path}: {first_cause(error)}. Any earlier one is kept.")
 
 
 def first_cause(error: BaseException) -> str:
-    """In one line. A framework often fails a second time as it closes the file."""
+    """The original error, in one line. Frameworks often raise a second one on closing the file."""
     while error.__context__ is not None:
         error = error.__context__
     if isinstance(error, OSError) and error.errno:
@@ -661,7 +709,7 @@ def first_cause(error: BaseException) -> str:
 
 
 def checksum_line(path: Path, length: int) -> bytes:
-    """For the first `length` bytes of the file."""
+    """The checksum line for the first `length` bytes of the file."""
     checksum = 0
     with path.open("rb") as file:
         for start in range(0, length, 2**20):
@@ -671,7 +719,7 @@ def checksum_line(path: Path, length: int) -> bytes:
 
 
 def stored_checksum(path: Path) -> bytes:
-    """The line that ends the file, or nothing if it has none."""
+    """The checksum line at the end of the file, or empty bytes if there is none."""
     start = path.stat().st_size - len(CHECKSUM_LINE % 0)
     with path.open("rb") as file:
         file.seek(max(start, 0))
@@ -689,7 +737,7 @@ def check_not_placeholder(path: Path) -> None:
 
 
 def check_file(path: Path) -> None:
-    """Before a framework reads it, as they take some damage for data."""
+    """Check a file before loading it, because the frameworks load some corrupt files silently."""
     check_not_placeholder(path)
     stored = stored_checksum(path)
     if stored and stored != checksum_line(path, path.stat().st_size - len(stored)):
@@ -703,9 +751,9 @@ def check_format(saved: dict) -> dict:
 
 
 def check_same_optimizer(saved: str, ours: str) -> None:
-    """Or one optimizer's state could be taken for another's."""
+    """Refuse to load one kind of optimizer's state into another kind."""
     if saved != ours:
-        sys.exit(f"The checkpoint is of {saved}, which {ours} cannot resume. Change --output-dir.")
+        sys.exit(f"{ours} cannot resume a checkpoint of {saved}. Change --output-dir.")
 
 
 def check_resumable(path: Path, saved: dict) -> None:
@@ -717,7 +765,7 @@ def check_resumable(path: Path, saved: dict) -> None:
 
 
 class Listing(NamedTuple):
-    """Arrays, as a million Python strings would be copied into every worker process."""
+    """File names and labels, as arrays: a million Python strings would be copied to each worker."""
 
     names: np.ndarray
     labels: np.ndarray
@@ -740,7 +788,7 @@ def check_flags(parser: ArgumentParser, args: Namespace) -> None:
 
 
 def load_data(args: Namespace) -> tuple[list[str], Data]:
-    """The classes, and the photos. Horovod: rank 0 alone lists them, so all ranks have one list."""
+    """The classes and the datasets. Horovod: only rank 0 lists files, so all ranks share a list."""
     classes = classes_to_score(args)
     if args.synthetic:
         return synthetic_data(classes, args)
@@ -752,7 +800,7 @@ def load_data(args: Namespace) -> tuple[list[str], Data]:
 
 
 def classes_to_score(args: Namespace) -> list[str]:
-    """Those that --weights names, if it is to be scored. An unfit file is found out here, early."""
+    """With --evaluate, the class names stored in --weights. A bad file fails here, early."""
     if not args.weights:
         return []
     classes = on_rank_0("classes", args.weights, lambda: read_model(args.weights).get("classes"))
@@ -782,7 +830,7 @@ def synthetic_data(classes: list[str], args: Namespace) -> tuple[list[str], Data
 
 
 def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
-    """The photos at any depth, in a fixed order. Links are followed, but not in circles."""
+    """Yield the images at any depth, in a fixed order. Follow symlinks, but not in a loop."""
     here = folder.resolve()
     if any(path.is_relative_to(here) for path in above):
         return
@@ -801,17 +849,17 @@ def list_photos(source: Path, classes: list[str]) -> tuple[list[str], Listing]:
 
 
 def list_folder(source: Path, classes: list[str]) -> tuple[list[str], Listing]:
-    """The classes, and each photo's name and label. Labels go by class name, never by position."""
+    """The classes, and each image's name and label. Labels are matched by class name."""
     found = list(walk(source))
     names = [name for name in found if "/" in name]
     if found and not names:
-        raise ValueError("it has no class folders. Move each photo into a folder for its class.")
+        raise ValueError("it has no class folders. Move each image into a folder for its class.")
     if len(names) < len(found):
-        log(f"Leaving out {len(found) - len(names)} photo(s) in {source} that are in no class.")
+        log(f"Leaving out {len(found) - len(names)} image(s) in {source} that are in no class.")
     homes = [class_name(name.partition("/")[0]) for name in names]
     check_class_folders(source, set(homes), gives_the_labels=not classes)
     if not names:
-        raise ValueError("it has no class folders with photos. Unpack any archives.")
+        raise ValueError("it has no class folders with images. Unpack any archives.")
     classes = list(classes or sorted(set(homes)))
     unknown = set(homes) - set(classes)
     if unknown:
@@ -824,29 +872,29 @@ def list_folder(source: Path, classes: list[str]) -> tuple[list[str], Listing]:
 
 
 def class_name(folder_name: str) -> str:
-    """A Mac spells accents in another way."""
+    """Normalise the name, because macOS encodes accents differently."""
     return unicodedata.normalize("NFC", folder_name)
 
 
 def check_class_folders(source: Path, with_photos: set[str], gives_the_labels: bool) -> None:
-    """A class that went missing would shift the labels of all the classes after it."""
+    """Reject an empty or missing class, which would shift the labels of all later classes."""
     for folder in sorted(source.iterdir()):
         if folder.is_symlink() and not folder.exists() and not folder.name.startswith(LITTER):
-            raise ValueError(f"{folder.name!r} is a link to nothing. Fix it, or remove it.")
+            raise ValueError(f"{folder.name!r} is a broken link. Fix it, or remove it.")
         is_class = folder.is_dir() and not folder.name.startswith(LITTER)
         if not is_class or class_name(folder.name) in with_photos:
             continue
         others = [path.name for path in folder.iterdir() if not path.name.startswith(LITTER)]
         fault = (
-            f"has no photo of a known kind, only such as {min(others)}" if others else "is empty"
+            f"has no known image format, only files like {min(others)}" if others else "is empty"
         )
         if gives_the_labels:
-            raise ValueError(f"the class {folder.name!r} {fault}. Add photos, or remove it.")
+            raise ValueError(f"the class {folder.name!r} {fault}. Add images, or remove it.")
         log(f"Leaving out {folder}, which {fault}.")
 
 
 class BadPhoto(Exception):
-    """Carries a message from a loader's worker to its rank."""
+    """An unreadable image. Carries the message from a data loader's worker to its rank."""
 
 
 def open_photo(source: Path, name: str) -> BinaryIO:
@@ -854,21 +902,21 @@ def open_photo(source: Path, name: str) -> BinaryIO:
 
 
 def read_photo(source: Path, name: str) -> Image.Image:
-    """In RGB, as a viewer shows it. The content tells the format, whatever the extension says."""
+    """Read an image as upright RGB. The format comes from the content, not the extension."""
     try:
         with open_photo(source, name) as file, Image.open(file) as photo:
             if photo.width * photo.height > MAX_PIXELS:
-                raise ValueError(f"it is past the limit of {MAX_PIXELS} pixels")
+                raise ValueError(f"it exceeds the limit of {MAX_PIXELS} pixels")
             photo.load()
-            with contextlib.suppress(Exception):  # many a sound photo has damaged EXIF tags
+            with contextlib.suppress(Exception):  # many valid images have corrupt EXIF tags
                 ImageOps.exif_transpose(photo, in_place=True)
             return to_rgb(photo)
-    except Exception as error:  # a damaged file can raise anything
+    except Exception as error:  # a corrupt file can raise any exception
         raise BadPhoto(f"Cannot read {source / name}: {error}. Replace or remove it.") from None
 
 
 def to_rgb(photo: Image.Image) -> Image.Image:
-    if photo.mode.startswith(("I", "F")):  # grey of more than 8 bits, which convert() would clip
+    if photo.mode.startswith(("I", "F")):  # greyscale above 8 bits, which convert() would clip
         grey = np.asarray(photo) * (255 / white_level(photo))
         return Image.fromarray(grey.round().astype(np.uint8)).convert("RGB")
     if photo.has_transparency_data:
@@ -878,7 +926,7 @@ def to_rgb(photo: Image.Image) -> Image.Image:
 
 
 def white_level(photo: Image.Image) -> float:
-    """Floats and 32-bit integers do not say which value is white, so their range has to tell."""
+    """The pixel value of white. For floats and 32-bit integers, infer it from their range."""
     has_16_bits = photo.mode.startswith("I;16") or photo.format in ("PNG", "PPM")
     if has_16_bits and photo.mode != "F":
         return 2**16 - 1
@@ -894,12 +942,12 @@ def white_level(photo: Image.Image) -> float:
 
 
 def fitting(ours: dict, theirs: dict, classes: int, args: Namespace) -> set[str]:
-    """Which weights to load, by names and shapes: all, or all but a head for other classes."""
+    """The names of the weights to load: all of them, except a head for other classes."""
     differing = {name for name in ours | theirs if ours.get(name) != theirs.get(name)}
     not_of_the_head = [name for name in differing if classes not in ours.get(name, ())]
     if not_of_the_head:
         first = min(not_of_the_head)
-        raise ValueError(f"it is no {args.model}: {first} does not fit. Check --model.")
+        raise ValueError(f"it is not a {args.model}: {first} does not fit. Check --model.")
     if differing and args.evaluate:
         raise ValueError(f"it is not for {classes} classes. Name its classes with --train-dir.")
     if differing:
@@ -913,7 +961,7 @@ def log_start(args: Namespace, data: Data, classes: int, gpu: int | None, thread
 
 
 def log_epoch(folder: Path, metrics: dict) -> None:
-    """Print the metrics, and add them to metrics.jsonl unless they are there."""
+    """Print the metrics, and append them to metrics.jsonl unless it already has them."""
     text = "val loss {val_loss:.4f}  top-1 {val_accuracy:.2%}  top-5 {val_top5:.2%}"
     if "epoch" in metrics:
         text = "epoch {epoch}  loss {train_loss:.4f}  " + text
@@ -923,7 +971,7 @@ def log_epoch(folder: Path, metrics: dict) -> None:
 
 
 def open_run(args: Namespace, classes: list[str], load: Callable[[Path], dict]) -> dict:
-    """Where training starts. Rank 0 alone looks, and tells the rest: no shared disk is needed."""
+    """Start or resume a run. Only rank 0 reads the folder, so no shared disk is needed."""
     folder = args.output_dir
     path = folder / CHECKPOINT
 
@@ -938,18 +986,18 @@ def open_run(args: Namespace, classes: list[str], load: Callable[[Path], dict]) 
         if not args.resume:
             raise FileExistsError("it exists, and --resume was not given. Change --output-dir.")
         if read_model(path).get("classes") != classes:
-            raise ValueError("it is of other classes. To fine-tune it, give it as --weights.")
+            raise ValueError("it has different classes. To fine-tune it, pass it as --weights.")
         saved = load(path)
         check_resumable(path, saved)
         log(f"Resuming from {path}")
-        log_epoch(folder, saved["metrics"])  # a kill may have come between checkpoint and metrics
+        log_epoch(folder, saved["metrics"])  # the job may have died before logging these
         return saved
 
     return on_rank_0("run", path, look)
 
 
 def check_data(data: Data, classes: int) -> None:
-    """Stop on a lone class, and on hosts that have other photos under the same names."""
+    """Exit if there is only one class, or if hosts have different images under the same names."""
     if classes < 2:
         sys.exit(
             "There is only one class, so any model would score 100%. "
@@ -970,7 +1018,7 @@ def check_data(data: Data, classes: int) -> None:
 
 
 def spot_checks(photos: Photos) -> dict[str, int | None]:
-    """The checksums of up to 100 photos from all over the list, with None for a missing one."""
+    """Checksums of up to 100 images spread over the list, with None for a missing file."""
     checksums: dict[str, int | None] = {}
     stride = math.ceil(len(photos.names) / 100)
     for name in map(os.fsdecode, photos.names[::stride]):
@@ -991,26 +1039,27 @@ def check_model(args: Namespace) -> Iterator[None]:
 
 
 def check_photos(photos: Photos) -> None:
-    """Read the validation photos once now, so that a bad one does not cost an epoch's work."""
+    """Read every validation image now, so that a corrupt one does not waste an epoch."""
     for _ in load(photos, val_plan(photos), None):
         pass
 
 
 @contextlib.contextmanager
 def averaged_gradients(optimizer: Optimizer) -> Iterator[None]:
-    """Horovod: wait for the allreduce. On a stock build, it runs on after backward() returns."""
+    """Horovod: wait for the allreduce. In stock Horovod, it is still running after backward()."""
     if hasattr(optimizer, "synchronize"):
         optimizer.synchronize()
-        with optimizer.skip_synchronize():  # or step() would average once more
+        with optimizer.skip_synchronize():  # otherwise step() would average again
             yield
     else:  # an optimizer that is not Horovod's
         yield
 
 
 class Rates:
-    """Lays the script's schedule over the optimizer's own rates, for one step at a time.
+    """Applies the script's learning rate schedule on top of the optimizer's own learning rate.
 
-    Between steps the optimizer holds only what you or a scheduler put there.
+    The schedule is applied for one step at a time. Between steps, the optimizer holds only the
+    learning rate that you, a scheduler or a callback have set.
     """
 
     def __init__(self, optimizer: Optimizer, peak: float | None = None, scheduler: Any = None):
@@ -1018,16 +1067,16 @@ class Rates:
         self.scheduler = scheduler
         self.scheduler_steps = 0
         self.is_plateau = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
-        self.peak = peak or optimizer.param_groups[0]["lr"]  # here the schedule changes nothing
+        self.peak = peak or optimizer.param_groups[0]["lr"]  # schedule / peak scales each step
         self.first = self.group_rates()
-        self.own: list[float] = []  # while the schedule's rates are in their place
+        self.own: list[float] = []  # the optimizer's own values, saved during a step
         optimizer.register_step_post_hook(lambda *_: self.restore())
 
     def group_rates(self) -> list[float]:
         return [float(group["lr"]) for group in self.optimizer.param_groups]
 
     def apply(self, rate: float) -> None:
-        """Until the optimizer has stepped."""
+        """Set the scheduled learning rate, until the optimizer has taken its step."""
         self.restore()
         self.own = self.group_rates()
         self.by_group = [own / self.peak * rate for own in self.own]
@@ -1041,7 +1090,7 @@ class Rates:
         self.own = []
 
     def group_metrics(self) -> dict:
-        """The last step's rates, if they were not all the same."""
+        """Each parameter group's learning rate in the last step, if they differ."""
         if len(set(self.by_group)) == 1:
             return {}
         return {"lr_by_group": [float(f"{rate:.7g}") for rate in self.by_group]}
@@ -1054,12 +1103,12 @@ class Rates:
             self.scheduler.step()
 
     def optimizer_name(self) -> str:
-        """Of PyTorch's own class, below any wrapper."""
+        """The name of the PyTorch optimizer class under any wrapper."""
         classes = type(self.optimizer).__mro__
         return next(each.__name__ for each in classes if each.__module__.startswith("torch."))
 
     def state_dict(self) -> dict:
-        """Nothing in it is an absolute rate, so that new flags count after a resume."""
+        """Save only relative learning rates, so that new flags apply after a resume."""
         rates = zip(self.group_rates(), self.first)
         plateau = ("best", "num_bad_epochs", "cooldown_counter") if self.is_plateau else ()
         was_scheduled = "initial_lr" in self.optimizer.param_groups[0]
@@ -1079,10 +1128,10 @@ class Rates:
         if state["has_unknown_scheduler"]:
             log("A scheduler that build_scheduler does not return counts from 0 after a resume.")
         if state["scheduler"] != type(self.scheduler).__name__:
-            log("The scheduler is not the checkpoint's, so the rates start afresh.")
+            log("The scheduler differs from the checkpoint's, so the learning rates start afresh.")
         elif self.scheduler and not self.is_plateau:
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore", UserWarning)  # that the optimizer has not stepped
+                warnings.simplefilter("ignore", UserWarning)  # "the optimizer has not stepped"
                 for _ in range(state["scheduler_steps"]):
                     self.step_scheduler()
         else:
@@ -1093,13 +1142,16 @@ class Rates:
 
 
 def restore_optimizer(optimizer: Optimizer, state: dict | None) -> None:
-    """A stock hvd.broadcast_optimizer_state takes a stray step, so the state comes as an object."""
+    """Load state that was broadcast as an object.
+
+    Stock Horovod's broadcast_optimizer_state is avoided, because it takes an extra optimizer step.
+    """
     if state:
         optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
 
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """All weights and buffers, in a form that a stock Horovod can send. They share its memory."""
+    """Views of all weights and buffers, in types that stock Horovod can broadcast."""
     tensors = dict(model.named_buffers()) | model.state_dict()
     for name, tensor in tensors.items():
         if tensor.dtype == torch.bool:
@@ -1108,7 +1160,7 @@ def model_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def average_statistics(model: nn.Module) -> None:
-    """Horovod: BatchNorm's statistics have no gradients, so nothing else keeps them equal."""
+    """Horovod: BatchNorm's running statistics have no gradients, so they need their own average."""
     for name, buffer in model.named_buffers():
         if name.endswith(("running_mean", "running_var")):
             hvd.allreduce_(buffer, name=name)
@@ -1119,7 +1171,7 @@ def sum_over_ranks(values: np.ndarray) -> list[float]:
 
 
 def seed_epoch(seed: int, epoch: int) -> None:
-    """So that dropout and augmentation draw the same numbers after a resume."""
+    """Seed dropout and augmentation, so that a resumed run draws the same numbers."""
     epoch_seed = rank_seed(seed, epoch)
     random.seed(epoch_seed)
     np.random.seed(epoch_seed)
@@ -1132,7 +1184,7 @@ def write_torch(content: dict, path: Path) -> None:
 
 
 def read_torch(path: Path) -> Any:
-    """Tensors and plain values, and the harmless objects that people save beside them."""
+    """Load safely: allow only tensors, plain values and a few common, harmless types."""
     check_file(path)
     if hasattr(torch.serialization, "get_unsafe_globals_in_checkpoint"):  # from PyTorch 2.6
         make_scalar = np.float64(0).__reduce__()[0]
@@ -1156,7 +1208,7 @@ def save_checkpoint(folder: Path, state: dict, run: dict) -> None:
 
 
 def read_model(path: Path) -> dict:
-    """A checkpoint, a state dict or a safetensors file. None of them can run code."""
+    """Read a checkpoint, a state dict or a safetensors file. Loading these cannot run code."""
     if path.suffix == ".safetensors":
         from safetensors.torch import load_file
 
@@ -1170,12 +1222,12 @@ def read_model(path: Path) -> dict:
     keys = [key for key in MODEL_KEYS if isinstance(saved.get(key), dict)]
     weights = saved[keys[0]] if keys else saved
     if not any(isinstance(value, Tensor) for value in weights.values()):
-        raise ValueError(f"it has no weights at its top, nor under any of {', '.join(MODEL_KEYS)}")
+        raise ValueError(f"it has no weights at the top level or under {', '.join(MODEL_KEYS)}")
     return {"model": weights, "classes": saved.get("classes")}
 
 
 def unwrapped(weights: dict, own_names: Iterable[str]) -> dict[str, Tensor]:
-    """The tensors under the names that a bare model gives them."""
+    """Strip the wrappers' prefixes from the tensors' names."""
     tensors = {name: value for name, value in weights.items() if isinstance(value, Tensor)}
     for wrapper in WRAPPERS:
         is_ours = any(name.startswith(wrapper) for name in own_names)
@@ -1204,8 +1256,38 @@ def load_checkpoint(model: nn.Module, path: Path) -> dict:
     return saved
 
 
+@cache
+def pixel_statistics(device: torch.device) -> tuple[Tensor, Tensor]:
+    """The mean and deviation, cached on the device. torchvision's normalize syncs at every call."""
+    mean = torch.tensor(MEAN, device=device).view(3, 1, 1)
+    deviation = torch.tensor(DEVIATION, device=device).view(3, 1, 1)
+    return mean, deviation
+
+
+def way_to_start_workers() -> BaseContext:
+    """Horovod: under MPI on InfiniBand, forking can corrupt memory, so use a fork server there."""
+    if not hvd.mpi_enabled():
+        return multiprocessing.get_context("fork")
+    multiprocessing.set_forkserver_preload(["torchvision", "horovod.torch"])
+    return multiprocessing.get_context("forkserver")
+
+
+def check_shared_memory(args: Namespace) -> None:
+    """Workers pass their batches through /dev/shm, and die with a bus error when it is full."""
+    images = max(args.batch_size * args.batches_per_allreduce, args.val_batch_size)
+    batches = 2 * args.workers + 1 if args.workers else 0  # each prefetches two; one is in use
+    needed = hvd.local_size() * batches * images * args.image_size**2 * 3
+    mine = (needed // 10**6, shutil.disk_usage("/dev/shm").free // 10**6)
+    for needed_mb, free_mb in hvd.allgather_object(mine):
+        if needed_mb > free_mb:
+            sys.exit(
+                f"The workers need {needed_mb} MB in /dev/shm, which has {free_mb} MB free. "
+                "Give Docker --shm-size or --ipc=host, or lower --workers (0 needs no /dev/shm)."
+            )
+
+
 if __name__ == "__main__":
     try:
         main()
-    except HorovodInternalError as error:  # a traceback from each rank would bury the cause
+    except HorovodInternalError as error:  # a traceback from every rank would hide the cause
         sys.exit(f"Look for another rank's message. {error}")

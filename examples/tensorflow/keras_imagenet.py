@@ -1,17 +1,18 @@
-"""ImageNet in Keras 3: ResNet-50 on many GPUs, by the recipe of Goyal et al. (2017).
+"""ImageNet in Keras 3: ResNet-50 on many GPUs, following Goyal et al. (2017).
 
-    hvdbook run keras_imagenet --synthetic --no-cuda --epochs 1 --batch-size 4  # on a laptop
-    horovodrun -np 8 python keras_imagenet.py --train-dir train --val-dir val   # on eight GPUs
+    python3 -m hvdbook run keras_imagenet --synthetic --no-cuda --epochs 1 --batch-size 4
+    horovodrun -np 8 python keras_imagenet.py --train-dir train --val-dir val  # on eight GPUs
 
-The paper reports 76.4% top-1 after 90 epochs. That run has not been made with this script.
-Start with main, which holds the five lessons. Any folders of photos, one a class, will do as data.
-A `# mark:` comment names a place for a tool, such as `hvdbook scale`. It changes no training.
+The paper reports 76.4% top-1 after 90 epochs. That run has never been made with this script.
+Start reading at main, which holds the five lessons. The data is one folder of images per class.
+The `# mark:` comments label lines for tools such as `hvdbook scale`. They do not affect training.
 """
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
 import fcntl
 import inspect
 import io
@@ -32,9 +33,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-os.environ["KERAS_BACKEND"] = "tensorflow"  # whatever ~/.keras says: Horovod's ops are TensorFlow's
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")  # or every rank prints TensorFlow's notices
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # fast convolutions, left off on many CPUs
+os.environ["KERAS_BACKEND"] = "tensorflow"  # override ~/.keras: Horovod needs TensorFlow
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")  # hide TensorFlow's notices on every rank
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # faster convolutions, often off by default
 
 import h5py
 import horovod.tensorflow as hvd
@@ -50,16 +51,16 @@ if keras.__version__.startswith("2."):
 def main() -> None:
     args = parse_args()
 
-    # Horovod 1/5: init. Each process runs this whole file, and learns here which rank it is.
+    # Horovod 1/5: init. Every process runs this whole file, and gets its rank here.
     hvd.init()
 
-    # Horovod 2/5: pin the device. Otherwise every rank on a host would crowd onto GPU 0.
+    # Horovod 2/5: pin the device. Otherwise every rank on a host would use GPU 0.
     gpu = pin_device(args.no_cuda)
     threads = thread_count(hvd.local_size())
     tf.config.threading.set_intra_op_parallelism_threads(threads)
     tf.config.threading.set_inter_op_parallelism_threads(threads)
-    with tf.device("CPU"):  # NCCL would fail on a shared GPU before the guard could name it
-        check_launch(gpu)  # stops ranks that are each alone, or that share a GPU
+    with tf.device("CPU"):  # on a shared GPU, NCCL would fail before the check could explain
+        check_launch(gpu)  # exits if the ranks are not connected, or share a GPU
 
     classes, data = load_data(args)
     check_data(data, len(classes))
@@ -72,8 +73,8 @@ def main() -> None:
         read_weights = partial(load_weights, model, len(classes), args)
         on_rank_0("weights", args.weights, read_weights)
 
-    # Horovod 3/5: scale the learning rate. N times the samples a step make N times fewer steps,
-    # so each must be N times as long. Early training cannot bear that, hence the warm-up.
+    # Horovod 3/5: scale the learning rate. An N times larger batch means N times fewer steps, so
+    # each must be N times as large. That is unstable early in training, so a warm-up comes first.
     peak = args.lr * hvd.size() * args.batches_per_allreduce
     schedule = partial(learning_rate, args, peak)
     optimizer = build_optimizer(peak, args)
@@ -82,32 +83,32 @@ def main() -> None:
     model = as_distributed(model, args)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(optimizer, loss, jit_compile=False)  # XLA cannot compile Horovod's ops
-    model.optimizer.build(model.trainable_variables)  # so that there is state to load and send
+    model.optimizer.build(model.trainable_variables)  # create the state to load and broadcast
     check_logits(model)
 
-    # For each step, `rates` scales the optimizer's own rate by schedule / peak.
+    # For each step, `rates` scales the optimizer's learning rate by schedule / peak.
     rates = Rates(model.optimizer, peak)
     callbacks = Callbacks(build_callbacks(args))
 
-    # With --resume, rank 0 reads the checkpoint. It keeps the variables, and sends all the rest.
+    # With --resume, rank 0 reads the checkpoint and shares it. The variables follow in lesson 5.
     saved = open_run(args, classes, partial(load_checkpoint, model))
     rates.load_state_dict(saved.get("rates"))
     callbacks.load_state_dict(saved.get("callbacks"))
 
-    # Horovod 5/5: broadcast. Equal steps keep the ranks equal only if they start equal.
+    # Horovod 5/5: broadcast. The ranks apply the same updates, so they need the same start.
     hvd.broadcast_variables(model_variables(model), root_rank=0)
 
     if args.evaluate:
         scores = evaluate(model, data["val"])
         on_rank_0("scores", args.output_dir, partial(log_epoch, args.output_dir, scores))
     else:
-        check_photos(data["val"])  # so that a damaged one is found now, and not after an epoch
+        check_photos(data["val"])  # find a corrupt image now, not after an epoch
         train(model, schedule, data, saved, args, rates, callbacks)
     check_replicas(model.get_weights())
 
 
 # ---- Model ----
-GROUPS = 4  # gradients travel in so many parts, the first while the rest are being computed
+GROUPS = 4  # allreduces per step, so that communication overlaps the backward pass
 
 
 def build_model(name: str, classes: int, side: int) -> keras.Model:
@@ -121,7 +122,7 @@ def build_model(name: str, classes: int, side: int) -> keras.Model:
     for layer in net.layers:
         if isinstance(layer, keras.layers.BatchNormalization):
             layer.momentum = 0.9  # as in the other APIs; at 0.99 or more, validation lags behind
-            if re.fullmatch(r"conv\d_block\d+_3_bn", layer.name):  # a ResNet block's last
+            if re.fullmatch(r"conv\d_block\d+_3_bn", layer.name):  # a ResNet block's last BatchNorm
                 layer.gamma.assign(tf.zeros_like(layer.gamma))
     model = DistributedModel(net.input, net.output)
     family = sys.modules[zoo[name].__module__]
@@ -130,7 +131,7 @@ def build_model(name: str, classes: int, side: int) -> keras.Model:
 
 
 class DistributedModel(keras.Model):
-    """Under Keras 3, a stock hvd.DistributedOptimizer averages nothing. This train_step does."""
+    """Averages gradients in train_step, which stock Horovod's optimizer fails to do in Keras 3."""
 
     def predict_step(self, data: tuple, training: bool = False) -> tf.Tensor:
         images, _, _ = keras.utils.unpack_x_y_sample_weight(data)
@@ -138,7 +139,7 @@ class DistributedModel(keras.Model):
         return tf.cast(self(inputs, training=training), "float32")
 
     def add_batch(self, sums: list, batch: tuple) -> list:
-        """To the sums so far, which are the loss and then each weight's gradient."""
+        """Add a batch's loss and gradients to `sums`, which holds the loss first."""
         images, labels = batch
         with tf.GradientTape() as tape:
             logits = self.predict_step(images, training=True)
@@ -153,13 +154,17 @@ class DistributedModel(keras.Model):
         images, labels = data
         images = tf.stack(tf.split(images, count))  # a row for each batch
         labels = tf.stack(tf.split(labels, count))
+        # Horovod: XLA cannot compile a collective, so compile only the forward and backward passes.
+        add_batch = (
+            tf.function(self.add_batch, jit_compile=True) if uses_xla(self) else self.add_batch
+        )
         zeros = [0.0] * (1 + len(weights))
-        sums = self.add_batch(zeros, (images[0], labels[0]))
-        if count > 1:  # one batch at a time, so that memory holds only one's activations
-            sums = tf.foldl(self.add_batch, (images[1:], labels[1:]), sums, parallel_iterations=1)
+        sums = add_batch(zeros, (images[0], labels[0]))
+        if count > 1:  # one batch at a time, so only one batch's activations are in memory
+            sums = tf.foldl(add_batch, (images[1:], labels[1:]), sums, parallel_iterations=1)
         loss, *own_gradients = [total / count for total in sums]
 
-        # Horovod: average before the optimizer looks, so that all ranks skip when one overflows.
+        # Horovod: average before the overflow check, so that all ranks skip the same steps.
         compression = hvd.Compression.fp16 if self.args.fp16_allreduce else hvd.Compression.none
         group_size = math.ceil(len(weights) / GROUPS)
         gradients = []
@@ -167,10 +172,10 @@ class DistributedModel(keras.Model):
             group = own_gradients[start : start + group_size]
             gradients += hvd.grouped_allreduce(group, compression=compression)
 
-        # SGD's own weight_decay goes around the momentum, and so would be ten times too weak.
+        # SGD's own weight_decay bypasses the momentum, which would make it ten times too weak.
         decay = self.optimizer.scale_loss(self.args.wd)
         for index, weight in enumerate(weights):
-            if weight.ndim > 1:  # spare BatchNorm and biases
+            if weight.ndim > 1:  # no weight decay on BatchNorm and biases
                 gradients[index] += decay * weight
 
         self.optimizer.apply(gradients, weights)
@@ -179,14 +184,21 @@ class DistributedModel(keras.Model):
         return {"loss": mean_loss.result()}
 
     def save(self, *arguments: Any, **options: Any) -> None:
-        """As an ordinary model, so that the file opens in plain Keras."""
+        """Save an ordinary model, so that the file loads in plain Keras."""
         keras.Model(self.input, self.output).save(*arguments, **options)
 
 
+def uses_xla(model: keras.Model) -> bool:
+    """Use XLA on a GPU, as Keras would. Return False if one of your layers has a collective."""
+    has_gpu = bool(tf.config.get_visible_devices("GPU"))
+    is_synchronised = any(getattr(layer, "synchronized", False) for layer in model.layers)
+    return has_gpu and not is_synchronised and all(layer.supports_jit for layer in model.layers)
+
+
 def as_distributed(model: keras.Model, args: Namespace) -> DistributedModel:
-    """A model of your own is wrapped. It gets pixels from 0 to 255, and must return logits."""
+    """Wrap a custom model. It receives pixels from 0 to 255, and must return logits."""
     if not isinstance(model, DistributedModel):
-        if hasattr(model, "inputs"):  # keeps its layers, so that its own files of weights fit
+        if hasattr(model, "inputs"):  # reuse its layers, so that its weights files still load
             model = DistributedModel(model.inputs[0], model.outputs[0])
         else:
             images = keras.Input((args.image_size, args.image_size, 3))
@@ -197,15 +209,15 @@ def as_distributed(model: keras.Model, args: Namespace) -> DistributedModel:
 
 
 def build_optimizer(lr: float, args: Namespace) -> keras.Optimizer:
-    """Any optimizer will do. Clip here, such as with global_clipnorm: it follows the averaging.
+    """Use any optimizer. Clipping options, such as global_clipnorm, apply after the averaging.
 
-    train_step has added --wd to the gradients by then. AdamW decays by itself: pass it --wd 0.
+    By then, train_step has added --wd to the gradients. AdamW has its own decay, so use --wd 0.
     """
     return keras.optimizers.SGD(lr, momentum=args.momentum)
 
 
 def build_callbacks(args: Namespace) -> list[keras.callbacks.Callback]:
-    """List yours here, such as EarlyStopping, ReduceLROnPlateau, ModelCheckpoint or TensorBoard."""
+    """List your callbacks here, such as EarlyStopping, ModelCheckpoint or TensorBoard."""
     return []
 
 
@@ -216,7 +228,7 @@ class Batch(NamedTuple):
 
 
 class Photos:
-    """Holds names and labels, and reads a batch when asked: cropped for an epoch, or to score."""
+    """An image dataset that reads whole batches. Epoch None selects the validation crop."""
 
     def __init__(self, source: Path, names: np.ndarray, labels: np.ndarray, args: Namespace):
         self.source = source
@@ -236,13 +248,14 @@ class Photos:
         photo = read_photo(self.source, os.fsdecode(self.names[index]))
         if epoch is None:
             return np.asarray(centre_crop(photo, side))
-        # Horovod: a seed for each photo. No two ranks crop alike, and a resumed run crops the same.
+        # Horovod: each image has its own seed, so the ranks crop differently, and a resumed run
+        # repeats the same crops.
         rng = np.random.default_rng([self.args.seed, epoch, index, 1])
         return np.asarray(random_crop(photo, side, rng))
 
 
 def random_crop(photo: Image.Image, side: int, rng: np.random.Generator) -> Image.Image:
-    """8% to 100% of the area, in a shape between 3:4 and 4:3, and mirrored half of the time."""
+    """Crop 8% to 100% of the area, at an aspect ratio of 3:4 to 4:3, and flip half of the time."""
     for _ in range(10):
         area = photo.width * photo.height * rng.uniform(0.08, 1)
         ratio = (4 / 3) ** rng.uniform(-1, 1)
@@ -250,7 +263,7 @@ def random_crop(photo: Image.Image, side: int, rng: np.random.Generator) -> Imag
         height = math.sqrt(area / ratio)
         if width <= photo.width and height <= photo.height:
             break
-    else:  # none of the ten fitted
+    else:  # none of the ten attempts fitted
         width = height = min(photo.size)
     left = rng.uniform(0, photo.width - width)
     top = rng.uniform(0, photo.height - height)
@@ -260,7 +273,7 @@ def random_crop(photo: Image.Image, side: int, rng: np.random.Generator) -> Imag
 
 
 def centre_crop(photo: Image.Image, side: int) -> Image.Image:
-    """Resize the short side to 256 and keep the central 224, or likewise for another `side`."""
+    """Resize the short side to 256 and crop the central 224, or in proportion for another side."""
     size = np.array(photo.size)
     resized = size * round(side * 256 / 224) // size.min()
     corner = np.round((resized - side) / 2)
@@ -274,14 +287,14 @@ def shard(count: int, batch_size: int, seed: int, epoch: int, rank: int, size: i
     steps = count // (size * batch_size)
     if steps == 0:
         sys.exit(f"{size} x {batch_size} is more than all {count} samples. Lower --batch-size.")
-    # Horovod: all ranks shuffle alike, and each takes its slice of every global batch.
+    # Horovod: all ranks use the same shuffle, and each takes its slice of every global batch.
     order = np.random.default_rng([seed, epoch]).permutation(count)
     global_batches = order[: steps * size * batch_size].reshape(steps, size, batch_size)
     return global_batches[:, rank]  # mark: sharding
 
 
 def plan(photos: Photos, epoch: int) -> np.ndarray:
-    """This rank's share of an epoch. A row holds all the batches of one step."""
+    """This rank's sample indices for an epoch. Each row holds all the batches of one step."""
     args = photos.args
     per_step = args.batch_size * args.batches_per_allreduce
     steps = shard(len(photos.labels), per_step, args.seed, epoch, hvd.rank(), hvd.size())
@@ -292,13 +305,13 @@ def val_plan(photos: Photos) -> list[np.ndarray]:
     count = len(photos.labels)
     batch_size = photos.args.val_batch_size
     batches = np.split(np.arange(count), range(batch_size, count, batch_size))
-    # Horovod: the ranks take batches in turn, so each sample counts once, and none is padding.
+    # Horovod: the ranks take batches in turn, so each sample counts exactly once, with no padding.
     return batches[hvd.rank() :: hvd.size()]
 
 
 # mark: data
 def load(photos: Photos, batches: Iterable[np.ndarray], epoch: int | None) -> Iterator[Batch]:
-    """Threads read ahead: Pillow lets go of the GIL, and a thread cannot outlive its rank."""
+    """Prefetch in threads: Pillow releases the GIL, and a thread cannot outlive its rank."""
     ahead: deque[Future] = deque()
     try:
         with ThreadPoolExecutor(max(photos.args.workers, 1)) as pool:
@@ -310,17 +323,17 @@ def load(photos: Photos, batches: Iterable[np.ndarray], epoch: int | None) -> It
                 yield future.result()
     except BadPhoto as error:
         print(error, file=sys.stderr, flush=True)
-        os._exit(1)  # at once: the framework would bury an exception, or wait for its other work
+        os._exit(1)  # exit now: the framework would hide an exception, or wait for other work
 
 
 # ---- Training ----
 def learning_rate(args: Namespace, peak: float, epoch: float) -> float:
-    """The rate rises from --lr to `peak` over the warm-up, and then falls by --lr-mode."""
+    """The learning rate rises from --lr to `peak` during the warm-up, then decays by --lr-mode."""
     if epoch < args.warmup_epochs:
         return args.lr + (peak - args.lr) * epoch / args.warmup_epochs
     if args.lr_mode == "constant":
         return peak
-    if args.lr_mode == "step":  # a tenth at 30, 60 and 80 of 90 epochs, or in proportion
+    if args.lr_mode == "step":  # divide by 10 at epochs 30, 60 and 80 of 90, or in proportion
         drops = sum(epoch * 90 >= milestone * args.epochs for milestone in (30, 60, 80))
         return peak / 10**drops
     progress = (epoch - args.warmup_epochs) / (args.epochs - args.warmup_epochs)
@@ -338,7 +351,7 @@ def train(
     rates: Rates | None = None,
     callbacks: Callbacks | None = None,
 ) -> None:
-    """Train on from the epoch that `saved` has the metrics of. `lr` is main's schedule."""
+    """Train the epochs that follow the one in `saved`. `lr` is the learning rate schedule."""
     step_rates = rates or Rates(model.optimizer)
     yours = callbacks or Callbacks()
     last = saved["metrics"]
@@ -407,7 +420,7 @@ def evaluate(model: keras.Model, photos: Photos) -> dict:
 
 
 def score(batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> dict:
-    """From each rank's logits and labels to the validation metrics of all."""
+    """Compute the validation metrics over all ranks from this rank's logits and labels."""
     sums = np.zeros(4)
     for logits, labels in batches:
         true_logits = logits[range(len(labels)), labels]
@@ -415,7 +428,7 @@ def score(batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> dict:
         best_five = np.argsort(-logits, kind="stable")[:, :5]
         hits = best_five == labels[:, None]
         sums += [losses.sum(), hits[:, 0].sum(), hits.sum(), len(labels)]
-    # Horovod: add up first, then divide. A mean of means is wrong when the shares are uneven.
+    # Horovod: sum first, then divide. A mean of means is wrong when the shards differ in size.
     loss, top_1, top_5, samples = sum_over_ranks(sums)
     check_finite(loss)
     return {
@@ -427,7 +440,7 @@ def score(batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> dict:
 
 
 def summarise(last: dict, batches: np.ndarray, seconds: float, lr: float, loss: float) -> dict:
-    """The training metrics of the epoch after `last`, over all ranks."""
+    """This epoch's training metrics over all ranks. `last` holds the previous epoch's."""
     (total_loss,) = sum_over_ranks(np.array([loss]))
     check_finite(total_loss)
     return {
@@ -443,36 +456,36 @@ def summarise(last: dict, batches: np.ndarray, seconds: float, lr: float, loss: 
 # ---- Flags ----
 def parse_args() -> Namespace:
     run = new_run_folder()
-    workers = min(4, len(os.sched_getaffinity(0)))
+    workers = min(share_of_cores(ranks_on_this_host()), MOST_WORKERS)
     parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
-    add("--train-dir", type=Path, help="photos, a folder a class")
-    add("--val-dir", type=Path, help="validation photos, likewise")
-    add("--synthetic", action="store_true", help="noise in 1,000 classes, instead of photos")
-    add("--model", type=str.lower, default="resnet50", help="a name in the framework's zoo")
-    add("--image-size", type=int, default=224, help="the side of a crop")
-    add("--weights", type=Path, help="a saved model, to fine-tune or to score")
-    add("--evaluate", action="store_true", help="only score --weights")
-    add("--output-dir", type=Path, default=run, help="for the checkpoint and metrics.jsonl")
-    add("--resume", action="store_true", help="go on from the checkpoint in --output-dir")
-    add("--epochs", "--num-epochs", type=int, default=90, help="in all, with those before a resume")
-    add("--steps-per-epoch", type=int, help="end each epoch after so many, at the latest")
-    add("--batch-size", type=int, default=32, help="per process")
+    add("--train-dir", type=Path, help="training images, one folder per class")
+    add("--val-dir", type=Path, help="validation images, in the same layout")
+    add("--synthetic", action="store_true", help="use random images in 1,000 classes")
+    add("--model", type=str.lower, default="resnet50", help="a name from the framework's model zoo")
+    add("--image-size", type=int, default=224, help="side length of the crops, in pixels")
+    add("--weights", type=Path, help="a saved model to fine-tune or evaluate")
+    add("--evaluate", action="store_true", help="evaluate --weights, without training")
+    add("--output-dir", type=Path, default=run, help="folder for the checkpoint and metrics.jsonl")
+    add("--resume", action="store_true", help="resume from the checkpoint in --output-dir")
+    add("--epochs", "--num-epochs", type=int, default=90, help="total epochs, across resumes")
+    add("--steps-per-epoch", type=int, help="maximum number of steps in an epoch")
+    add("--batch-size", type=int, default=32, help="samples per process in a batch")
     add("--val-batch-size", "--test-batch-size", type=int, default=32, help="per process")
-    add("--batches-per-allreduce", type=int, default=1, help="batches that make one step")
+    add("--batches-per-allreduce", type=int, default=1, help="batches to accumulate for a step")
     add("--lr", "--base-lr", type=float, default=0.0125, help="learning rate for one batch")
-    add("--warmup-epochs", type=float, default=5, help="to rise from lr to the scaled rate")
+    add("--warmup-epochs", type=float, default=5, help="epochs to go from lr to its scaled value")
     add(
         "--lr-mode",
         choices=["step", "cosine", "poly", "constant"],
         default="step",
-        help="how it then falls",
+        help="how the learning rate decays after the warm-up",
     )
-    add("--momentum", type=float, default=0.9, help="of SGD")
-    add("--wd", type=float, default=1e-4, help="weight decay; none on BatchNorm and biases")
-    add("--seed", type=int, default=42, help="for the weights, and the data's order and crops")
-    add("--workers", type=int, default=workers, help="that read photos, per process")
-    add("--log-interval", type=int, default=20, help="steps between reports of progress")
+    add("--momentum", type=float, default=0.9, help="SGD momentum")
+    add("--wd", type=float, default=1e-4, help="weight decay, except on BatchNorm and biases")
+    add("--seed", type=int, default=42, help="random seed for the weights, data order and crops")
+    add("--workers", type=int, default=workers, help="data loader workers per process")
+    add("--log-interval", type=int, default=20, help="steps between progress reports")
     add("--use-mixed-precision", action="store_true", help="compute in half precision")
     add("--fp16-allreduce", action="store_true", help="send gradients in half precision")
     add("--no-cuda", action="store_true", help="train on the CPU")
@@ -484,10 +497,10 @@ def parse_args() -> Namespace:
 # ---- Support: you need not read on ----
 # In the cookbook, `make examples` writes this block from scripts/support. A copy is yours to edit.
 
-Schedule = Callable[[float], float]  # from epochs done to learning rate
+Schedule = Callable[[float], float]  # maps epochs completed to a learning rate
 LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-FORMAT = 2  # of the checkpoint. Format 1 has no checksum and no rates, and still opens
-CHECKSUM_LINE = b"\ncrc32 %08x\n"  # follows the framework's own file, whose readers ignore it
+FORMAT = 2  # the checkpoint format. Format 1 (no checksum or learning rates) still loads
+CHECKSUM_LINE = b"\ncrc32 %08x\n"  # appended to a checkpoint; the frameworks' loaders ignore it
 Data = dict[str, "Photos"]  # under "train" and "val"
 MAX_PIXELS = Image.MAX_IMAGE_PIXELS = 120_000_000
 PHOTO = re.compile(r"(?i)\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|avif|heic|p[gp]m)$")
@@ -500,6 +513,7 @@ LITTER = (
     "System Volume Information",
     "lost+found",
 )
+MOST_WORKERS = 32  # caps the default of --workers, as each worker holds batches in memory
 CHECKPOINT = "checkpoint.weights.h5"
 
 
@@ -529,29 +543,56 @@ def check_common_flags(parser: ArgumentParser, args: Namespace) -> None:
         parser.error("--seed must be below 2**31")
 
 
-def thread_count(local_ranks: int) -> int:
-    """Ranks on one host share its cores. A rank that is bound to some already has its share."""
-    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
-    if chosen:
-        return int(chosen)
-    share = (os.cpu_count() or 1) // local_ranks
+def cpu_quota() -> float:
+    """The CPU limit in cores, as `docker run --cpus` sets it, here or in any parent cgroup."""
+    ours = Path(Path("/proc/self/cgroup").read_text().rpartition(":/")[2].strip())
+    quotas = []
+    for group in [ours, *ours.parents]:
+        with contextlib.suppress(OSError, ValueError):  # the file says "max" if there is no limit
+            quota, period = Path("/sys/fs/cgroup", group, "cpu.max").read_text().split()
+            quotas.append(int(quota) / int(period))
+    return min(quotas, default=math.inf)
+
+
+def share_of_cores(local_ranks: int) -> int:
+    """Divide the host's cores among its ranks. A rank that is bound to cores gets at most those."""
+    share = int(min(os.cpu_count() or 1, cpu_quota())) // local_ranks
     allowed = len(os.sched_getaffinity(0))
     return max(min(share, allowed), 1)
 
 
+def thread_count(local_ranks: int) -> int:
+    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
+    return int(chosen) if chosen else share_of_cores(local_ranks)
+
+
+def ranks_on_this_host() -> int:
+    """The number of local ranks, from the launcher's variables. Slurm's looks like 4(x2)."""
+    names = (
+        "HOROVOD_LOCAL_SIZE OMPI_COMM_WORLD_LOCAL_SIZE MPI_LOCALNRANKS SLURM_STEP_TASKS_PER_NODE"
+    )
+    for name in names.split():
+        if os.getenv(name):
+            return int(re.split(r"\D", os.environ[name])[0])
+    return 1
+
+
 def choose_gpu(gpus: int, local_rank: int) -> int | None:
-    """A scheduler may show each rank only its own GPU, which is then number 0 for all."""
+    """This rank's GPU. A scheduler may show each rank only one GPU, which is then number 0."""
     return local_rank % gpus if gpus else None
 
 
 def rank_seed(seed: int, epoch: int) -> int:
-    """For dropout and the like: another on each rank, and the same after a resume."""
+    """A seed for dropout and augmentation. It differs by rank, and is the same after a resume."""
     rng = np.random.default_rng([seed, epoch, hvd.rank(), 2])
     return int(rng.integers(2**31))
 
 
 def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") -> Any:
-    """Horovod: one rank does the task, and all get its result or its error. Use a name once."""
+    """Horovod: run the task on rank 0, and send its result or its error to all ranks.
+
+    Each call needs its own `name`.
+    """
     result = None
     message = ""
     if hvd.rank() == 0:
@@ -559,7 +600,7 @@ def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") 
             result = task()
         except SystemExit as stop:
             message = str(stop)
-        except Exception as error:  # a damaged file can raise anything
+        except Exception as error:  # a corrupt file can raise any exception
             message = f"Cannot use {path}: {str(error).rstrip('.')}. {advice}".strip()
     result, message = hvd.broadcast_object((result, message), root_rank=0, name=name)
     if message:
@@ -568,8 +609,8 @@ def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") 
 
 
 def log(text: str, end: str = "\n") -> None:
-    if hvd.rank() == 0:  # Horovod: one rank speaks for all
-        print(text + end, end="", flush=True)  # one write, as mpirun puts a tag before each
+    if hvd.rank() == 0:  # Horovod: only one rank prints
+        print(text + end, end="", flush=True)  # a single write, because mpirun tags each one
 
 
 def log_devices(samples: str, gpu: int | None, threads: int, no_cuda: bool) -> None:
@@ -583,7 +624,7 @@ def log_devices(samples: str, gpu: int | None, threads: int, no_cuda: bool) -> N
 def log_step(epoch: int, step: int, steps: int, loss: float) -> None:
     check_finite(loss)
     line = f"epoch {epoch + 1}  step {step}/{steps}  loss {loss:.4f}"
-    if sys.stderr.isatty() or os.getenv("TTY_INTERACTIVE") == "1":  # as `hvdbook run` sets it
+    if sys.stderr.isatty() or os.getenv("TTY_INTERACTIVE") == "1":  # set by `hvdbook run`
         bar = "#" * (20 * step // steps)
         log(f"{line}  [{bar:20}]", end="\r")
     else:
@@ -592,11 +633,21 @@ def log_step(epoch: int, step: int, steps: int, loss: float) -> None:
 
 def check_launch(gpu: int | None) -> None:
     check_size()
-    host = os.uname().nodename
-    shown = os.getenv("CUDA_VISIBLE_DEVICES")
-    task = os.getenv("SLURM_LOCALID") if os.getenv("SLURM_GPUS_PER_TASK") else None
-    seats = hvd.allgather_object((host, shown, task, gpu))
-    check_gpus(seats)
+    placement = (os.uname().nodename, None if gpu is None else gpu_uuid(gpu))
+    check_gpus(hvd.allgather_object(placement))
+
+
+def gpu_uuid(gpu: int) -> str:
+    """Identify a GPU by its UUID. Its index depends on which GPUs the rank can see."""
+    driver = ctypes.CDLL("libcuda.so.1")
+    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)  # v2 supports MIG
+    device = ctypes.c_int()
+    uuid = ctypes.create_string_buffer(16)
+    error = driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), gpu)
+    error = error or get_uuid(uuid, device)
+    if error:
+        sys.exit(f"NVIDIA's driver gives error {error} for GPU {gpu}. Check it, or pass --no-cuda.")
+    return uuid.raw.hex()
 
 
 def check_size() -> None:
@@ -606,10 +657,10 @@ def check_size() -> None:
 
 
 def check_gpus(seats: list[tuple]) -> None:
-    """A seat is a host, what a rank is shown there, and the GPU that it chose of those."""
-    for seat in seats:
-        host, *_, gpu = seat
-        if gpu is not None and seats.count(seat) > 1:
+    """Exit if ranks share a GPU. `seats` has each rank's host and GPU (None on the CPU)."""
+    for placement in seats:
+        host, *_, gpu = placement
+        if gpu is not None and seats.count(placement) > 1:
             sys.exit(f"{host} has more ranks than GPUs. Lower -np, or pass --no-cuda.")
 
 
@@ -634,7 +685,7 @@ def compare_weights(weights: Iterable[np.ndarray]) -> None:
 
 # mark: untimed
 def record_epoch(folder: Path, metrics: dict, save: Callable[[], None]) -> None:
-    """Horovod: the ranks are equal, so rank 0 saves for all. If it cannot, all of them stop."""
+    """Horovod: all ranks have the same model, so only rank 0 saves. If that fails, all stop."""
 
     def write() -> None:
         save()
@@ -644,7 +695,7 @@ def record_epoch(folder: Path, metrics: dict, save: Callable[[], None]) -> None:
 
 
 def lock_folder(folder: Path) -> None:
-    """Keep other jobs out. The system frees the lock when this process ends, even by a kill."""
+    """Keep other jobs out. The lock is freed when this process ends, even if it is killed."""
     folder.mkdir(parents=True, exist_ok=True)
     path = folder.resolve() / "metrics.jsonl"
     held = vars(sys).setdefault("locked_metrics", {})  # a notebook may run this file twice
@@ -652,8 +703,8 @@ def lock_folder(folder: Path) -> None:
         held[path].close()
     file = path.open("ab")
     held[path] = file
-    atexit.register(file.close)  # left open, it would crash Python 3.9 as that ends
-    os.register_at_fork(after_in_child=file.close)  # or a loader's worker could hold it longer
+    atexit.register(file.close)  # if left open, the file would crash Python 3.9 at exit
+    os.register_at_fork(after_in_child=file.close)  # or a forked worker could keep the lock
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -663,11 +714,11 @@ def lock_folder(folder: Path) -> None:
 
 
 def append_metrics(folder: Path, metrics: dict) -> bool:
-    """Add a line to metrics.jsonl unless it is there. Returns whether it was new."""
+    """Append a line to metrics.jsonl unless it is already there. Return whether it was new."""
     path = folder / "metrics.jsonl"
     line = json.dumps(metrics).encode() + b"\n"
     text = path.read_bytes() if path.exists() else b""
-    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have torn the last one
+    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have truncated the last line
     is_new = line not in whole_lines.splitlines(keepends=True)
     try:
         with path.open("ab") as file:
@@ -682,7 +733,7 @@ def append_metrics(folder: Path, metrics: dict) -> bool:
 
 
 def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = False) -> None:
-    """Write aside, then rename. After a kill or a failure, the old file is still whole."""
+    """Write a temporary file, then rename it, so a crash or a kill leaves the old file intact."""
     draft = path.with_name(f"partial-{path.name}")
     try:
         write(draft)
@@ -692,14 +743,14 @@ def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = F
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
-    except Exception as error:  # each framework has its own for a full disk
+    except Exception as error:  # each framework raises a different error when the disk is full
         with contextlib.suppress(OSError):
             draft.unlink()
         sys.exit(f"Cannot write {path}: {first_cause(error)}. Any earlier one is kept.")
 
 
 def first_cause(error: BaseException) -> str:
-    """In one line. A framework often fails a second time as it closes the file."""
+    """The original error, in one line. Frameworks often raise a second one on closing the file."""
     while error.__context__ is not None:
         error = error.__context__
     if isinstance(error, OSError) and error.errno:
@@ -708,7 +759,7 @@ def first_cause(error: BaseException) -> str:
 
 
 def checksum_line(path: Path, length: int) -> bytes:
-    """For the first `length` bytes of the file."""
+    """The checksum line for the first `length` bytes of the file."""
     checksum = 0
     with path.open("rb") as file:
         for start in range(0, length, 2**20):
@@ -718,7 +769,7 @@ def checksum_line(path: Path, length: int) -> bytes:
 
 
 def stored_checksum(path: Path) -> bytes:
-    """The line that ends the file, or nothing if it has none."""
+    """The checksum line at the end of the file, or empty bytes if there is none."""
     start = path.stat().st_size - len(CHECKSUM_LINE % 0)
     with path.open("rb") as file:
         file.seek(max(start, 0))
@@ -736,7 +787,7 @@ def check_not_placeholder(path: Path) -> None:
 
 
 def check_file(path: Path) -> None:
-    """Before a framework reads it, as they take some damage for data."""
+    """Check a file before loading it, because the frameworks load some corrupt files silently."""
     check_not_placeholder(path)
     stored = stored_checksum(path)
     if stored and stored != checksum_line(path, path.stat().st_size - len(stored)):
@@ -750,9 +801,9 @@ def check_format(saved: dict) -> dict:
 
 
 def check_same_optimizer(saved: str, ours: str) -> None:
-    """Or one optimizer's state could be taken for another's."""
+    """Refuse to load one kind of optimizer's state into another kind."""
     if saved != ours:
-        sys.exit(f"The checkpoint is of {saved}, which {ours} cannot resume. Change --output-dir.")
+        sys.exit(f"{ours} cannot resume a checkpoint of {saved}. Change --output-dir.")
 
 
 def check_resumable(path: Path, saved: dict) -> None:
@@ -764,7 +815,7 @@ def check_resumable(path: Path, saved: dict) -> None:
 
 
 class Listing(NamedTuple):
-    """Arrays, as a million Python strings would be copied into every worker process."""
+    """File names and labels, as arrays: a million Python strings would be copied to each worker."""
 
     names: np.ndarray
     labels: np.ndarray
@@ -787,7 +838,7 @@ def check_flags(parser: ArgumentParser, args: Namespace) -> None:
 
 
 def load_data(args: Namespace) -> tuple[list[str], Data]:
-    """The classes, and the photos. Horovod: rank 0 alone lists them, so all ranks have one list."""
+    """The classes and the datasets. Horovod: only rank 0 lists files, so all ranks share a list."""
     classes = classes_to_score(args)
     if args.synthetic:
         return synthetic_data(classes, args)
@@ -799,7 +850,7 @@ def load_data(args: Namespace) -> tuple[list[str], Data]:
 
 
 def classes_to_score(args: Namespace) -> list[str]:
-    """Those that --weights names, if it is to be scored. An unfit file is found out here, early."""
+    """With --evaluate, the class names stored in --weights. A bad file fails here, early."""
     if not args.weights:
         return []
     classes = on_rank_0("classes", args.weights, lambda: read_model(args.weights).get("classes"))
@@ -829,7 +880,7 @@ def synthetic_data(classes: list[str], args: Namespace) -> tuple[list[str], Data
 
 
 def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
-    """The photos at any depth, in a fixed order. Links are followed, but not in circles."""
+    """Yield the images at any depth, in a fixed order. Follow symlinks, but not in a loop."""
     here = folder.resolve()
     if any(path.is_relative_to(here) for path in above):
         return
@@ -848,17 +899,17 @@ def list_photos(source: Path, classes: list[str]) -> tuple[list[str], Listing]:
 
 
 def list_folder(source: Path, classes: list[str]) -> tuple[list[str], Listing]:
-    """The classes, and each photo's name and label. Labels go by class name, never by position."""
+    """The classes, and each image's name and label. Labels are matched by class name."""
     found = list(walk(source))
     names = [name for name in found if "/" in name]
     if found and not names:
-        raise ValueError("it has no class folders. Move each photo into a folder for its class.")
+        raise ValueError("it has no class folders. Move each image into a folder for its class.")
     if len(names) < len(found):
-        log(f"Leaving out {len(found) - len(names)} photo(s) in {source} that are in no class.")
+        log(f"Leaving out {len(found) - len(names)} image(s) in {source} that are in no class.")
     homes = [class_name(name.partition("/")[0]) for name in names]
     check_class_folders(source, set(homes), gives_the_labels=not classes)
     if not names:
-        raise ValueError("it has no class folders with photos. Unpack any archives.")
+        raise ValueError("it has no class folders with images. Unpack any archives.")
     classes = list(classes or sorted(set(homes)))
     unknown = set(homes) - set(classes)
     if unknown:
@@ -871,29 +922,29 @@ def list_folder(source: Path, classes: list[str]) -> tuple[list[str], Listing]:
 
 
 def class_name(folder_name: str) -> str:
-    """A Mac spells accents in another way."""
+    """Normalise the name, because macOS encodes accents differently."""
     return unicodedata.normalize("NFC", folder_name)
 
 
 def check_class_folders(source: Path, with_photos: set[str], gives_the_labels: bool) -> None:
-    """A class that went missing would shift the labels of all the classes after it."""
+    """Reject an empty or missing class, which would shift the labels of all later classes."""
     for folder in sorted(source.iterdir()):
         if folder.is_symlink() and not folder.exists() and not folder.name.startswith(LITTER):
-            raise ValueError(f"{folder.name!r} is a link to nothing. Fix it, or remove it.")
+            raise ValueError(f"{folder.name!r} is a broken link. Fix it, or remove it.")
         is_class = folder.is_dir() and not folder.name.startswith(LITTER)
         if not is_class or class_name(folder.name) in with_photos:
             continue
         others = [path.name for path in folder.iterdir() if not path.name.startswith(LITTER)]
         fault = (
-            f"has no photo of a known kind, only such as {min(others)}" if others else "is empty"
+            f"has no known image format, only files like {min(others)}" if others else "is empty"
         )
         if gives_the_labels:
-            raise ValueError(f"the class {folder.name!r} {fault}. Add photos, or remove it.")
+            raise ValueError(f"the class {folder.name!r} {fault}. Add images, or remove it.")
         log(f"Leaving out {folder}, which {fault}.")
 
 
 class BadPhoto(Exception):
-    """Carries a message from a loader's worker to its rank."""
+    """An unreadable image. Carries the message from a data loader's worker to its rank."""
 
 
 def open_photo(source: Path, name: str) -> BinaryIO:
@@ -901,21 +952,21 @@ def open_photo(source: Path, name: str) -> BinaryIO:
 
 
 def read_photo(source: Path, name: str) -> Image.Image:
-    """In RGB, as a viewer shows it. The content tells the format, whatever the extension says."""
+    """Read an image as upright RGB. The format comes from the content, not the extension."""
     try:
         with open_photo(source, name) as file, Image.open(file) as photo:
             if photo.width * photo.height > MAX_PIXELS:
-                raise ValueError(f"it is past the limit of {MAX_PIXELS} pixels")
+                raise ValueError(f"it exceeds the limit of {MAX_PIXELS} pixels")
             photo.load()
-            with contextlib.suppress(Exception):  # many a sound photo has damaged EXIF tags
+            with contextlib.suppress(Exception):  # many valid images have corrupt EXIF tags
                 ImageOps.exif_transpose(photo, in_place=True)
             return to_rgb(photo)
-    except Exception as error:  # a damaged file can raise anything
+    except Exception as error:  # a corrupt file can raise any exception
         raise BadPhoto(f"Cannot read {source / name}: {error}. Replace or remove it.") from None
 
 
 def to_rgb(photo: Image.Image) -> Image.Image:
-    if photo.mode.startswith(("I", "F")):  # grey of more than 8 bits, which convert() would clip
+    if photo.mode.startswith(("I", "F")):  # greyscale above 8 bits, which convert() would clip
         grey = np.asarray(photo) * (255 / white_level(photo))
         return Image.fromarray(grey.round().astype(np.uint8)).convert("RGB")
     if photo.has_transparency_data:
@@ -925,7 +976,7 @@ def to_rgb(photo: Image.Image) -> Image.Image:
 
 
 def white_level(photo: Image.Image) -> float:
-    """Floats and 32-bit integers do not say which value is white, so their range has to tell."""
+    """The pixel value of white. For floats and 32-bit integers, infer it from their range."""
     has_16_bits = photo.mode.startswith("I;16") or photo.format in ("PNG", "PPM")
     if has_16_bits and photo.mode != "F":
         return 2**16 - 1
@@ -941,12 +992,12 @@ def white_level(photo: Image.Image) -> float:
 
 
 def fitting(ours: dict, theirs: dict, classes: int, args: Namespace) -> set[str]:
-    """Which weights to load, by names and shapes: all, or all but a head for other classes."""
+    """The names of the weights to load: all of them, except a head for other classes."""
     differing = {name for name in ours | theirs if ours.get(name) != theirs.get(name)}
     not_of_the_head = [name for name in differing if classes not in ours.get(name, ())]
     if not_of_the_head:
         first = min(not_of_the_head)
-        raise ValueError(f"it is no {args.model}: {first} does not fit. Check --model.")
+        raise ValueError(f"it is not a {args.model}: {first} does not fit. Check --model.")
     if differing and args.evaluate:
         raise ValueError(f"it is not for {classes} classes. Name its classes with --train-dir.")
     if differing:
@@ -960,7 +1011,7 @@ def log_start(args: Namespace, data: Data, classes: int, gpu: int | None, thread
 
 
 def log_epoch(folder: Path, metrics: dict) -> None:
-    """Print the metrics, and add them to metrics.jsonl unless they are there."""
+    """Print the metrics, and append them to metrics.jsonl unless it already has them."""
     text = "val loss {val_loss:.4f}  top-1 {val_accuracy:.2%}  top-5 {val_top5:.2%}"
     if "epoch" in metrics:
         text = "epoch {epoch}  loss {train_loss:.4f}  " + text
@@ -970,7 +1021,7 @@ def log_epoch(folder: Path, metrics: dict) -> None:
 
 
 def open_run(args: Namespace, classes: list[str], load: Callable[[Path], dict]) -> dict:
-    """Where training starts. Rank 0 alone looks, and tells the rest: no shared disk is needed."""
+    """Start or resume a run. Only rank 0 reads the folder, so no shared disk is needed."""
     folder = args.output_dir
     path = folder / CHECKPOINT
 
@@ -985,18 +1036,18 @@ def open_run(args: Namespace, classes: list[str], load: Callable[[Path], dict]) 
         if not args.resume:
             raise FileExistsError("it exists, and --resume was not given. Change --output-dir.")
         if read_model(path).get("classes") != classes:
-            raise ValueError("it is of other classes. To fine-tune it, give it as --weights.")
+            raise ValueError("it has different classes. To fine-tune it, pass it as --weights.")
         saved = load(path)
         check_resumable(path, saved)
         log(f"Resuming from {path}")
-        log_epoch(folder, saved["metrics"])  # a kill may have come between checkpoint and metrics
+        log_epoch(folder, saved["metrics"])  # the job may have died before logging these
         return saved
 
     return on_rank_0("run", path, look)
 
 
 def check_data(data: Data, classes: int) -> None:
-    """Stop on a lone class, and on hosts that have other photos under the same names."""
+    """Exit if there is only one class, or if hosts have different images under the same names."""
     if classes < 2:
         sys.exit(
             "There is only one class, so any model would score 100%. "
@@ -1017,7 +1068,7 @@ def check_data(data: Data, classes: int) -> None:
 
 
 def spot_checks(photos: Photos) -> dict[str, int | None]:
-    """The checksums of up to 100 photos from all over the list, with None for a missing one."""
+    """Checksums of up to 100 images spread over the list, with None for a missing file."""
     checksums: dict[str, int | None] = {}
     stride = math.ceil(len(photos.names) / 100)
     for name in map(os.fsdecode, photos.names[::stride]):
@@ -1038,13 +1089,13 @@ def check_model(args: Namespace) -> Iterator[None]:
 
 
 def check_photos(photos: Photos) -> None:
-    """Read the validation photos once now, so that a bad one does not cost an epoch's work."""
+    """Read every validation image now, so that a corrupt one does not waste an epoch."""
     for _ in load(photos, val_plan(photos), None):
         pass
 
 
 def pin_device(no_cuda: bool) -> int | None:
-    """Show TensorFlow only this rank's GPU. Returns its number, or None for the CPU."""
+    """Make only this rank's GPU visible to TensorFlow. Return its index, or None for the CPU."""
     gpus = tf.config.list_physical_devices("GPU") if hvd.cuda_built() and not no_cuda else []
     gpu = choose_gpu(len(gpus), hvd.local_rank())
     if gpu is None:
@@ -1056,19 +1107,22 @@ def pin_device(no_cuda: bool) -> int | None:
 
 
 class Rates:
-    """Lays the script's schedule over the optimizer's own rate, for one step at a time.
+    """Applies the script's learning rate schedule on top of the optimizer's own learning rate.
 
-    Between steps the optimizer holds only what you or a callback put there.
+    The schedule is applied for one step at a time. Between steps, the optimizer holds only the
+    learning rate that you, a scheduler or a callback have set.
     """
 
     def __init__(self, optimizer: keras.Optimizer, peak: float | None = None):
         self.optimizer = optimizer
-        self.optimizer_name = type(getattr(optimizer, "inner_optimizer", optimizer)).__name__
+        self.inner = getattr(optimizer, "inner_optimizer", optimizer)  # unwrap a loss scaler
+        self.optimizer_name = type(self.inner).__name__
+        self.momentum_rate = 0.0  # the learning rate that SGD's momentum buffers are scaled by
         self.first = float(optimizer.learning_rate)
-        self.peak = float(np.float32(peak or self.first))  # here the schedule changes nothing
+        self.peak = float(np.float32(peak or self.first))  # schedule / peak scales each step
         self.is_settable = isinstance(optimizer.learning_rate, keras.Variable)
         if not self.is_settable:
-            log("The optimizer has its own schedule, which replaces ours and the warm-up.")
+            log("The optimizer has its own schedule, which replaces the script's and the warm-up.")
 
     def apply(self, rate: float) -> None:
         self.own = self.used = float(self.optimizer.learning_rate)
@@ -1076,26 +1130,44 @@ class Rates:
             self.used = float(np.float32(self.own / self.peak * rate))
         if self.used != self.own:
             self.optimizer.learning_rate = self.used
+        self.correct_momentum()
+
+    def correct_momentum(self) -> None:
+        """Keras's SGD keeps the learning rate inside its momentum, so rescale that on a change."""
+        has_momentum = isinstance(self.inner, keras.optimizers.SGD) and self.inner.momentum
+        if has_momentum and self.momentum_rate not in (0, self.used):
+            self.scale_momentum(tf.constant(self.used / self.momentum_rate))
+        self.momentum_rate = self.used
+
+    @tf.function
+    def scale_momentum(self, factor: tf.Tensor) -> None:
+        for momentum in self.inner.momentums:
+            momentum.assign(momentum * tf.cast(factor, momentum.dtype))
 
     def restore(self) -> None:
         if self.used != self.own:
             self.optimizer.learning_rate = self.own
 
     def state_dict(self) -> dict:
-        """The rate as a share of the first, so that another --lr counts after a resume."""
+        """Save the learning rate relative to its start, so a new --lr applies after a resume."""
         share = float(self.optimizer.learning_rate) / self.first if self.is_settable else 1
-        return {"optimizer": self.optimizer_name, "share": share}
+        return {
+            "optimizer": self.optimizer_name,
+            "share": share,
+            "momentum_rate": self.momentum_rate,
+        }
 
     def load_state_dict(self, state: dict | None) -> None:
         if state:
             check_same_optimizer(state["optimizer"], self.optimizer_name)
+            self.momentum_rate = state.get("momentum_rate", 0.0)
         if self.is_settable:
             share = state["share"] if state else 1
             self.optimizer.learning_rate = self.first * share
 
 
 class Callbacks(keras.callbacks.Callback):
-    """Looks after your callbacks: rank 0 alone writes, all stop together, and a resume goes on."""
+    """Wraps your callbacks: only rank 0 writes, all ranks stop together, and state is resumed."""
 
     WRITERS = (
         keras.callbacks.ModelCheckpoint,
@@ -1104,7 +1176,7 @@ class Callbacks(keras.callbacks.Callback):
         keras.callbacks.ProgbarLogger,
         keras.callbacks.RemoteMonitor,
     )
-    MEMORY = ("best", "best_epoch", "wait", "cooldown_counter")  # of those that watch a metric
+    MEMORY = ("best", "best_epoch", "wait", "cooldown_counter")  # callback state to checkpoint
 
     def __init__(self, yours: Iterable[keras.callbacks.Callback] = ()):
         super().__init__()
@@ -1115,7 +1187,7 @@ class Callbacks(keras.callbacks.Callback):
             if hvd.rank() != 0 and isinstance(callback, self.WRITERS):
                 continue
             metric = getattr(callback, "monitor", "")
-            if getattr(callback, "mode", None) == "auto":  # Keras knows only compiled metrics
+            if getattr(callback, "mode", None) == "auto":  # Keras cannot infer it for these
                 if metric in ("val_accuracy", "val_top5"):
                     callback.mode = "max"
                 elif metric == "train_loss":
@@ -1126,12 +1198,12 @@ class Callbacks(keras.callbacks.Callback):
         return [first, *self.by_name.values(), self, last]
 
     def on_train_begin(self, logs: dict) -> None:
-        """Now, as your callbacks have just reset themselves."""
+        """Restore the saved state here, because the callbacks have just reset themselves."""
         for name, callback in self.by_name.items():
             vars(callback).update(self.remembered.get(name, {}))
 
     def on_train_batch_end(self, step: int, logs: dict) -> None:
-        """Horovod: a rank that stopped alone in mid-epoch would leave the others waiting."""
+        """Horovod: delay a stop until the epoch ends. One rank stopping alone would deadlock."""
         if self.model.stop_training:
             self.wants_to_stop = True
             self.model.stop_training = False
@@ -1154,7 +1226,7 @@ class Callbacks(keras.callbacks.Callback):
 
 
 def check_logits(model: keras.Model) -> None:
-    """Keras would train such a model rightly, and the validation loss would be wrong."""
+    """Reject a final softmax. It would train correctly, but give a wrong validation loss."""
     settings = model.loss.get_config() if isinstance(model.loss, keras.Loss) else {}
     if not settings.get("from_logits") or not model.layers:
         return
@@ -1162,24 +1234,24 @@ def check_logits(model: keras.Model) -> None:
     has_softmax = getattr(last, "activation", None) is keras.activations.softmax
     if has_softmax or isinstance(last, keras.layers.Softmax):
         sys.exit(
-            "The model ends in a softmax, and the loss applies another. Leave the model's out."
+            "The model ends in a softmax, and the loss applies another. Remove it from the model."
         )
 
 
 def share_metrics(logs: dict, metrics: dict) -> None:
-    """Horovod: callbacks must decide on figures that all ranks share."""
+    """Horovod: give the callbacks the global metrics, so that all ranks make the same decisions."""
     logs.update(metrics)
     logs["loss"] = metrics["train_loss"]
-    del logs["epoch"]  # ModelCheckpoint fills that into a file's name by itself
+    del logs["epoch"]  # ModelCheckpoint puts the epoch into its file name by itself
 
 
 def model_variables(model: keras.Model) -> list[tf.Variable]:
-    """Weights and optimizer state. A stock Horovod wants TensorFlow's variables, not Keras's."""
+    """Weights and optimizer state, as the TensorFlow variables that stock Horovod requires."""
     return [variable.value for variable in model.weights + model.optimizer.variables]
 
 
 def average_statistics(model: keras.Model) -> None:
-    """Horovod: BatchNorm's statistics have no gradients, so nothing else keeps them equal."""
+    """Horovod: BatchNorm's running statistics have no gradients, so they need their own average."""
     for index, statistic in enumerate(model.non_trainable_weights):
         if statistic.name in ("moving_mean", "moving_variance"):
             statistic.assign(hvd.allreduce(statistic.value, name=f"statistic{index}"))
@@ -1190,25 +1262,25 @@ def sum_over_ranks(values: np.ndarray) -> list[float]:
 
 
 def seed_epoch(model: keras.Model, seed: int, epoch: int) -> None:
-    """So that dropout and the other random layers draw the same numbers after a resume."""
+    """Seed dropout and the other random layers, so that a resumed run draws the same numbers."""
     generators = [variable for variable in model.variables if "seed_generator" in variable.path]
     for index, generator in enumerate(generators):
-        counter = index << 20  # far apart, so that no two layers draw alike
+        counter = index << 20  # far apart, so that each layer draws different numbers
         generator.assign([rank_seed(seed, epoch), counter])
 
 
 class WeightsInMemory(io.BytesIO):
-    """On a full disk, HDF5 prints tracebacks and may crash. So it writes here, and Python saves."""
+    """An in-memory weights file. HDF5 prints tracebacks and may crash if it meets a full disk."""
 
     def __init__(self, model: keras.Model):
         model.save_weights(self)
 
     def __str__(self) -> str:
-        return "memory.weights.h5"  # Keras goes by the name
+        return "memory.weights.h5"  # Keras picks the format from the file name
 
 
 def write_keras(model: keras.Model, run: dict, path: Path) -> None:
-    """Keras's own file of weights and optimizer state, with `run` as an attribute."""
+    """Write a standard Keras weights file, with optimizer state, and `run` as an attribute."""
     weights = WeightsInMemory(model)
     with h5py.File(weights, "a") as file:
         file.attrs["run"] = json.dumps({"format": FORMAT, **run})
@@ -1216,7 +1288,7 @@ def write_keras(model: keras.Model, run: dict, path: Path) -> None:
 
 
 def read_model(path: Path) -> dict:
-    """What a checkpoint says of its run. Keras's own files of weights say nothing."""
+    """Read a checkpoint's run metadata. A plain Keras weights file has none."""
     check_file(path)
     if path.suffix != ".h5" and not h5py.is_hdf5(path):
         return {}
@@ -1228,7 +1300,7 @@ def load_checkpoint(model: keras.Model, path: Path) -> dict:
     saved = read_model(path)
     check_resumable(path, saved)
     with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)  # Keras only warns of state that it drops
+        warnings.simplefilter("error", UserWarning)  # Keras only warns when it skips some state
         model.load_weights(path)
     return saved
 
@@ -1238,7 +1310,7 @@ def save_checkpoint(folder: Path, model: keras.Model, run: dict) -> None:
 
 
 def load_weights(model: keras.Model, classes: int, args: Namespace) -> None:
-    """Keras does not say what it skipped. So fill the model with NaN, and see where that stays."""
+    """Keras does not report skipped weights, so fill the model with NaN and see which remain."""
     fresh = model.get_weights()
     model.set_weights([np.full_like(array, np.nan) for array in fresh])
     with warnings.catch_warnings():

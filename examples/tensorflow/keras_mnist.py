@@ -1,17 +1,18 @@
-"""MNIST in Keras 3: a whole data-parallel training script, in five lessons.
+"""MNIST in Keras 3: a complete data-parallel training script, in five lessons.
 
-    hvdbook run keras_mnist --no-cuda                  # two processes, on a laptop
+    python3 -m hvdbook run keras_mnist --no-cuda       # two processes, on a laptop
     horovodrun -np 8 -H a:4,b:4 python keras_mnist.py  # eight GPUs, on hosts a and b
 
-Expect about 96% on the shipped sample, and over 98% after two epochs of the full MNIST.
-Start with main, which holds the five lessons. Then make the model and the data your own.
-A `# mark:` comment names a place for a tool, such as `hvdbook scale`. It changes no training.
+Expect about 96% accuracy on the shipped sample, and over 98% after two epochs of the full MNIST.
+Start reading at main, which holds the five lessons. Then put in your own model and data.
+The `# mark:` comments label lines for tools such as `hvdbook scale`. They do not affect training.
 """
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
 import fcntl
 import gzip
 import io
@@ -30,10 +31,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-os.environ["KERAS_BACKEND"] = "tensorflow"  # whatever ~/.keras says: Horovod's ops are TensorFlow's
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")  # or every rank prints TensorFlow's notices
+os.environ["KERAS_BACKEND"] = "tensorflow"  # override ~/.keras: Horovod needs TensorFlow
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")  # hide TensorFlow's notices on every rank
 # mark: tuning
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # fast convolutions, left off on many CPUs
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # faster convolutions, often off by default
 
 import h5py
 import horovod.tensorflow as hvd
@@ -48,16 +49,16 @@ if keras.__version__.startswith("2."):
 def main() -> None:
     args = parse_args()
 
-    # Horovod 1/5: init. Each process runs this whole file, and learns here which rank it is.
+    # Horovod 1/5: init. Every process runs this whole file, and gets its rank here.
     hvd.init()
 
-    # Horovod 2/5: pin the device. Otherwise every rank on a host would crowd onto GPU 0.
+    # Horovod 2/5: pin the device. Otherwise every rank on a host would use GPU 0.
     gpu = pin_device(args.no_cuda)
     threads = thread_count(hvd.local_size())
     tf.config.threading.set_intra_op_parallelism_threads(threads)
     tf.config.threading.set_inter_op_parallelism_threads(threads)
-    with tf.device("CPU"):  # NCCL would fail on a shared GPU before the guard could name it
-        check_launch(gpu)  # stops ranks that are each alone, or that share a GPU
+    with tf.device("CPU"):  # on a shared GPU, NCCL would fail before the check could explain
+        check_launch(gpu)  # exits if the ranks are not connected, or share a GPU
 
     data = load_mnist(args.data_dir)
     log_start(args, data, gpu, threads)
@@ -65,30 +66,30 @@ def main() -> None:
     model = build_model()
     check_data(data, count_classes(model, data))
 
-    # Horovod 3/5: scale the learning rate. N ranks take N times fewer steps an epoch, so each
-    # step must be N times as long. Early training cannot bear that, hence the warm-up.
+    # Horovod 3/5: scale the learning rate. N ranks take N times fewer steps per epoch, so each
+    # step must be N times as large. That is unstable early in training, so a warm-up comes first.
     peak = args.lr * hvd.size()  # mark: scaling
     schedule = partial(learning_rate, args.lr, peak, args.warmup_epochs)
     optimizer = build_optimizer(peak, args)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(optimizer, loss, jit_compile=False)  # XLA cannot compile Horovod's ops
-    model.optimizer.build(model.trainable_variables)  # so that there is state to load and send
+    model.optimizer.build(model.trainable_variables)  # create the state to load and broadcast
     check_logits(model)
 
-    # Horovod 4/5: average gradients. Every rank then takes the step of one global batch.
+    # Horovod 4/5: average gradients. Every rank then applies the update for the whole global batch.
     compression = hvd.Compression.fp16 if args.fp16_allreduce else hvd.Compression.none
     average_gradients(model.optimizer, compression)  # mark: averaging
 
-    # For each step, `rates` scales the optimizer's own rate by schedule / peak.
+    # For each step, `rates` scales the optimizer's learning rate by schedule / peak.
     rates = Rates(model.optimizer, peak)
     callbacks = Callbacks(build_callbacks(args))
 
-    # With --resume, rank 0 reads the checkpoint. It keeps the variables, and sends all the rest.
+    # With --resume, rank 0 reads the checkpoint and shares it. The variables follow in lesson 5.
     saved = open_run(args.output_dir, args.resume, partial(load_checkpoint, model))
     rates.load_state_dict(saved.get("rates"))
     callbacks.load_state_dict(saved.get("callbacks"))
 
-    # Horovod 5/5: broadcast. Equal steps keep the ranks equal only if they start equal.
+    # Horovod 5/5: broadcast. The ranks apply the same updates, so they need the same start.
     hvd.broadcast_variables(model_variables(model), root_rank=0)  # mark: broadcast
 
     train(model, schedule, data, saved["metrics"], args, rates, callbacks)
@@ -100,7 +101,7 @@ CLASSES = 10
 
 
 def build_model() -> keras.Model:
-    """It returns logits: the loss applies the softmax."""
+    """The model returns logits, because the loss applies the softmax."""
     return keras.Sequential(
         [
             keras.Input((28, 28)),
@@ -117,12 +118,12 @@ def build_model() -> keras.Model:
 
 
 def build_optimizer(lr: float, args: Namespace) -> keras.Optimizer:
-    """Any optimizer will do. Clip here, such as with global_clipnorm: it follows the averaging."""
+    """Use any optimizer. Clipping options, such as global_clipnorm, apply after the averaging."""
     return keras.optimizers.SGD(lr, momentum=args.momentum)
 
 
 def build_callbacks(args: Namespace) -> list[keras.callbacks.Callback]:
-    """List yours here, such as EarlyStopping, ReduceLROnPlateau, ModelCheckpoint or TensorBoard."""
+    """List your callbacks here, such as EarlyStopping, ModelCheckpoint or TensorBoard."""
     return []
 
 
@@ -133,7 +134,7 @@ class Split(NamedTuple):
 
 
 def load_mnist(folder: Path) -> Data:
-    """For training and for validation. Every rank must get the same samples in the same order."""
+    """The training and validation splits. Every rank must load the same samples, in one order."""
     training = read_split(folder, "train")
     validation = read_split(folder, "t10k")
     mean = training.images.mean()
@@ -149,7 +150,7 @@ def shard(count: int, batch_size: int, seed: int, epoch: int, rank: int, size: i
     steps = count // (size * batch_size)
     if steps == 0:
         sys.exit(f"{size} x {batch_size} is more than all {count} samples. Lower --batch-size.")
-    # Horovod: all ranks shuffle alike, and each takes its slice of every global batch.
+    # Horovod: all ranks use the same shuffle, and each takes its slice of every global batch.
     order = np.random.default_rng([seed, epoch]).permutation(count)
     global_batches = order[: steps * size * batch_size].reshape(steps, size, batch_size)
     return global_batches[:, rank]  # mark: sharding
@@ -157,16 +158,17 @@ def shard(count: int, batch_size: int, seed: int, epoch: int, rank: int, size: i
 
 # ---- Training ----
 def learning_rate(start: float, peak: float, warmup_epochs: float, epoch: float) -> float:
-    """The rate rises from `start` to `peak` over the warm-up, and then stays."""
+    """The learning rate rises from `start` to `peak` during the warm-up, then stays there."""
     if epoch < warmup_epochs:
         return start + (peak - start) * epoch / warmup_epochs
     return peak
 
 
 def average_gradients(optimizer: keras.Optimizer, compression: Any) -> None:
-    """Under Keras 3, a stock hvd.DistributedOptimizer averages nothing. This does, on any build.
+    """Make the optimizer average its gradients over the ranks, on any build of Horovod.
 
-    The optimizer keeps its class, so a model that is saved with it opens in plain Keras.
+    Under Keras 3, stock Horovod's DistributedOptimizer does not average. The optimizer keeps its
+    class here, so a model that is saved with it loads in plain Keras.
     """
     apply = optimizer.apply
 
@@ -177,7 +179,7 @@ def average_gradients(optimizer: keras.Optimizer, compression: Any) -> None:
 
 
 def mean_gradients(gradients: list, compression: Any) -> list:
-    """In one allreduce. A weight that the loss does not depend on has None for its gradient."""
+    """Average the gradients in one allreduce. The gradient of an unused weight stays None."""
     present = [gradient for gradient in gradients if gradient is not None]
     means = iter(hvd.grouped_allreduce(present, compression=compression))  # mark: allreduce
     return [None if gradient is None else next(means) for gradient in gradients]
@@ -192,7 +194,7 @@ def train(
     rates: Rates | None = None,
     callbacks: Callbacks | None = None,
 ) -> None:
-    """Train on from the epoch whose metrics are `last`. `lr` is main's schedule."""
+    """Train the remaining epochs. `last` is the last epoch's metrics, and `lr` the schedule."""
     step_rates = rates or Rates(model.optimizer)
     yours = callbacks or Callbacks()
     (images, labels), validation = data
@@ -248,10 +250,10 @@ def train(
 
 # mark: untimed
 def evaluate(model: keras.Model, images: np.ndarray, labels: np.ndarray, batch: int) -> np.ndarray:
-    """This rank's sums: loss, right answers, samples."""
+    """This rank's total loss, number of correct predictions, and number of samples."""
     loss_function = keras.losses.get(model.loss)
     sums = np.zeros(3)
-    # Horovod: the ranks take batches in turn, so each sample counts once, and none is padding.
+    # Horovod: the ranks take batches in turn, so each sample counts exactly once, with no padding.
     for start in range(hvd.rank() * batch, len(labels), hvd.size() * batch):
         targets = labels[start : start + batch]
         logits = model.predict_on_batch(images[start : start + batch])
@@ -264,8 +266,8 @@ def evaluate(model: keras.Model, images: np.ndarray, labels: np.ndarray, batch: 
 def summarise(
     last: dict, batches: np.ndarray, seconds: float, lr: float, loss: float, scores: np.ndarray
 ) -> dict:
-    """The metrics of the epoch after `last`, over all ranks."""
-    # Horovod: add up first, then divide. A mean of means is wrong when the shares are uneven.
+    """Combine all ranks' results into the metrics of this epoch. `last` is the previous one's."""
+    # Horovod: sum first, then divide. A mean of means is wrong when the shards differ in size.
     train_loss, val_loss, correct, samples = sum_over_ranks(np.array([loss, *scores]))
     check_finite(train_loss + val_loss)
     return {
@@ -287,17 +289,17 @@ def parse_args() -> Namespace:
     run = new_run_folder()
     parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
-    add("--data-dir", type=Path, default=sample, help="MNIST, or a look-alike, as IDX files")
-    add("--output-dir", type=Path, default=run, help="for the checkpoint and metrics.jsonl")
-    add("--resume", action="store_true", help="go on from the checkpoint in --output-dir")
-    add("--epochs", "--num-epochs", type=int, default=6, help="in all, with those before a resume")
-    add("--batch-size", type=int, default=64, help="per process")
+    add("--data-dir", type=Path, default=sample, help="folder of IDX files in MNIST's format")
+    add("--output-dir", type=Path, default=run, help="folder for the checkpoint and metrics.jsonl")
+    add("--resume", action="store_true", help="resume from the checkpoint in --output-dir")
+    add("--epochs", "--num-epochs", type=int, default=6, help="total epochs, across resumes")
+    add("--batch-size", type=int, default=64, help="samples per process in a batch")
     add("--val-batch-size", "--test-batch-size", type=int, default=256, help="per process")
     add("--lr", "--base-lr", type=float, default=0.01, help="learning rate for one process")
-    add("--warmup-epochs", type=float, default=1, help="to rise from lr to lr x processes")
-    add("--momentum", type=float, default=0.9, help="of SGD")
-    add("--seed", type=int, default=42, help="for the weights and the order of the data")
-    add("--log-interval", type=int, default=20, help="steps between reports of progress")
+    add("--warmup-epochs", type=float, default=1, help="epochs to go from lr to lr x processes")
+    add("--momentum", type=float, default=0.9, help="SGD momentum")
+    add("--seed", type=int, default=42, help="random seed for the weights and the data order")
+    add("--log-interval", type=int, default=20, help="steps between progress reports")
     add("--fp16-allreduce", action="store_true", help="send gradients in half precision")
     add("--no-cuda", action="store_true", help="train on the CPU")
     args = parser.parse_args()
@@ -308,11 +310,11 @@ def parse_args() -> Namespace:
 # ---- Support: you need not read on ----
 # In the cookbook, `make examples` writes this block from scripts/support. A copy is yours to edit.
 
-Schedule = Callable[[float], float]  # from epochs done to learning rate
+Schedule = Callable[[float], float]  # maps epochs completed to a learning rate
 LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-FORMAT = 2  # of the checkpoint. Format 1 has no checksum and no rates, and still opens
-CHECKSUM_LINE = b"\ncrc32 %08x\n"  # follows the framework's own file, whose readers ignore it
-Data = list[Split]  # for training, and for validation
+FORMAT = 2  # the checkpoint format. Format 1 (no checksum or learning rates) still loads
+CHECKSUM_LINE = b"\ncrc32 %08x\n"  # appended to a checkpoint; the frameworks' loaders ignore it
+Data = list[Split]  # the training split and the validation split
 MAX_SAMPLES = 1_000_000
 QMNIST_ADVICE = (
     "QMNIST keeps its labels in a table, which this script does not read. "
@@ -352,29 +354,45 @@ def check_common_flags(parser: ArgumentParser, args: Namespace) -> None:
         parser.error("--seed must be below 2**31")
 
 
-def thread_count(local_ranks: int) -> int:
-    """Ranks on one host share its cores. A rank that is bound to some already has its share."""
-    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
-    if chosen:
-        return int(chosen)
-    share = (os.cpu_count() or 1) // local_ranks
+def cpu_quota() -> float:
+    """The CPU limit in cores, as `docker run --cpus` sets it, here or in any parent cgroup."""
+    ours = Path(Path("/proc/self/cgroup").read_text().rpartition(":/")[2].strip())
+    quotas = []
+    for group in [ours, *ours.parents]:
+        with contextlib.suppress(OSError, ValueError):  # the file says "max" if there is no limit
+            quota, period = Path("/sys/fs/cgroup", group, "cpu.max").read_text().split()
+            quotas.append(int(quota) / int(period))
+    return min(quotas, default=math.inf)
+
+
+def share_of_cores(local_ranks: int) -> int:
+    """Divide the host's cores among its ranks. A rank that is bound to cores gets at most those."""
+    share = int(min(os.cpu_count() or 1, cpu_quota())) // local_ranks
     allowed = len(os.sched_getaffinity(0))
     return max(min(share, allowed), 1)
 
 
+def thread_count(local_ranks: int) -> int:
+    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
+    return int(chosen) if chosen else share_of_cores(local_ranks)
+
+
 def choose_gpu(gpus: int, local_rank: int) -> int | None:
-    """A scheduler may show each rank only its own GPU, which is then number 0 for all."""
+    """This rank's GPU. A scheduler may show each rank only one GPU, which is then number 0."""
     return local_rank % gpus if gpus else None
 
 
 def rank_seed(seed: int, epoch: int) -> int:
-    """For dropout and the like: another on each rank, and the same after a resume."""
+    """A seed for dropout and augmentation. It differs by rank, and is the same after a resume."""
     rng = np.random.default_rng([seed, epoch, hvd.rank(), 2])
     return int(rng.integers(2**31))
 
 
 def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") -> Any:
-    """Horovod: one rank does the task, and all get its result or its error. Use a name once."""
+    """Horovod: run the task on rank 0, and send its result or its error to all ranks.
+
+    Each call needs its own `name`.
+    """
     result = None
     message = ""
     if hvd.rank() == 0:
@@ -382,7 +400,7 @@ def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") 
             result = task()
         except SystemExit as stop:
             message = str(stop)
-        except Exception as error:  # a damaged file can raise anything
+        except Exception as error:  # a corrupt file can raise any exception
             message = f"Cannot use {path}: {str(error).rstrip('.')}. {advice}".strip()
     result, message = hvd.broadcast_object((result, message), root_rank=0, name=name)
     if message:
@@ -391,8 +409,8 @@ def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") 
 
 
 def log(text: str, end: str = "\n") -> None:
-    if hvd.rank() == 0:  # Horovod: one rank speaks for all
-        print(text + end, end="", flush=True)  # one write, as mpirun puts a tag before each
+    if hvd.rank() == 0:  # Horovod: only one rank prints
+        print(text + end, end="", flush=True)  # a single write, because mpirun tags each one
 
 
 def log_devices(samples: str, gpu: int | None, threads: int, no_cuda: bool) -> None:
@@ -406,7 +424,7 @@ def log_devices(samples: str, gpu: int | None, threads: int, no_cuda: bool) -> N
 def log_step(epoch: int, step: int, steps: int, loss: float) -> None:
     check_finite(loss)
     line = f"epoch {epoch + 1}  step {step}/{steps}  loss {loss:.4f}"
-    if sys.stderr.isatty() or os.getenv("TTY_INTERACTIVE") == "1":  # as `hvdbook run` sets it
+    if sys.stderr.isatty() or os.getenv("TTY_INTERACTIVE") == "1":  # set by `hvdbook run`
         bar = "#" * (20 * step // steps)
         log(f"{line}  [{bar:20}]", end="\r")
     else:
@@ -415,11 +433,21 @@ def log_step(epoch: int, step: int, steps: int, loss: float) -> None:
 
 def check_launch(gpu: int | None) -> None:
     check_size()
-    host = os.uname().nodename
-    shown = os.getenv("CUDA_VISIBLE_DEVICES")
-    task = os.getenv("SLURM_LOCALID") if os.getenv("SLURM_GPUS_PER_TASK") else None
-    seats = hvd.allgather_object((host, shown, task, gpu))
-    check_gpus(seats)
+    placement = (os.uname().nodename, None if gpu is None else gpu_uuid(gpu))
+    check_gpus(hvd.allgather_object(placement))
+
+
+def gpu_uuid(gpu: int) -> str:
+    """Identify a GPU by its UUID. Its index depends on which GPUs the rank can see."""
+    driver = ctypes.CDLL("libcuda.so.1")
+    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)  # v2 supports MIG
+    device = ctypes.c_int()
+    uuid = ctypes.create_string_buffer(16)
+    error = driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), gpu)
+    error = error or get_uuid(uuid, device)
+    if error:
+        sys.exit(f"NVIDIA's driver gives error {error} for GPU {gpu}. Check it, or pass --no-cuda.")
+    return uuid.raw.hex()
 
 
 def check_size() -> None:
@@ -429,10 +457,10 @@ def check_size() -> None:
 
 
 def check_gpus(seats: list[tuple]) -> None:
-    """A seat is a host, what a rank is shown there, and the GPU that it chose of those."""
-    for seat in seats:
-        host, *_, gpu = seat
-        if gpu is not None and seats.count(seat) > 1:
+    """Exit if ranks share a GPU. `seats` has each rank's host and GPU (None on the CPU)."""
+    for placement in seats:
+        host, *_, gpu = placement
+        if gpu is not None and seats.count(placement) > 1:
             sys.exit(f"{host} has more ranks than GPUs. Lower -np, or pass --no-cuda.")
 
 
@@ -457,7 +485,7 @@ def compare_weights(weights: Iterable[np.ndarray]) -> None:
 
 # mark: untimed
 def record_epoch(folder: Path, metrics: dict, save: Callable[[], None]) -> None:
-    """Horovod: the ranks are equal, so rank 0 saves for all. If it cannot, all of them stop."""
+    """Horovod: all ranks have the same model, so only rank 0 saves. If that fails, all stop."""
 
     def write() -> None:
         save()
@@ -467,7 +495,7 @@ def record_epoch(folder: Path, metrics: dict, save: Callable[[], None]) -> None:
 
 
 def lock_folder(folder: Path) -> None:
-    """Keep other jobs out. The system frees the lock when this process ends, even by a kill."""
+    """Keep other jobs out. The lock is freed when this process ends, even if it is killed."""
     folder.mkdir(parents=True, exist_ok=True)
     path = folder.resolve() / "metrics.jsonl"
     held = vars(sys).setdefault("locked_metrics", {})  # a notebook may run this file twice
@@ -475,8 +503,8 @@ def lock_folder(folder: Path) -> None:
         held[path].close()
     file = path.open("ab")
     held[path] = file
-    atexit.register(file.close)  # left open, it would crash Python 3.9 as that ends
-    os.register_at_fork(after_in_child=file.close)  # or a loader's worker could hold it longer
+    atexit.register(file.close)  # if left open, the file would crash Python 3.9 at exit
+    os.register_at_fork(after_in_child=file.close)  # or a forked worker could keep the lock
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -486,11 +514,11 @@ def lock_folder(folder: Path) -> None:
 
 
 def append_metrics(folder: Path, metrics: dict) -> bool:
-    """Add a line to metrics.jsonl unless it is there. Returns whether it was new."""
+    """Append a line to metrics.jsonl unless it is already there. Return whether it was new."""
     path = folder / "metrics.jsonl"
     line = json.dumps(metrics).encode() + b"\n"
     text = path.read_bytes() if path.exists() else b""
-    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have torn the last one
+    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have truncated the last line
     is_new = line not in whole_lines.splitlines(keepends=True)
     try:
         with path.open("ab") as file:
@@ -505,7 +533,7 @@ def append_metrics(folder: Path, metrics: dict) -> bool:
 
 
 def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = False) -> None:
-    """Write aside, then rename. After a kill or a failure, the old file is still whole."""
+    """Write a temporary file, then rename it, so a crash or a kill leaves the old file intact."""
     draft = path.with_name(f"partial-{path.name}")
     try:
         write(draft)
@@ -515,14 +543,14 @@ def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = F
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
-    except Exception as error:  # each framework has its own for a full disk
+    except Exception as error:  # each framework raises a different error when the disk is full
         with contextlib.suppress(OSError):
             draft.unlink()
         sys.exit(f"Cannot write {path}: {first_cause(error)}. Any earlier one is kept.")
 
 
 def first_cause(error: BaseException) -> str:
-    """In one line. A framework often fails a second time as it closes the file."""
+    """The original error, in one line. Frameworks often raise a second one on closing the file."""
     while error.__context__ is not None:
         error = error.__context__
     if isinstance(error, OSError) and error.errno:
@@ -531,7 +559,7 @@ def first_cause(error: BaseException) -> str:
 
 
 def checksum_line(path: Path, length: int) -> bytes:
-    """For the first `length` bytes of the file."""
+    """The checksum line for the first `length` bytes of the file."""
     checksum = 0
     with path.open("rb") as file:
         for start in range(0, length, 2**20):
@@ -541,7 +569,7 @@ def checksum_line(path: Path, length: int) -> bytes:
 
 
 def stored_checksum(path: Path) -> bytes:
-    """The line that ends the file, or nothing if it has none."""
+    """The checksum line at the end of the file, or empty bytes if there is none."""
     start = path.stat().st_size - len(CHECKSUM_LINE % 0)
     with path.open("rb") as file:
         file.seek(max(start, 0))
@@ -559,7 +587,7 @@ def check_not_placeholder(path: Path) -> None:
 
 
 def check_file(path: Path) -> None:
-    """Before a framework reads it, as they take some damage for data."""
+    """Check a file before loading it, because the frameworks load some corrupt files silently."""
     check_not_placeholder(path)
     stored = stored_checksum(path)
     if stored and stored != checksum_line(path, path.stat().st_size - len(stored)):
@@ -573,9 +601,9 @@ def check_format(saved: dict) -> dict:
 
 
 def check_same_optimizer(saved: str, ours: str) -> None:
-    """Or one optimizer's state could be taken for another's."""
+    """Refuse to load one kind of optimizer's state into another kind."""
     if saved != ours:
-        sys.exit(f"The checkpoint is of {saved}, which {ours} cannot resume. Change --output-dir.")
+        sys.exit(f"{ours} cannot resume a checkpoint of {saved}. Change --output-dir.")
 
 
 def check_resumable(path: Path, saved: dict) -> None:
@@ -587,7 +615,7 @@ def check_resumable(path: Path, saved: dict) -> None:
 
 
 def find_sample() -> Path:
-    """The shipped digits, beside this script or in a folder above it."""
+    """Find the shipped MNIST sample, next to this script or in a parent folder."""
     for folder in Path(__file__).resolve().parents:
         if (folder / "data/mnist-sample").is_dir():
             return folder / "data/mnist-sample"
@@ -603,14 +631,14 @@ def read_split(folder: Path, name: str) -> Split:
         sys.exit(f"{labels_path} must hold one label for each image in {images_path}.")
     if labels.max() >= CLASSES:
         sys.exit(
-            f"{labels_path} has labels up to {labels.max()}, and the model knows 0 to "
+            f"{labels_path} has labels up to {labels.max()}, but the model's classes are 0 to "
             f"{CLASSES - 1}. Set CLASSES to {int(labels.max()) + 1} in this script."
         )
     return Split(images.astype(np.float32), labels.astype(np.int64))
 
 
 def find_idx(folder: Path, name: str) -> Path:
-    """Either spelling, gzipped or not, in the folder or below it (torchvision's MNIST/raw)."""
+    """Find an IDX file, gzipped or not, in the folder or below it (torchvision's MNIST/raw)."""
     names = [f"{name}[-.]idx[13]-ubyte", f"{name}[-.]idx[13]-ubyte.gz"]
     found = find_files(folder, names)
     homes = sorted({str(path.parent) for path in found})
@@ -627,7 +655,7 @@ def find_idx(folder: Path, name: str) -> Path:
 
 
 def find_files(folder: Path, patterns: list[str]) -> list[Path]:
-    """Those in the folder itself or, if there are none, those up to two folders down."""
+    """The matching files in the folder or, if there are none, up to two levels below it."""
 
     def matches(place: str) -> list[Path]:
         paths = [path for pattern in patterns for path in folder.glob(place + pattern)]
@@ -637,13 +665,13 @@ def find_files(folder: Path, patterns: list[str]) -> list[Path]:
 
 
 def read_idx(path: Path, *shape: int) -> np.ndarray:
-    """The file's samples, which must each have this shape."""
+    """Read an IDX file. Each sample in it must have the given shape."""
     try:
         check_not_placeholder(path)
         with path.open("rb") as raw:
             is_gzipped = raw.peek(2).startswith(b"\x1f\x8b")
             file = gzip.GzipFile(fileobj=raw) if is_gzipped else raw
-            header_words = 2 + len(shape)  # a type code, the count, and each side
+            header_words = 2 + len(shape)  # a type code, the sample count, and each dimension
             code, count, *sides = struct.unpack(f">{header_words}I", file.read(4 * header_words))
             if code == 0xC02:  # rows of 32-bit integers
                 sys.exit(f"{path} is QMNIST's. {QMNIST_ADVICE}")
@@ -654,14 +682,14 @@ def read_idx(path: Path, *shape: int) -> np.ndarray:
             length = count * math.prod(shape)
             content = file.read(length + 1)
             if len(content) != length:
-                raise ValueError(f"its length does not fit its {count} samples")
+                raise ValueError(f"its length does not match its {count} samples")
             return np.frombuffer(content, np.uint8).reshape(count, *shape)
     except (OSError, EOFError, ValueError, struct.error, zlib.error) as error:
-        sys.exit(f"{path} is cut off or otherwise unfit ({error}). Get a new copy.")
+        sys.exit(f"{path} is truncated or corrupt ({error}). Get a new copy.")
 
 
 def check_data(data: Data, classes: int) -> None:
-    """Stop on samples that would train in silence and wrongly, and on ranks whose data differ."""
+    """Exit if the samples would silently spoil training, or if the ranks have different data."""
     faults = []
     prints = []
     for name, (images, labels) in zip(("training", "validation"), data):
@@ -694,7 +722,7 @@ def data_faults(images: np.ndarray, labels: np.ndarray, classes: int) -> Iterato
 
 
 def fingerprint(array: np.ndarray) -> np.ndarray:
-    """A few weighted sums. Unlike a checksum, they bear another processor's rounding."""
+    """A few weighted sums of the data. Unlike a checksum, they tolerate rounding differences."""
     rows = np.asarray(array).reshape(len(array), -1 if len(array) else 1)
     if rows.dtype.kind not in "biuf":  # such as the names of files
         rows = np.array([[zlib.crc32(str(row).encode())] for row in rows.tolist()])
@@ -714,7 +742,7 @@ def log_start(args: Namespace, data: Data, gpu: int | None, threads: int) -> Non
 
 
 def log_epoch(folder: Path, metrics: dict) -> None:
-    """Print the metrics, and add them to metrics.jsonl unless they are there."""
+    """Print the metrics, and append them to metrics.jsonl unless it already has them."""
     append_metrics(folder, metrics)
     text = (
         "epoch {epoch}  loss {train_loss:.4f}  val loss {val_loss:.4f}  "
@@ -724,7 +752,7 @@ def log_epoch(folder: Path, metrics: dict) -> None:
 
 
 def open_run(folder: Path, resume: bool, load: Callable[[Path], dict]) -> dict:
-    """Where training starts. Rank 0 alone looks, and tells the rest: no shared disk is needed."""
+    """Start or resume a run. Only rank 0 reads the folder, so no shared disk is needed."""
     path = folder / CHECKPOINT
 
     def look() -> dict:
@@ -739,7 +767,7 @@ def open_run(folder: Path, resume: bool, load: Callable[[Path], dict]) -> dict:
             raise FileExistsError("it exists, and --resume was not given")
         saved = load(path)
         log(f"Resuming from {path}")
-        if saved["metrics"]["epoch"]:  # a kill may have come between checkpoint and metrics
+        if saved["metrics"]["epoch"]:  # the job may have died before logging these
             log_epoch(folder, saved["metrics"])
         return saved
 
@@ -748,7 +776,7 @@ def open_run(folder: Path, resume: bool, load: Callable[[Path], dict]) -> dict:
 
 @keras.saving.register_keras_serializable()
 class DistributedSGD(keras.optimizers.SGD):
-    """An SGD that averages by itself. A model that was saved with it needs this class to open."""
+    """SGD that averages over the ranks. A model saved with it needs this class to load."""
 
     compression = hvd.Compression.none
 
@@ -757,7 +785,7 @@ class DistributedSGD(keras.optimizers.SGD):
 
 
 def pin_device(no_cuda: bool) -> int | None:
-    """Show TensorFlow only this rank's GPU. Returns its number, or None for the CPU."""
+    """Make only this rank's GPU visible to TensorFlow. Return its index, or None for the CPU."""
     gpus = tf.config.list_physical_devices("GPU") if hvd.cuda_built() and not no_cuda else []
     gpu = choose_gpu(len(gpus), hvd.local_rank())
     if gpu is None:
@@ -769,19 +797,22 @@ def pin_device(no_cuda: bool) -> int | None:
 
 
 class Rates:
-    """Lays the script's schedule over the optimizer's own rate, for one step at a time.
+    """Applies the script's learning rate schedule on top of the optimizer's own learning rate.
 
-    Between steps the optimizer holds only what you or a callback put there.
+    The schedule is applied for one step at a time. Between steps, the optimizer holds only the
+    learning rate that you, a scheduler or a callback have set.
     """
 
     def __init__(self, optimizer: keras.Optimizer, peak: float | None = None):
         self.optimizer = optimizer
-        self.optimizer_name = type(getattr(optimizer, "inner_optimizer", optimizer)).__name__
+        self.inner = getattr(optimizer, "inner_optimizer", optimizer)  # unwrap a loss scaler
+        self.optimizer_name = type(self.inner).__name__
+        self.momentum_rate = 0.0  # the learning rate that SGD's momentum buffers are scaled by
         self.first = float(optimizer.learning_rate)
-        self.peak = float(np.float32(peak or self.first))  # here the schedule changes nothing
+        self.peak = float(np.float32(peak or self.first))  # schedule / peak scales each step
         self.is_settable = isinstance(optimizer.learning_rate, keras.Variable)
         if not self.is_settable:
-            log("The optimizer has its own schedule, which replaces ours and the warm-up.")
+            log("The optimizer has its own schedule, which replaces the script's and the warm-up.")
 
     def apply(self, rate: float) -> None:
         self.own = self.used = float(self.optimizer.learning_rate)
@@ -789,26 +820,44 @@ class Rates:
             self.used = float(np.float32(self.own / self.peak * rate))
         if self.used != self.own:
             self.optimizer.learning_rate = self.used
+        self.correct_momentum()
+
+    def correct_momentum(self) -> None:
+        """Keras's SGD keeps the learning rate inside its momentum, so rescale that on a change."""
+        has_momentum = isinstance(self.inner, keras.optimizers.SGD) and self.inner.momentum
+        if has_momentum and self.momentum_rate not in (0, self.used):
+            self.scale_momentum(tf.constant(self.used / self.momentum_rate))
+        self.momentum_rate = self.used
+
+    @tf.function
+    def scale_momentum(self, factor: tf.Tensor) -> None:
+        for momentum in self.inner.momentums:
+            momentum.assign(momentum * tf.cast(factor, momentum.dtype))
 
     def restore(self) -> None:
         if self.used != self.own:
             self.optimizer.learning_rate = self.own
 
     def state_dict(self) -> dict:
-        """The rate as a share of the first, so that another --lr counts after a resume."""
+        """Save the learning rate relative to its start, so a new --lr applies after a resume."""
         share = float(self.optimizer.learning_rate) / self.first if self.is_settable else 1
-        return {"optimizer": self.optimizer_name, "share": share}
+        return {
+            "optimizer": self.optimizer_name,
+            "share": share,
+            "momentum_rate": self.momentum_rate,
+        }
 
     def load_state_dict(self, state: dict | None) -> None:
         if state:
             check_same_optimizer(state["optimizer"], self.optimizer_name)
+            self.momentum_rate = state.get("momentum_rate", 0.0)
         if self.is_settable:
             share = state["share"] if state else 1
             self.optimizer.learning_rate = self.first * share
 
 
 class Callbacks(keras.callbacks.Callback):
-    """Looks after your callbacks: rank 0 alone writes, all stop together, and a resume goes on."""
+    """Wraps your callbacks: only rank 0 writes, all ranks stop together, and state is resumed."""
 
     WRITERS = (
         keras.callbacks.ModelCheckpoint,
@@ -817,7 +866,7 @@ class Callbacks(keras.callbacks.Callback):
         keras.callbacks.ProgbarLogger,
         keras.callbacks.RemoteMonitor,
     )
-    MEMORY = ("best", "best_epoch", "wait", "cooldown_counter")  # of those that watch a metric
+    MEMORY = ("best", "best_epoch", "wait", "cooldown_counter")  # callback state to checkpoint
 
     def __init__(self, yours: Iterable[keras.callbacks.Callback] = ()):
         super().__init__()
@@ -828,7 +877,7 @@ class Callbacks(keras.callbacks.Callback):
             if hvd.rank() != 0 and isinstance(callback, self.WRITERS):
                 continue
             metric = getattr(callback, "monitor", "")
-            if getattr(callback, "mode", None) == "auto":  # Keras knows only compiled metrics
+            if getattr(callback, "mode", None) == "auto":  # Keras cannot infer it for these
                 if metric in ("val_accuracy", "val_top5"):
                     callback.mode = "max"
                 elif metric == "train_loss":
@@ -839,12 +888,12 @@ class Callbacks(keras.callbacks.Callback):
         return [first, *self.by_name.values(), self, last]
 
     def on_train_begin(self, logs: dict) -> None:
-        """Now, as your callbacks have just reset themselves."""
+        """Restore the saved state here, because the callbacks have just reset themselves."""
         for name, callback in self.by_name.items():
             vars(callback).update(self.remembered.get(name, {}))
 
     def on_train_batch_end(self, step: int, logs: dict) -> None:
-        """Horovod: a rank that stopped alone in mid-epoch would leave the others waiting."""
+        """Horovod: delay a stop until the epoch ends. One rank stopping alone would deadlock."""
         if self.model.stop_training:
             self.wants_to_stop = True
             self.model.stop_training = False
@@ -867,7 +916,7 @@ class Callbacks(keras.callbacks.Callback):
 
 
 def check_logits(model: keras.Model) -> None:
-    """Keras would train such a model rightly, and the validation loss would be wrong."""
+    """Reject a final softmax. It would train correctly, but give a wrong validation loss."""
     settings = model.loss.get_config() if isinstance(model.loss, keras.Loss) else {}
     if not settings.get("from_logits") or not model.layers:
         return
@@ -875,24 +924,24 @@ def check_logits(model: keras.Model) -> None:
     has_softmax = getattr(last, "activation", None) is keras.activations.softmax
     if has_softmax or isinstance(last, keras.layers.Softmax):
         sys.exit(
-            "The model ends in a softmax, and the loss applies another. Leave the model's out."
+            "The model ends in a softmax, and the loss applies another. Remove it from the model."
         )
 
 
 def share_metrics(logs: dict, metrics: dict) -> None:
-    """Horovod: callbacks must decide on figures that all ranks share."""
+    """Horovod: give the callbacks the global metrics, so that all ranks make the same decisions."""
     logs.update(metrics)
     logs["loss"] = metrics["train_loss"]
-    del logs["epoch"]  # ModelCheckpoint fills that into a file's name by itself
+    del logs["epoch"]  # ModelCheckpoint puts the epoch into its file name by itself
 
 
 def model_variables(model: keras.Model) -> list[tf.Variable]:
-    """Weights and optimizer state. A stock Horovod wants TensorFlow's variables, not Keras's."""
+    """Weights and optimizer state, as the TensorFlow variables that stock Horovod requires."""
     return [variable.value for variable in model.weights + model.optimizer.variables]
 
 
 def average_statistics(model: keras.Model) -> None:
-    """Horovod: BatchNorm's statistics have no gradients, so nothing else keeps them equal."""
+    """Horovod: BatchNorm's running statistics have no gradients, so they need their own average."""
     for index, statistic in enumerate(model.non_trainable_weights):
         if statistic.name in ("moving_mean", "moving_variance"):
             statistic.assign(hvd.allreduce(statistic.value, name=f"statistic{index}"))
@@ -903,25 +952,25 @@ def sum_over_ranks(values: np.ndarray) -> list[float]:
 
 
 def seed_epoch(model: keras.Model, seed: int, epoch: int) -> None:
-    """So that dropout and the other random layers draw the same numbers after a resume."""
+    """Seed dropout and the other random layers, so that a resumed run draws the same numbers."""
     generators = [variable for variable in model.variables if "seed_generator" in variable.path]
     for index, generator in enumerate(generators):
-        counter = index << 20  # far apart, so that no two layers draw alike
+        counter = index << 20  # far apart, so that each layer draws different numbers
         generator.assign([rank_seed(seed, epoch), counter])
 
 
 class WeightsInMemory(io.BytesIO):
-    """On a full disk, HDF5 prints tracebacks and may crash. So it writes here, and Python saves."""
+    """An in-memory weights file. HDF5 prints tracebacks and may crash if it meets a full disk."""
 
     def __init__(self, model: keras.Model):
         model.save_weights(self)
 
     def __str__(self) -> str:
-        return "memory.weights.h5"  # Keras goes by the name
+        return "memory.weights.h5"  # Keras picks the format from the file name
 
 
 def write_keras(model: keras.Model, run: dict, path: Path) -> None:
-    """Keras's own file of weights and optimizer state, with `run` as an attribute."""
+    """Write a standard Keras weights file, with optimizer state, and `run` as an attribute."""
     weights = WeightsInMemory(model)
     with h5py.File(weights, "a") as file:
         file.attrs["run"] = json.dumps({"format": FORMAT, **run})
@@ -929,7 +978,7 @@ def write_keras(model: keras.Model, run: dict, path: Path) -> None:
 
 
 def read_model(path: Path) -> dict:
-    """What a checkpoint says of its run. Keras's own files of weights say nothing."""
+    """Read a checkpoint's run metadata. A plain Keras weights file has none."""
     check_file(path)
     if path.suffix != ".h5" and not h5py.is_hdf5(path):
         return {}
@@ -941,13 +990,13 @@ def load_checkpoint(model: keras.Model, path: Path) -> dict:
     saved = read_model(path)
     check_resumable(path, saved)
     with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)  # Keras only warns of state that it drops
+        warnings.simplefilter("error", UserWarning)  # Keras only warns when it skips some state
         model.load_weights(path)
     return saved
 
 
 def count_classes(model: keras.Model, data: Data) -> int:
-    """The model's outputs for one sample. A model without an Input gets its weights here."""
+    """Count the model's outputs. This call also builds a model that has no Input layer."""
     (images, _), _ = data
     return model(images[:1]).shape[-1]
 

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import argparse
 import inspect
+import io
+import os
 import signal
 import sys
 
 from hvdbook import __version__, aliases
+from hvdbook.cli.check import CHECK
 from hvdbook.cli.common import Command, program_name
 from hvdbook.cli.data import DATA
 from hvdbook.cli.doctor import DOCTOR
@@ -26,7 +29,20 @@ from hvdbook.processes import raise_on_signals
 
 __getattr__ = aliases.old_names(__name__)
 
-COMMANDS: list[Command] = [LIST, SETUP, ENVS, RUN, SCALE, PREDICT, DOCTOR, EXEC, LAB, NEW, DATA]
+COMMANDS: list[Command] = [
+    LIST,
+    SETUP,
+    ENVS,
+    RUN,
+    CHECK,
+    SCALE,
+    PREDICT,
+    DOCTOR,
+    EXEC,
+    LAB,
+    NEW,
+    DATA,
+]
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -55,16 +71,31 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def give_up_on_stdout() -> None:
+    """Discards unwritable output. Python would otherwise retry at exit, and print another error."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def main() -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Reports quote the user's text, which the terminal's encoding may not support.
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = build_parser()
     ours, passed_on = split(sys.argv[1:])
     args = parser.parse_args(ours or ["--help"], argparse.Namespace(passed_on=passed_on))
     raise_on_signals()
     try:
-        return int(args.action(args))
+        status = int(args.action(args))
+        sys.stdout.flush()
+        return status
     except BrokenPipeError:  # as in `hvdbook list | head`
+        give_up_on_stdout()
         return 128 + signal.SIGPIPE
     except (UserError, OSError) as error:
+        give_up_on_stdout()
         print(f"hvdbook: {error}", file=sys.stderr)
         return 1
     except Interrupted as stop:

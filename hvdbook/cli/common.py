@@ -1,4 +1,4 @@
-"""What a command is, and what several of them do."""
+"""The Command type, and helpers that several commands share."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def program_name() -> str:
 
 
 def become(command: list[str], environment: Environment) -> NoReturn:
-    """Replace this process, so that terminal, signals and status are the command's own."""
+    """Replaces this process, so the command itself gets the terminal, signals and exit status."""
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:

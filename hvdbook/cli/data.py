@@ -13,16 +13,17 @@ from hvdbook.content import mnist
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("dataset", choices=["mnist"], metavar="mnist")
-    add("folder", nargs="?", type=Path, default="data/mnist", metavar="DIR", help="(data/mnist)")
+    where = "where to save the files (default: data/mnist)"
+    add("folder", nargs="?", type=Path, default="data/mnist", metavar="DIR", help=where)
     add("--from", dest="source", type=Path, metavar="FILE", help="a Keras mnist.npz to convert")
-    add("--mirror", metavar="URL", help="another folder on the web with the four .gz files")
+    add("--mirror", metavar="URL", help="another web folder that has the four .gz files")
 
 
 def data(args: argparse.Namespace) -> int:
     """Download the full MNIST, or convert Keras's mnist.npz.
 
-    A download is checked against MNIST's digests. No file is overwritten or left half written.
-    The scripts themselves never touch the network.
+    A download is verified against MNIST's checksums. No file is overwritten or left half written.
+    The training scripts themselves never download anything.
     """
     if args.source:
         mnist.convert(args.source, args.folder)

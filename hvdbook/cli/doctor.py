@@ -5,7 +5,13 @@ from __future__ import annotations
 import argparse
 
 from hvdbook.cli.common import Command
-from hvdbook.cli.flags import FRAMEWORK_HELP, add_placement, positive
+from hvdbook.cli.flags import (
+    FRAMEWORK_HELP,
+    add_placement,
+    add_use_env,
+    chosen_environment,
+    positive,
+)
 from hvdbook.content import catalog
 from hvdbook.doctor import examination, standalone
 from hvdbook.envs.specs import FRAMEWORKS
@@ -16,18 +22,21 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("framework", nargs="?", choices=FRAMEWORKS, metavar="FRAMEWORK", help=FRAMEWORK_HELP)
     add_placement(add)
-    add("--data-dir", metavar="DIR", help="data that each rank reads some of")
+    add_use_env(add)
+    add("--data-dir", metavar="DIR", help="data to test each rank's access and read speed on")
     add("--no-cuda", action="store_true", help="ignore the GPUs")
-    add("--timeout", type=positive, default=120, metavar="SECONDS", help="to give up after (120)")
+    limit = "give up after this time (default: 120)"
+    add("--timeout", type=positive, default=120, metavar="SECONDS", help=limit)
     add("--json", action="store_true", help="print the report as one line of JSON")
-    add("--probe", action="store_true", help="print the probe's source, and start no job")
+    add("--probe", action="store_true", help="print the probe's source instead of starting a job")
 
 
 def see_doctor(args: argparse.Namespace) -> int:
     """Check a machine or a cluster before a long job.
 
-    Starts a real job, and prints where each rank sits, what Horovod uses and how fast it is. Then
-    come the findings, each with its cause and cure. The exit status is 1 if one is an error.
+    Starts a real job, and prints each rank's host and device, the libraries that Horovod uses, and
+    the allreduce's speed. Then lists the problems found, each with a cause and a fix. The exit
+    status is 1 if any of them is an error.
 
     examples:
       hvdbook doctor pytorch
@@ -44,7 +53,15 @@ def see_doctor(args: argparse.Namespace) -> int:
     flags = [args.framework, *["--no-cuda"] * args.no_cuda]
     flags += [f"--data-dir={args.data_dir}"] * bool(args.data_dir)
     script = catalog.Script(examination.PROBE, args.framework)
-    job = launcher.Job(script, flags, args.ranks, args.hosts, args.mpi, interfaces=args.interfaces)
+    job = launcher.Job(
+        script,
+        flags,
+        args.ranks,
+        args.hosts,
+        args.mpi,
+        interfaces=args.interfaces,
+        use_env=chosen_environment(args),
+    )
     return examination.visit(job, args.timeout, args.json)
 
 

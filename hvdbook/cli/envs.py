@@ -13,16 +13,16 @@ from hvdbook.errors import UserError
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     either = parser.add_mutually_exclusive_group().add_argument
-    either("--prune", action="store_true", help="remove the replaced and the unfinished ones")
-    either("--remove", nargs="+", metavar="NAME", help="remove these, by the names in the list")
+    either("--prune", action="store_true", help="remove replaced and unfinished environments")
+    either("--remove", nargs="+", metavar="NAME", help="remove the environments with these names")
 
 
 def environments(args: argparse.Namespace) -> int:
     """List the environments on the disk, or remove those that newer ones replace.
 
-    A change of pins or patches makes a new environment, and leaves the old one. An environment
-    that a process on this machine is using is never removed. Jobs on other hosts, and jobs that
-    wait in a queue, cannot be seen from here.
+    Changing the pins or patches creates a new environment, and keeps the old one. An environment
+    is never removed while a process on this machine is using it. This command cannot detect jobs
+    that run on other hosts or wait in a queue.
 
     examples:
       hvdbook envs
@@ -47,7 +47,7 @@ def show(entries: list[inventory.Entry]) -> None:
         print(f"There is no environment in {home()}.")
         return
     width = max(len(entry.path.name) for entry in entries)
-    print(f"In {home()}, with the disk that each takes and shares with no other:")
+    print(f"Environments in {home()} (sizes exclude files shared with another environment):")
     for entry in entries:
         print(f"  {entry.path.name:{width}}  {gigabytes([entry]):>7}  {entry.state}", flush=True)
     print(f"Together they take {gigabytes(entries)}.")
@@ -66,7 +66,7 @@ def by_name(entries: list[inventory.Entry], names: list[str]) -> list[inventory.
 
 
 def remove(entries: list[inventory.Entry]) -> int:
-    """One that must stay does not stop the rest."""
+    """If one environment cannot be removed, the others still are."""
     if not entries:
         print("There is nothing to remove.")
     status = 0

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Callable
+from pathlib import Path
 
 from hvdbook.envs.specs import FRAMEWORKS
 from hvdbook.launch.launcher import LAUNCHERS
 
-# The flags of both `run` and `scale`, and how many values each takes.
+# The flags that `run` and `scale` share, and how many values each takes.
 JOB_FLAGS = {
     **dict.fromkeys(["-np", "-H", "--framework", "--launch-with", "--network-interface"], 1),
+    "--use-env": 1,
     **dict.fromkeys(["--mpi", "-h", "--help"], 0),
 }
 MOST_RANKS = 1_000_000
@@ -20,7 +22,7 @@ ENVIRONMENT_HELP = f"{FRAMEWORK_HELP}; jupyter, for lab; or tools, for tests and
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number from 1, not {text!r}")
+        raise argparse.ArgumentTypeError(f"must be a positive whole number, not {text!r}")
     return int(text)
 
 
@@ -41,23 +43,32 @@ def between(least: float, most: float) -> Callable[[str], float]:
 
 
 def add_placement(add: Callable[..., argparse.Action]) -> None:
-    add("-np", dest="ranks", type=positive, default=2, metavar="N", help="processes (default: 2)")
+    count = "the number of processes (default: 2)"
+    add("-np", dest="ranks", type=positive, default=2, metavar="N", help=count)
     add_hosts(add)
 
 
 def add_hosts(add: Callable[..., argparse.Action]) -> None:
-    add("-H", dest="hosts", help="HOST:SLOTS pairs, with commas (default: this machine)")
+    add("-H", dest="hosts", help="comma-separated HOST:SLOTS pairs (default: this machine)")
     add("--mpi", action="store_true", help="launch with MPI instead of Gloo")
-    names = "with commas: those to use, where the hosts' names for them differ"
+    names = "comma-separated interfaces to use, if their names differ between hosts"
     add("--network-interface", dest="interfaces", metavar="NAMES", help=names)
 
 
 def add_overrides(add: Callable[..., argparse.Action]) -> None:
-    """For what is otherwise read from the script."""
-    add("--framework", choices=FRAMEWORKS, help="for a script whose imports do not tell")
-    add("--launch-with", choices=LAUNCHERS, help="default: the one that the script's calls need")
+    """Adds the flags that override what is detected from the script."""
+    add("--framework", choices=FRAMEWORKS, help="default: detected from the script's imports")
+    add("--launch-with", choices=LAUNCHERS, help="default: detected from the script's calls")
+
+
+def add_use_env(add: Callable[..., argparse.Action]) -> None:
+    add("--use-env", type=Path, metavar="DIR", help="your venv or conda environment, with Horovod")
+
+
+def chosen_environment(args: argparse.Namespace) -> Path | None:
+    return getattr(args, "use_env", None)
 
 
 def chosen_launcher(args: argparse.Namespace) -> str | None:
-    """Callers of an action may make its namespace themselves, and leave this flag out."""
+    """Callers of an action may build its namespace themselves, without this flag."""
     return getattr(args, "launch_with", None)

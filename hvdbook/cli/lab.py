@@ -6,32 +6,44 @@ import argparse
 import os
 
 from hvdbook.cli.common import Command, become
-from hvdbook.cli.flags import FRAMEWORK_HELP
+from hvdbook.cli.flags import FRAMEWORK_HELP, positive
 from hvdbook.envs import install
 from hvdbook.envs.specs import FRAMEWORKS, SPECS
+from hvdbook.envs.steps import say
 from hvdbook.launch import lab, notebooks
+
+USAGE = "FRAMEWORK [-np N] [--no-cuda] [JupyterLab's flags]"
+LAB_FLAGS = {"-np": 1, **dict.fromkeys(["--no-cuda", "-h", "--help"], 0)}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("framework", choices=FRAMEWORKS, metavar="FRAMEWORK", help=FRAMEWORK_HELP)
+    add("-np", dest="ranks", type=positive, default=1, metavar="N", help="ranks (default: 1)")
     add("--no-cuda", action="store_true", help="hide the GPUs from the kernels")
 
 
 def open_lab(args: argparse.Namespace) -> int:
     """Open the notebooks in JupyterLab.
 
-    Each notebook gets its framework's kernel, and is one rank there; live_ranks starts two of
-    its own. Flags other than --no-cuda go to JupyterLab.
+    With -np N, every cell runs on N real ranks, and each line of output starts with its rank.
+    A cell that stalls names the rank that is missing. Without -np, a notebook is one process.
+    Flags other than those below go to JupyterLab.
 
     examples:
-      hvdbook lab pytorch --no-cuda
+      hvdbook lab pytorch -np 2 --no-cuda
       hvdbook lab mxnet --no-browser --port 8890
     """
+    ranks = getattr(args, "ranks", 1)  # a caller may make the namespace itself
+    if ranks > lab.MOST_RANKS:
+        args.parser.error(f"-np must be at most {lab.MOST_RANKS}, as each rank is a whole kernel")
     install.ensure(FRAMEWORKS[args.framework])
     jupyter = install.ensure(SPECS["jupyter"])
     os.environ.update(notebooks.HIDE_GPUS if args.no_cuda else {})
+    os.environ.update(lab.variables(ranks))
+    if ranks == 1:
+        say("Each notebook runs as one rank. To run every cell on two ranks, add -np 2.")
     become(lab.command(args.framework, jupyter, args.passed_on), jupyter)
 
 
-LAB = Command("lab", open_lab, add_flags, "FRAMEWORK [--no-cuda] [JupyterLab's flags]")
+LAB = Command("lab", open_lab, add_flags, USAGE)

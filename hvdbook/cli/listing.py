@@ -9,7 +9,7 @@ from hvdbook.content import catalog
 
 
 def list_examples(_args: argparse.Namespace) -> int:
-    """Show every example and notebook, a line each."""
+    """List all examples and notebooks."""
     examples = catalog.everything()
     width = max(map(len, examples))
     for name, script in examples.items():

@@ -13,21 +13,31 @@ from hvdbook.content import catalog, scaffold
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("name", metavar="NAME", help="a name that `list` shows")
-    add("folder", type=Path, metavar="DIR", help="made if it is missing")
-    add("--slurm", nargs="?", const="cpu", choices=["cpu", "gpu"], help="with a batch script (cpu)")
+    add("folder", type=Path, metavar="DIR", help="where to copy it; created if it is missing")
+    batch = "also copy a Slurm batch script (default: cpu)"
+    add("--slurm", nargs="?", const="cpu", choices=["cpu", "gpu"], help=batch)
 
 
 def new(args: argparse.Namespace) -> int:
-    """Copy a skeleton to start your own training from.
+    """Copy an example as a starting point for your own training script.
 
-    A script goes to DIR, a notebook to DIR/notebooks, and the digit sample, if it is needed, to
-    DIR/data. With --slurm, a batch script goes beside it. Nothing is overwritten.
+    A script is copied to DIR, a notebook to DIR/notebooks, and its sample data to DIR/data.
+    With --slurm, a batch script is copied too. Nothing is overwritten.
     """
     script = catalog.find_example(args.name)
     path = scaffold.copy_skeleton(script, args.folder, args.slurm)
-    flags = "--no-cuda" + " --synthetic --epochs 1 --batch-size 4" * path.stem.endswith("_imagenet")
-    print(f"Copied {path}{' and the digit sample' * script.uses_sample}. Edit it, and run it with:")
-    print(f"  {program_name()} run {shlex.quote(str(path.absolute()))} {flags}")
+    flags = "--no-cuda"
+    if path.stem.endswith("_imagenet"):
+        flags += " --synthetic --epochs 1 --batch-size 4"
+    if path.stem.endswith("_adasum"):
+        flags += " --mpi"
+    copied = [str(path), *(f"the {kind} sample" for kind in script.samples)]
+    print(f"Copied {' and '.join(copied)}. Edit it, and run it with:")
+    words = f"{shlex.quote(str(path.absolute()))} {flags}"
+    print(f"  {program_name()} run {words}")
+    if not isinstance(script, catalog.Notebook):
+        print("After each edit, check that its distributed training is still correct:")
+        print(f"  {program_name()} check {words}")
     if args.slurm:
         files = (args.folder / f"{args.slurm}.sbatch").absolute(), path.absolute()
         print(f"To submit it, set the #SBATCH lines in {files[0].name}, and then:")

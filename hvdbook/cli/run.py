@@ -6,9 +6,18 @@ import argparse
 from pathlib import Path
 
 from hvdbook.cli.common import Command, become, program_name
-from hvdbook.cli.flags import JOB_FLAGS, add_overrides, add_placement, chosen_launcher, positive
+from hvdbook.cli.flags import (
+    JOB_FLAGS,
+    add_overrides,
+    add_placement,
+    add_use_env,
+    chosen_environment,
+    chosen_launcher,
+    positive,
+)
 from hvdbook.content import catalog
-from hvdbook.envs.environments import Environment
+from hvdbook.envs import extras
+from hvdbook.envs.environments import Environment, UsersEnvironment
 from hvdbook.envs.specs import FRAMEWORKS
 from hvdbook.launch import launcher, notebooks
 
@@ -21,24 +30,28 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("name", nargs="?", metavar="NAME", help="a name that `list` shows, or a path")
     add("-h", "--help", action="store_true", help="show this help message and exit")
     add_placement(add)
-    add("--min-np", type=positive, metavar="N", help="elastic: the fewest to go on with (1)")
-    add("--hosts-from", type=Path, metavar="FILE", help="elastic: as -H, but read every second")
+    add("--min-np", type=positive, metavar="N", help="elastic: minimum ranks (default: 1)")
+    add("--hosts-from", type=Path, metavar="FILE", help="elastic: host list, reread every second")
     add_overrides(add)
-    add("--timeline-filename", type=Path, metavar="FILE", help="record Horovod's timeline there")
+    add_use_env(add)
+    add("--timeline-filename", type=Path, metavar="FILE", help="save Horovod's timeline to FILE")
 
 
 def run(args: argparse.Namespace) -> int:
     """Run an example or a notebook, or one of your own, under horovodrun.
 
-    Prints the exact horovodrun line, then runs it, and exits with the job's status. Flags other
-    than those below go to the script unchanged, as does everything after `--`. With a NAME,
+    Prints the exact horovodrun command, runs it, and exits with the job's status. Flags that are
+    not listed below are passed to the script unchanged, as is everything after `--`. With a NAME,
     --help shows the script's flags too. A notebook is saved, with its outputs, under runs/.
 
-    A script that uses hvd.elastic.run is launched as an elastic job, and one that uses
-    torch.distributed in Horovod's place is launched with torchrun. --launch-with overrules that.
+    A script that uses hvd.elastic.run is launched as an elastic job. A script that uses
+    torch.distributed instead of Horovod is launched with torchrun. A script that starts its ranks
+    through Ray or Spark is run with python, and gets -np as --num-proc. To choose the launcher
+    yourself, pass --launch-with.
 
-    A rank that keeps the others waiting is named after 60 s, and ends the job after 30 minutes.
-    To change that, set HOROVOD_STALL_CHECK_TIME_SECONDS and HOROVOD_STALL_SHUTDOWN_TIME_SECONDS.
+    If a rank keeps the others waiting, a warning names it after 60 s, and the job ends after 30
+    minutes. To change these times, set HOROVOD_STALL_CHECK_TIME_SECONDS and
+    HOROVOD_STALL_SHUTDOWN_TIME_SECONDS.
 
     examples:
       hvdbook run pytorch_mnist --no-cuda
@@ -49,7 +62,9 @@ def run(args: argparse.Namespace) -> int:
     """
     if args.help:
         args.parser.print_help()
-        return script_help(catalog.find_script(args.name, args.framework)) if args.name else 0
+        if not args.name:
+            return 0
+        return script_help(catalog.find_script(args.name, args.framework), chosen_environment(args))
     if not args.name:
         args.parser.error("give a NAME: an example that `list` shows, or the path of a script")
     job = launcher.Job(
@@ -63,20 +78,29 @@ def run(args: argparse.Namespace) -> int:
         interfaces=args.interfaces,
         timeline=args.timeline_filename,
         launcher=chosen_launcher(args),
+        use_env=chosen_environment(args),
     )
     return launcher.run(job)
 
 
-def script_help(script: catalog.Script) -> int:
+def script_help(script: catalog.Script, use_env: Path | None = None) -> int:
     if isinstance(script, catalog.Notebook):
         print(f"\n{notebooks.build_parser().format_help()}", end="")
         return 0
-    environment = Environment.locate(FRAMEWORKS[script.framework])
+    if use_env:
+        environment = UsersEnvironment.at(use_env, script.framework)
+    else:
+        environment = Environment.locate(FRAMEWORKS[script.framework])
     if not environment.ready:
         print(
             f"\nThe script's flags will show here after: {program_name()} setup {script.framework}"
         )
         return 0
+    if not use_env:
+        for extra in extras.missing(script.source.sure_imports, script.path, environment):
+            set_up = f"{program_name()} setup {script.framework} --extra {extra.name}"
+            print(f"\nThe script's flags will show here after: {set_up}")
+            return 0
     print(flush=True)
     become(["python", "--", str(script.path), "--help"], environment)
 

@@ -6,7 +6,16 @@ import argparse
 from pathlib import Path
 
 from hvdbook.cli.common import Command
-from hvdbook.cli.flags import JOB_FLAGS, add_hosts, add_overrides, chosen_launcher, positive, sizes
+from hvdbook.cli.flags import (
+    JOB_FLAGS,
+    add_hosts,
+    add_overrides,
+    add_use_env,
+    chosen_environment,
+    chosen_launcher,
+    positive,
+    sizes,
+)
 from hvdbook.content import catalog
 from hvdbook.launch import launcher
 from hvdbook.measure import scaling
@@ -18,21 +27,23 @@ SCALE_FLAGS = JOB_FLAGS | dict.fromkeys(["--ranks", "--rounds", "--output-dir"],
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("name", metavar="NAME", help="a script that `list` shows, or a path")
-    default = "default: 1,2,4 as far as there are cores; with -H, doubling up to all slots"
-    add("--ranks", "-np", type=sizes, default=[], metavar="N,N", help=f"the sizes ({default})")
+    default = "default: 1,2,4, or 1,2 with fewer than 4 cores; with -H, doubling up to all slots"
+    add("--ranks", "-np", type=sizes, default=[], metavar="N,N", help=f"job sizes ({default})")
     add("--rounds", type=positive, default=3, metavar="N", help="runs of each size (default: 3)")
     add_hosts(add)
     add("--output-dir", type=Path, metavar="DIR", help="default: a new folder under runs/")
     add_overrides(add)
+    add_use_env(add)
 
 
 def scale(args: argparse.Namespace) -> int:
-    """Measure how a script's speed grows with its ranks.
+    """Measure how a script's speed scales with the number of ranks.
 
-    Runs it at each size in turn, for several rounds. Then shows images a second, efficiency and
-    where a step's time goes, as a table, a plot and JSON. Other flags go to the script.
+    Runs the script at each job size, for several rounds. Then reports images per second, scaling
+    efficiency and a breakdown of the step time, as a table, a plot and JSON. Flags that are not
+    listed below are passed to the script.
 
-    Your own script must write images_per_second, of all ranks, to a metrics.jsonl.
+    Your own script must write images_per_second, summed over all ranks, to a metrics.jsonl file.
 
     examples:
       hvdbook scale pytorch_mnist --no-cuda
@@ -47,6 +58,7 @@ def scale(args: argparse.Namespace) -> int:
         mpi=args.mpi,
         interfaces=args.interfaces,
         launcher=chosen_launcher(args),
+        use_env=chosen_environment(args),
     )
     return scaling.scale(job, args.ranks, args.rounds, args.output_dir)
 

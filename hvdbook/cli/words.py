@@ -1,24 +1,23 @@
-"""Tells a command's own words from those that it passes on."""
+"""Separates a command's own arguments from those that it passes on."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+from hvdbook.cli.check import CHECK_FLAGS
+from hvdbook.cli.lab import LAB_FLAGS
 from hvdbook.cli.run import RUN_FLAGS
 from hvdbook.cli.scale import SCALE_FLAGS
 
-OWN_FLAGS = {"run": RUN_FLAGS, "scale": SCALE_FLAGS}  # any other word is the script's
+# Any other argument belongs to the script.
+OWN_FLAGS = {"run": RUN_FLAGS, "check": CHECK_FLAGS, "scale": SCALE_FLAGS, "lab": LAB_FLAGS}
 
 
 def split(words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Our words and those to pass on. argparse must not see the latter: it would reshape them."""
+    """Returns our arguments and those to pass on. argparse would alter the latter."""
     ours, rest = list(words[:1]), list(words[1:])
     if ours == ["exec"]:
         return ours + rest[:1], rest[2:] if rest[1:2] == ["--"] else rest[1:]
-    if ours == ["lab"]:
-        flags = [word for word in rest if word in ("--no-cuda", "-h", "--help")]
-        rest = [word for word in rest if word not in flags]
-        return ours + flags + rest[:1], rest[1:]
     if not (own := OWN_FLAGS.get("".join(ours))):
         return ours + rest, []
     passed_on: list[str] = []

@@ -21,8 +21,10 @@ from hvdbook.files import PACKAGE
 INSTALLED = (PACKAGE / "share").is_dir()
 ROOT = PACKAGE / "share" if INSTALLED else PACKAGE.parent
 SAMPLE = Path("data", "mnist-sample")
+SAMPLES = {"digit": SAMPLE, "text": Path("data", "text-sample")}
 FRAMEWORK_OF_MODULE = {spec.module: name for name, spec in FRAMEWORKS.items()}
 FRAMEWORK_OF_MODULE["keras"] = "tensorflow"
+SINGLE_KERNEL_SUFFIX = "-single"  # of the kernels that stay one process under `lab -np N`
 RANK_VARIABLE = re.compile(r"\w*(HOROVOD|COMM_WORLD|PMI)_RANK")  # set by horovodrun or mpirun
 
 
@@ -42,7 +44,13 @@ class Script:
 
     @property
     def uses_sample(self) -> bool:
-        return SAMPLE.name.encode() in self.path.read_bytes()
+        return "digit" in self.samples
+
+    @property
+    def samples(self) -> dict[str, Path]:
+        """Those of the shipped data that it reads."""
+        content = self.path.read_bytes()
+        return {kind: path for kind, path in SAMPLES.items() if path.name.encode() in content}
 
     def mentions(self, pattern: str) -> bool:
         """In a script, and outside its comments. Unused here, and kept as it is public."""
@@ -60,6 +68,20 @@ class Script:
     @property
     def is_elastic(self) -> bool:
         return bool(self.source.calls_to("elastic.run"))
+
+    @property
+    def starts_ranks(self) -> bool:
+        """Through Ray or Spark. One that imports those only on request has another way too."""
+        modules = {".".join(name.split(".")[:2]) for name in self.source.sure_imports}
+        calls = self.source.calls_to(
+            "RayExecutor", "ElasticRayExecutor", "spark.run", "run_elastic"
+        )
+        return bool(calls and modules & {"horovod.ray", "horovod.spark"})
+
+    @property
+    def asks_if_it_is_a_rank(self) -> bool:
+        """By `"HOROVOD_RANK" in os.environ`. A worker that only reads its rank does not count."""
+        return "HOROVOD_RANK" in self.source.sought
 
     @property
     def uses_torchrun(self) -> bool:
@@ -81,7 +103,9 @@ class Notebook(Script):
     @property
     def starts_ranks(self) -> bool:
         """Such a notebook must not itself run under horovodrun."""
-        return bool(source_of(self.path).calls_to("horovod.run", "horovod.runner.run"))
+        if source_of(self.path).calls_to("horovod.run", "horovod.runner.run"):
+            return True
+        return kernel_of(self.path).endswith(SINGLE_KERNEL_SUFFIX)
 
 
 def names_mpi(call: ast.expr) -> bool:
@@ -103,6 +127,14 @@ def cell_texts(path: Path, kind: str) -> list[str]:
             f"{path} is no notebook of format 4 ({type(error).__name__}: {error}). "
             "Look for a merge conflict in it, or save it again from Jupyter."
         ) from None
+
+
+def kernel_of(path: Path) -> str:
+    """The name of a notebook's kernel, which is empty if the notebook names none."""
+    try:
+        return str(json.loads(path.read_bytes())["metadata"]["kernelspec"]["name"])
+    except (KeyError, TypeError):
+        return ""
 
 
 def cells(path: Path, kind: str) -> str:

@@ -24,7 +24,7 @@ MIRRORS = (
     "https://ossci-datasets.s3.amazonaws.com/mnist",
     "https://storage.googleapis.com/cvdf-datasets/mnist",
 )
-# Of the unpacked files, as mirrors pack them differently.
+# Checksums of the unpacked files, because mirrors compress them differently.
 SHA256 = {
     "train-images-idx3-ubyte": "ba891046e6505d7aadcbbe25680a0738ad16aec93bde7f9b65e87a2fc25776db",
     "train-labels-idx1-ubyte": "65a50cbbf4e906d70832878ad85ccda5333a97f0f4c3dd2ef09a8a9eef7101c5",
@@ -37,21 +37,21 @@ DAMAGE = (OSError, EOFError, ValueError, zlib.error)
 
 
 def unpack(packed: bytes, limit: int = MAX_DOWNLOAD) -> bytes:
-    """Some servers and browsers unpack a .gz file on the way, and keep its name."""
+    """Some servers and browsers unpack a .gz file during the download, but keep its name."""
     if packed[:2] != b"\x1f\x8b":
         return packed
     return gzip.GzipFile(fileobj=io.BytesIO(packed)).read(limit)
 
 
 def is_there(path: Path, digest: str, limit: int = MAX_DOWNLOAD) -> bool:
-    """Whether the file exists with this content. Other content is the user's, and stays."""
+    """Whether the file exists with this content. A file with other content is an error."""
     if not path.exists():
         return False
     with contextlib.suppress(*DAMAGE):
         if hashlib.sha256(unpack(path.read_bytes(), limit)).hexdigest() == digest:
             return True
     raise UserError(
-        f"{path} exists with other content, and nothing is overwritten. "
+        f"{path} exists with different content, and will not be overwritten. "
         "Move it away, or choose another folder."
     )
 
@@ -71,7 +71,7 @@ def fetch(name: str, mirrors: Sequence[str]) -> bytes:
             failures.append(f"\n  {url}: {error}")
     raise UserError(
         f"cannot download {name}.gz:{''.join(failures)}\n"
-        "Check the network, name another --mirror, or convert a Keras mnist.npz with --from."
+        "Check the network, try another --mirror, or convert a Keras mnist.npz with --from."
     )
 
 
@@ -87,7 +87,7 @@ def read_array(archive: zipfile.ZipFile, key: str, item: tuple[int, ...]) -> byt
     with archive.open(f"{key}.npy") as file:
         magic, version, length = struct.unpack("<6sBxH", file.read(10))
         if (magic, version) != (b"\x93NUMPY", 1):
-            raise ValueError(f"{key} is no plain NumPy array")
+            raise ValueError(f"{key} is not a plain NumPy array")
         header = ast.literal_eval(file.read(length).decode("latin-1"))
         count, *shape = header["shape"]
         if not (kind := re.fullmatch(r"[|<](?:u1|[ui]([248]))", str(header["descr"]))):
@@ -95,7 +95,7 @@ def read_array(archive: zipfile.ZipFile, key: str, item: tuple[int, ...]) -> byt
         if tuple(side for side in shape if side != 1) != item or header["fortran_order"]:
             raise ValueError(f"{key} is {header['shape']}, not {(count, *item)} in C order")
         if not 0 < count <= MAX_SAMPLES:
-            raise ValueError(f"{key} claims {count} samples, and the limit is 1 to {MAX_SAMPLES}")
+            raise ValueError(f"{key} claims {count} samples, but must have 1 to {MAX_SAMPLES}")
         width = int(kind[1] or 1)
         size = count * math.prod(item) * width
         if len(data := file.read(size + 1)) != size:
@@ -121,7 +121,7 @@ def convert(source: Path, folder: Path) -> None:
     except (*DAMAGE, zipfile.BadZipFile, struct.error, SyntaxError, KeyError, TypeError) as error:
         raise UserError(
             f"cannot convert {source}: {error}. --from takes the mnist.npz that Keras keeps in "
-            "~/.keras/datasets; IDX files need no converting: give their folder as --data-dir."
+            "~/.keras/datasets. IDX files need no conversion: pass their folder as --data-dir."
         ) from None
     write_new(
         {

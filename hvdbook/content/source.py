@@ -1,4 +1,4 @@
-"""What a script imports and calls, from its syntax. A comment or a string is neither."""
+"""Finds a script's imports and calls by parsing it, so comments and strings do not count."""
 
 from __future__ import annotations
 
@@ -9,16 +9,16 @@ from collections.abc import Iterator
 
 from hvdbook import marks
 
-# IPython's, in a notebook's cell. It may follow an assignment's `=`.
+# An IPython magic in a notebook's cell. It may follow an assignment's `=`.
 MAGIC = re.compile(r"^([ \t]*)(?:[\w, ]+= *)?[%!].*")
 TIMING = re.compile(r"^([ \t]*(?:[\w, ]+= *)?)%time(?:it)? +")
-# What a single line may need around it: a block's head needs a body, and a decorator a function.
+# Templates that make a single line parse: a block's header needs a body, a decorator a function.
 FRAMES = ("{}", "{} pass", "{}\ndef decorated(): pass")
 
 
 def parse(text: str) -> ast.Module | None:
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # they will come when it runs
+        warnings.simplefilter("ignore")  # they will appear when the script runs
         try:
             return ast.parse(text)
         except (SyntaxError, ValueError, RecursionError, MemoryError):
@@ -26,7 +26,7 @@ def parse(text: str) -> ast.Module | None:
 
 
 def without_magics(text: str) -> str:
-    """Keeps a line that goes on from the one before, as `% value` may, and what %time runs."""
+    """Removes IPython magics. Keeps continuation lines such as `% value`, and what %time runs."""
     kept = ""
     for line in text.splitlines(keepends=True):
         if MAGIC.match(line) and ends_a_statement(kept):
@@ -42,7 +42,7 @@ def ends_a_statement(text: str) -> bool:
 
 
 def readable_parts(text: str) -> Iterator[ast.Module]:
-    """Line by line, for a text that does not parse: the script's Python may be newer than this."""
+    """Parses line by line, because the script may be written for a newer Python than this one."""
     for line in marks.logical_lines(without_magics(text)):
         code = " ".join(token.string for token in line.tokens)
         attempts = (parse(frame.format(code)) for frame in FRAMES)
@@ -50,7 +50,7 @@ def readable_parts(text: str) -> Iterator[ast.Module]:
 
 
 def names_and_strings(line: marks.Line) -> ast.Module:
-    """Of a line that does not parse, what its tokens still tell: the calls, and the words."""
+    """Recovers the calls and the words from the tokens of a line that does not parse."""
     words = [token.string for token in line.tokens]
     code = " ".join("''" if word[-1:] in ("'", '"') else word for word in words)
     calls = re.findall(r"\w+(?: \. \w+)*(?= \()", code)
@@ -59,35 +59,45 @@ def names_and_strings(line: marks.Line) -> ast.Module:
     return ast.Module([node.body[0] for node in nodes if node], type_ignores=[])
 
 
+def imported_by(node: ast.AST) -> list[str]:
+    if isinstance(node, ast.Import):
+        return [alias.name for alias in node.names]
+    if isinstance(node, ast.ImportFrom):
+        module = "." * node.level + (node.module or "")
+        return [f"{module}.{alias.name}" for alias in node.names]
+    return []
+
+
 class Source:
     """A script's text, or a notebook's cells."""
 
     def __init__(self, *texts: str) -> None:
         self.imports: set[str] = set()  # `from a import b` gives "a.b"
+        self.sure_imports: set[str] = set()  # those outside any `if`, `try` or function
         self.strings: set[str] = set()
+        self.sought: set[object] = set()  # `"a" in b` gives "a"
         self.origins: dict[str, str] = {}  # `from a import b as c` gives {"c": "a.b"}
         self.calls: list[ast.expr] = []  # decorators too
         self.is_whole = True  # whether all of it parses
         for text in texts:
             whole = parse(text) or parse(without_magics(text))
             self.is_whole &= bool(whole)
+            for statement in whole.body if whole else ():
+                self.sure_imports.update(imported_by(statement))
             for part in [whole] if whole else readable_parts(text):
                 for node in ast.walk(part):
                     self.note(node)
 
     def note(self, node: ast.AST) -> None:
-        if isinstance(node, ast.Import):
-            for alias in node.names:
-                self.imports.add(alias.name)
-                if alias.asname:
-                    self.origins[alias.asname] = alias.name
-        elif isinstance(node, ast.ImportFrom):
-            module = "." * node.level + (node.module or "")
-            for alias in node.names:
-                self.imports.add(f"{module}.{alias.name}")
-                self.origins[alias.asname or alias.name] = f"{module}.{alias.name}"
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            for alias, name in zip(node.names, imported_by(node)):
+                self.imports.add(name)
+                self.origins[alias.asname or alias.name] = name
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
             self.strings.add(node.value)
+        elif isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.In, ast.NotIn)):
+            if isinstance(node.left, ast.Constant):
+                self.sought.add(node.left.value)
         elif isinstance(node, ast.Call):
             self.calls.append(node)
         elif isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):

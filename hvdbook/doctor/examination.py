@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from hvdbook.doctor import preflight
 from hvdbook.doctor.report import finished, render
@@ -20,13 +21,13 @@ from hvdbook.launch import hosts, launcher
 from hvdbook.processes import supervised
 
 PROBE = IN_ENV / "doctor.py"
-LAUNCH_SECONDS = 20  # on top of the probe's own limit, so that it can say where it was stuck
+LAUNCH_SECONDS = 20  # added to the probe's own timeout, so that it can report where it was stuck
 
 
 def run_job(command: list[str], variables: dict[str, str], seconds: int) -> tuple[str, bool]:
-    """All that it printed, and whether it ended by itself."""
+    """Returns the job's output, and whether it ended before the timeout."""
     with tempfile.TemporaryFile() as log:
-        streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
         with supervised(command, env=variables, **streams) as process:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(seconds)
@@ -46,7 +47,7 @@ def no_report(output: str, ended: bool, seconds: int) -> Finding:
     last = " | ".join(line.strip() for line in output.strip().splitlines()[-5:])[-600:]
     what = "failed before any rank reported" if ended else f"had not reported after {seconds} s"
     cause = f"The job {what}. Its last output: {last or 'none'}"
-    cure = "Run the line above to see it all. Across hosts, look for a firewall."
+    cure = "Run the command above to see the full output. With several hosts, check for a firewall."
     return finding("error", "failed" if ended else "timeout", cause, cure)
 
 

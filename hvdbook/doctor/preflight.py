@@ -1,4 +1,4 @@
-"""The doctor's look at other hosts before the job, for the faults that keep a job from starting."""
+"""Checks the other hosts before the doctor's job, for faults that would keep it from starting."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from pathlib import Path
 
 from hvdbook.findings import Finding, finding, listed
 
-SSH_SECONDS = 10  # to connect, and as many again for the answer
-# Runs on each host. An address that ssh has just used is one that works.
+SSH_SECONDS = 10  # to connect, and the same again for the answer
+# Runs on each host. The addresses of the ssh connection are known to work.
 DESCRIBE = """
 import json, os, sys, psutil
 nics = psutil.net_if_addrs().items()
@@ -29,18 +29,18 @@ print("\\n" + json.dumps([names, os.getenv("SSH_CONNECTION", "").split()[::2], m
 class Survey:
     findings: list[Finding] = field(default_factory=list)
     interfaces: dict[str, str] = field(default_factory=dict)  # by host: the one that ssh used
-    present: dict[str, set[str]] = field(default_factory=dict)  # by host: all that it has
+    present: dict[str, set[str]] = field(default_factory=dict)  # by host: all of its interfaces
 
     def unequal_interfaces(self) -> list[Finding]:
-        """A cause only if the job fails: the hosts may have another network in common."""
+        """Report this only if the job fails, because the hosts may share another network."""
         names = list(dict.fromkeys(self.interfaces.values()))
         if len(names) < 2:
             return []
-        # A host takes the first that it has, so a name that many have goes last.
+        # Each host uses the first name that it has, so the most common name goes last.
         names.sort(key=lambda name: sum(name in has for has in self.present.values()))
         where = listed(f"{name} on {host}" for host, name in self.interfaces.items())
-        cause = f"The hosts' interfaces have different names, and Horovod wants one name: {where}."
-        cure = f"Give `hvdbook run` and the doctor --network-interface {','.join(names)}"
+        cause = f"Horovod needs the same interface name on all hosts, but they differ: {where}."
+        cure = f"Run the doctor and `hvdbook run` with --network-interface {','.join(names)}"
         return [finding("error", "interfaces-differ", cause, cure)]
 
 
@@ -52,7 +52,7 @@ def address_of(host: str) -> str:
 
 
 def describe(command: list[str]) -> tuple[int, str]:
-    """The exit status, and the last line of the answer or of the complaint."""
+    """Returns the exit status, and the last line of the output or of the error message."""
     try:
         done = subprocess.run(
             command,
@@ -74,14 +74,14 @@ def complaint(host: str, status: int, text: str, python: str) -> Finding:
         cause = f"{python} does not run on {host}: {text}"
         cure = "Put HVDBOOK_HOME on a shared disk, or run `hvdbook setup` there with the same path."
         return finding("error", "environment-missing", cause, cure)
-    cure = f"Make `ssh {host} true` work without a password, as with ssh-copy-id."
+    cure = f"Make `ssh {host} true` work without a password, for example with ssh-copy-id."
     if address_of(host).startswith("127."):
-        cure = f"{host} resolves to {address_of(host)}. If it is this machine, write localhost."
+        cure = f"{host} resolves to {address_of(host)}. If it is this machine, use localhost."
     return finding("error", "ssh", f"ssh to {host} failed: {text}", cure)
 
 
 def survey(hosts: Iterable[str], python: str, probe: Path) -> Survey:
-    """The hosts that count as remote, and the way in, are those of horovodrun."""
+    """Decides which hosts are remote, and connects to them, in the same way as horovodrun."""
     status, text = describe([python, "-c", DESCRIBE])
     if status:
         return Survey([complaint("this machine", 1, text, python)])
@@ -102,7 +102,7 @@ def survey(hosts: Iterable[str], python: str, probe: Path) -> Survey:
             continue
         theirs, ends, missing = json.loads(text)
         for path in missing:
-            cure = "Make it there, or use a shared disk. The ranks look for it at this same path."
+            cure = "Create it on that host, or use a shared disk. All ranks need the same path."
             level = "error" if path == str(probe) else "warning"
             result.findings.append(finding(level, "path-missing", f"{host} has no {path}.", cure))
         for name, names, address in zip((socket.gethostname(), host), (ours, theirs), ends):

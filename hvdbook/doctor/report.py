@@ -9,7 +9,7 @@ from hvdbook.findings import errors_first, render_findings
 LARGE_BYTES = 16_000_000  # of the tensor that measures bandwidth
 BUILDS = {
     "cookbook": "the Cookbook's build",
-    "stock": "a stock build: for what it gets wrong, see the Cookbook's docs/stock-horovod.md",
+    "stock": "a stock build (known bugs: see the Cookbook's docs/reference/stock-horovod.md)",
 }
 
 
@@ -28,10 +28,20 @@ def table(ranks: list[dict]) -> Iterator[str]:
 
 
 def finished(report: dict) -> dict:
-    """With every key, and the errors first."""
+    """Fills in the missing keys, and puts the errors first."""
     findings = errors_first(report["findings"])
     ok = all(found["level"] != "error" for found in findings)
-    return {"ranks": [], "using": None, "allreduce": None, **report, "findings": findings, "ok": ok}
+    unknown: dict = {"ranks": [], "using": None, "shared_memory": None, "allreduce": None}
+    return {**unknown, **report, "findings": findings, "ok": ok}
+
+
+def allreduce_way(report: dict) -> str:
+    library = report["using"]["allreduce"]
+    if report["shared_memory"] == "all ranks":
+        return "shared memory"
+    if report["shared_memory"] == "each host":
+        return f"shared memory within each host and {library} between them"
+    return library
 
 
 def render(report: dict) -> str:
@@ -40,10 +50,9 @@ def render(report: dict) -> str:
         versions = ", ".join(f"{name} {number}" for name, number in ranks[0]["versions"].items())
         lines += [*table(ranks), "", f"Versions    {versions}"]
         lines.append(f"Built with  {', '.join(ranks[0]['built_with'])}")
+        controller = report["using"]["controller"]
         lines.append(
-            "Using       {controller} to coordinate, {allreduce} for allreduce".format(
-                **report["using"]
-            )
+            f"Using       {controller} to coordinate, {allreduce_way(report)} for allreduce"
         )
         if build := ranks[0].get("build"):
             lines.append(f"Horovod     {BUILDS[build]}")

@@ -1,6 +1,7 @@
 """Joins the probe's modules into one readable file, which needs nothing from this project.
 
-So they import each other only as `from hvdbook.MODULE import NAME`, and share one namespace.
+These modules end up in one namespace, so they must import each other only as
+`from hvdbook.MODULE import NAME`.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ def is_ours(node: ast.Import | ast.ImportFrom) -> bool:
 
 
 def with_dependencies(module: str) -> list[str]:
-    """Each after all that it imports."""
+    """Lists the module and its dependencies, each after the modules that it imports."""
     modules = []
     for node in imports_of(module):
         if isinstance(node, ast.ImportFrom) and is_ours(node):
@@ -50,7 +51,7 @@ def library_imports(modules: list[str]) -> list[str]:
 
 
 def section(module: str) -> str:
-    """All that follows the module's imports, under the first line of its docstring."""
+    """The code after the module's imports, headed by the first line of its docstring."""
     source = source_of(module)
     title = str(ast.get_docstring(ast.parse(source))).partition("\n")[0]
     code = source.splitlines()[imports_of(module)[-1].end_lineno :]

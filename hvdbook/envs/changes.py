@@ -1,4 +1,4 @@
-"""Our changes to Horovod's source: patches, and whole files that are laid over it."""
+"""Our changes to Horovod's source: patches, and an overlay of whole files."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def patches() -> list[Path]:
 
 
 def is_litter(path: Path) -> bool:
-    """What Python and editors leave beside a source file."""
+    """Whether this is a cache or backup file that Python or an editor has left."""
     hidden = any(part.startswith((".", "#")) or part == "__pycache__" for part in path.parts)
     return hidden or path.name.endswith("~")
 
@@ -40,7 +40,7 @@ def sections(patch: Path) -> list[tuple[str, bytes]]:
 
 
 def is_python(target: str) -> bool:
-    """Whether it is one of Horovod's modules. setup.py is not: it steers the compiler."""
+    """Whether it is one of Horovod's modules. setup.py is not: it controls the build."""
     return target.startswith("horovod/") and target.endswith(".py")
 
 
@@ -52,7 +52,7 @@ def for_the_compiler() -> list[tuple[str, bytes]]:
 
 
 def check_no_patch_is_covered() -> None:
-    """The overlay comes last, so a patch to the same file would be lost in silence."""
+    """The overlay is applied last, so a patch to the same file would be silently lost."""
     covered = overlay()
     for patch in patches():
         for target, _ in sections(patch):

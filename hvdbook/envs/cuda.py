@@ -13,10 +13,15 @@ from hvdbook.envs.specs import FOR_GPUS, Spec
 from hvdbook.errors import UserError
 
 NO_MXNET = (
-    "mxnet cannot be set up for GPUs. Its CUDA wheels end at CUDA 11, and bring none of the "
-    "libraries that they link to: CUDA 11's, cuDNN 8, NCCL and the driver's. Without those "
-    "Horovod's build cannot import it. Use a cluster's own Horovod: see docs/gpus.md."
+    "mxnet cannot be set up for GPUs. Its CUDA wheels end at CUDA 11, and do not include the "
+    "libraries that they link to: CUDA 11, cuDNN 8, NCCL and the driver. Without those, Horovod's "
+    "build cannot import MXNet. Use a cluster's own Horovod: see docs/how-to/gpus.md."
 )
+# For each CUDA, the oldest driver and the oldest GPUs.
+REQUIREMENTS = {
+    12: (525, "a P100 or a newer GPU"),
+    13: (580, "a T4 or a newer GPU, so not a V100 or a P100"),
+}
 
 
 def recipe_for(name: str) -> Spec:
@@ -25,25 +30,36 @@ def recipe_for(name: str) -> Spec:
     return FOR_GPUS[name]
 
 
+def requirements(recipe: Spec) -> str:
+    """Printed before a build, which may run on a login node that has different GPUs or none."""
+    assert recipe.cuda
+    driver, oldest = REQUIREMENTS[recipe.cuda]
+    return (
+        f"These wheels are for CUDA {recipe.cuda}. They need NVIDIA's driver {driver} or later, "
+        f"and {oldest}. For another CUDA, install {recipe.framework} for it in an environment of "
+        f"your own, and then: hvdbook setup {recipe.framework} --gpu --into PATH"
+    )
+
+
 def find_toolkit(recipe: Spec) -> Path:
-    """Its root, as nvcc itself tells it: the nvcc on a PATH is often a wrapper."""
+    """Asks nvcc for the toolkit's root, because the nvcc on the PATH is often a wrapper."""
     named = os.environ.get("HOROVOD_CUDA_HOME") or os.environ.get("CUDA_HOME")
     nvcc = f"{named}/bin/nvcc" if named else shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
     cure = (
         f"Install NVIDIA's toolkit for CUDA {recipe.cuda}, or `module load cuda`. Put its nvcc "
-        f"on the PATH, or name its folder in CUDA_HOME. Or: hvdbook setup {recipe.framework} --cpu"
+        f"on the PATH, or set CUDA_HOME to its folder. Or: hvdbook setup {recipe.framework} --cpu"
     )
     if not (release := re.search(r"release (\d+)\.\d+", machine.ask([nvcc, "--version"]) or "")):
         raise UserError(f"a build for GPUs needs a CUDA toolkit, and {nvcc} does not run. {cure}")
     if int(release[1]) != recipe.cuda:  # Horovod's kernels are started by the wheels' runtime
-        raise UserError(f"{nvcc} is {release[0]}, and the wheels need {recipe.cuda}. {cure}")
+        raise UserError(f"{nvcc} is {release[0]}, but the wheels need {recipe.cuda}. {cure}")
     plan = machine.ask(["sh", "-c", '"$0" --dryrun -E -x cu /dev/null 2>&1', nvcc]) or ""
     here = re.search(r"(?m)_HERE_=(.*)", plan)
     return Path(here[1] if here else os.path.dirname(nvcc)).resolve().parent
 
 
 def nccl_home(environment: Environment) -> Path:
-    """The NCCL that the framework's wheels bring, so that a process loads only one."""
+    """The NCCL from the framework's wheels, so that a process loads only one NCCL."""
     return environment.site_packages / "nvidia/nccl"
 
 
@@ -62,7 +78,11 @@ def link_libraries(environment: Environment) -> list[list[str]]:
 def build_variables(environment: Environment) -> dict[str, str]:
     if not environment.recipe.cuda:
         return {}
-    toolkit, nccl = find_toolkit(environment.recipe), nccl_home(environment)
+    return gpu_variables(environment, find_toolkit(environment.recipe), nccl_home(environment))
+
+
+def gpu_variables(environment: Environment, toolkit: Path, nccl: Path) -> dict[str, str]:
+    own_programs, *other_programs = os.get_exec_path(environment.variables())
     variables = {
         "HOROVOD_GPU_OPERATIONS": "NCCL",
         "HOROVOD_NCCL_HOME": str(nccl),
@@ -71,9 +91,7 @@ def build_variables(environment: Environment) -> dict[str, str]:
         "CUDA_HOME": str(toolkit),  # for PyTorch, which says where the libraries are
         "CMAKE_PREFIX_PATH": f"{toolkit}/targets/x86_64-linux",  # conda's headers are only there
         # Horovod asks the PATH's nvcc which GPUs to compile for.
-        "PATH": os.pathsep.join(
-            [str(environment.path / "bin"), f"{toolkit}/bin", *os.get_exec_path()]
-        ),
+        "PATH": os.pathsep.join([own_programs, f"{toolkit}/bin", *other_programs]),
     }
     if chosen := os.environ.get("HOROVOD_BUILD_CUDA_CC_LIST"):
         variables["HOROVOD_BUILD_CUDA_CC_LIST"] = chosen

@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import re
+import shlex
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +18,14 @@ from hvdbook.errors import UserError
 
 def home() -> Path:
     return Path(os.environ.get("HVDBOOK_HOME") or "~/.cache/hvdbook").expanduser().resolve()
+
+
+def check_home() -> None:
+    if odd := re.search(r"[^\w/.@-]", str(home())):
+        raise UserError(
+            f"Horovod's build cannot handle the {odd[0]!r} in {home()}. "
+            "Set HVDBOOK_HOME to a path of letters, digits and / . _ - @"
+        )
 
 
 def log_path(recipe: Spec) -> Path:
@@ -32,8 +41,13 @@ def compiled_home() -> Path:
     return home() / "compiled"
 
 
+def downloads(recipe: Spec) -> Path:
+    """uv's cache. It is kept after a failed set-up, so that a second try is quick."""
+    return home() / f"{recipe.name}.downloads"
+
+
 def was_made_by_a_set_up(folder: Path) -> bool:
-    """The name does not tell: a user's own pytorch-20250101 has the same form."""
+    """The name is not enough, because a user's own pytorch-20250101 has the same form."""
     signs = ("ready", "pyvenv.cfg", "build-????????")
     return any(any(folder.glob(sign)) for sign in signs)
 
@@ -50,7 +64,7 @@ def digest(*facts: object) -> str:
 
 @dataclass(frozen=True)
 class Record:
-    """What an environment was made from, as digests. Its marker holds this."""
+    """Digests of what an environment was built from. They are stored in its marker file."""
 
     machine: str = ""  # the Python and the MPI
     packages: str = ""
@@ -58,7 +72,7 @@ class Record:
 
 
 def read_record(path: Path) -> Record:
-    """An empty one for an environment that is not ready, or whose marker holds none."""
+    """Returns an empty record if the environment is not ready, or its marker has no record."""
     try:
         return Record(**json.loads((path / "ready").read_bytes()))
     except (OSError, ValueError, TypeError):
@@ -82,19 +96,17 @@ class Environment:
     def for_this_machine(cls, recipe: Spec) -> Environment:
         """As locate(), but whether or not the user has chosen a GPU build."""
         machine.check_platform()
-        if odd := re.search(r"[^\w/.@-]", str(home())):
-            raise UserError(
-                f"Horovod's build cannot handle the {odd[0]!r} in {home()}. "
-                "Set HVDBOOK_HOME to a path of letters, digits and / . _ - @"
-            )
+        check_home()
         return cls(
             recipe, machine.find_python(recipe), machine.find_mpi() if recipe.module else None
         )
 
     def build_options(self) -> dict[str, str]:
         """The variables that tell Horovod's build what to compile."""
-        wanted = {name: name == self.recipe.framework for name in FRAMEWORKS}
-        wanted.update(gloo=True, mpi=self.mpi is not None, nvtx=False)
+        return self.options_for({name: name == self.recipe.framework for name in FRAMEWORKS})
+
+    def options_for(self, frameworks: dict[str, bool]) -> dict[str, str]:
+        wanted = frameworks | {"gloo": True, "mpi": self.mpi is not None, "nvtx": False}
         return {
             f"HOROVOD_{'WITH' if on else 'WITHOUT'}_{name.upper()}": "1"
             for name, on in wanted.items()
@@ -131,6 +143,15 @@ class Environment:
         return self.path / "ready"
 
     @property
+    def unproven_marker(self) -> Path:
+        """Exists from the end of the build until the allreduce test has passed."""
+        return self.path / "unproven"
+
+    @property
+    def may_use_gpus(self) -> bool:
+        return bool(self.recipe.cuda)
+
+    @property
     def ready(self) -> bool:
         return self.marker.exists()
 
@@ -152,3 +173,35 @@ class Environment:
     def siblings(self) -> list[Path]:
         """Environments of the same name from other pins, patches, Pythons or MPIs."""
         return [path for path in folders_of(self.recipe.name) if path != self.path]
+
+
+@dataclass(frozen=True)
+class UsersEnvironment(Environment):
+    """A venv or a conda environment that the user has made, with a Horovod of its own."""
+
+    folder: Path
+
+    @classmethod
+    def at(cls, folder: Path, framework: str) -> Environment:
+        folder = folder.expanduser()
+        python = machine.describe_python(str(folder / "bin/python"))
+        if not (python and (folder / "bin/horovodrun").exists()):
+            raise UserError(
+                f"{folder} lacks bin/python or bin/horovodrun. Pass the folder of a venv or a "
+                "conda environment in which Horovod is installed. To install it: "
+                f"hvdbook setup {framework} --into {shlex.quote(str(folder))}"
+            )
+        return cls(FRAMEWORKS[framework], python, None, folder.absolute())
+
+    @cached_property
+    def path(self) -> Path:
+        return self.folder
+
+    @property
+    def ready(self) -> bool:
+        return True
+
+    @property
+    def may_use_gpus(self) -> bool:
+        """We do not know what its Horovod was built for."""
+        return Path("/dev/nvidiactl").exists()

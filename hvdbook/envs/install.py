@@ -1,4 +1,4 @@
-"""Makes an environment: packages, Horovod's patched build, and the proof that it works."""
+"""Creates an environment: installs packages, builds the patched Horovod, and tests the build."""
 
 from __future__ import annotations
 
@@ -7,50 +7,87 @@ import errno
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TextIO
 
 from hvdbook.envs import changes, cuda, machine, reuse
-from hvdbook.envs.environments import Environment, Record, gpu_choice, home, log_path
-from hvdbook.envs.plans import FROM_NOTHING, all_steps
+from hvdbook.envs.environments import Environment, Record, downloads, gpu_choice, home, log_path
+from hvdbook.envs.plans import FROM_NOTHING, PROOF, all_steps, proof_step
 from hvdbook.envs.specs import SPECS, Spec
-from hvdbook.envs.steps import DISK_FULL, clock, run_step, say
+from hvdbook.envs.steps import DISK_FULL, Progress, Step, clock, say
 from hvdbook.errors import UserError
 
 # These would send packages elsewhere, or make pip skip some.
 FOREIGN = {"PYTHONPATH", "PIP_USER", "PIP_TARGET", "PIP_PREFIX", "PIP_ROOT", "PIP_NO_DEPS"}
+# With these set, mpirun would limit the test's two ranks to the tasks of a scheduler's allocation.
+OF_AN_ALLOCATION = ("SLURM_", "PBS_", "LSB_", "PE_HOSTFILE", "PMI_", "PMIX_", "OMPI_COMM_")
+
+
+def clean_variables(environment: Environment, scratch: Path) -> dict[str, str]:
+    """The user's variables, without any that would affect the build or its test."""
+    inherited = environment.variables()
+    return {
+        **{
+            name: value
+            for name, value in inherited.items()
+            if name not in FOREIGN and not name.startswith(("HOROVOD_", *OF_AN_ALLOCATION))
+        },
+        "HOROVOD_CMAKE": inherited.get("HOROVOD_CMAKE") or environment.program("cmake"),
+        "MAKEFLAGS": f"-j{machine.build_jobs()}",
+        "TMPDIR": str(scratch),  # /tmp is often too small for PyTorch's wheels
+        "PYTHONUNBUFFERED": "1",
+    }
 
 
 def build_variables(
     environment: Environment, scratch: Path, compiles: bool = True
 ) -> dict[str, str]:
-    """The user's variables, less any that would make this build differ from its name."""
-    inherited = environment.variables()
     return {
-        **{k: v for k, v in inherited.items() if k not in FOREIGN and not k.startswith("HOROVOD_")},
+        **clean_variables(environment, scratch),
         **environment.build_options(),
         **(cuda.build_variables(environment) if compiles else {}),
-        "HOROVOD_CMAKE": inherited.get("HOROVOD_CMAKE") or environment.program("cmake"),
-        "MAKEFLAGS": f"-j{machine.build_jobs()}",
-        "TMPDIR": str(scratch),  # /tmp is often too small for PyTorch's wheels
-        "OMPI_MCA_orte_tmpdir_base": tempfile.gettempdir(),  # a socket's path must be short
-        "PYTHONUNBUFFERED": "1",
     }
 
 
 def check_nothing_has_changed(environment: Environment, record: Record) -> None:
-    """Or what was built from the old files would be kept under the name of the new ones."""
-    now = replace(environment)  # a copy works out its path afresh
+    """Otherwise a build from the old files would be stored under the digest of the new ones."""
+    now = replace(environment)  # a copy recomputes its cached path
     if (now.path, now.record()) != (environment.path, record):
         raise UserError("the pins or Horovod's changes were edited during set-up. Try again.")
 
 
-def make(environment: Environment, log: TextIO, earlier: reuse.Reuse = FROM_NOTHING) -> None:
-    """It is ready at the end, or gone."""
-    spec = environment.recipe
+def build(
+    environment: Environment, steps: Sequence[Step], progress: Progress, compiles: bool
+) -> None:
+    """Does everything but the allreduce test. On failure, the environment is removed."""
     record = environment.record()
+    environment.path.mkdir()
+    try:
+        scratch = Path(tempfile.mkdtemp(prefix="build-", dir=environment.path))
+        progress.run(steps, scratch, build_variables(environment, scratch, compiles))
+        check_nothing_has_changed(environment, record)
+        if compiles:
+            reuse.keep_compiled(environment, scratch)
+        shutil.rmtree(scratch)
+        shutil.rmtree(downloads(environment.recipe), ignore_errors=True)
+        environment.unproven_marker.touch()
+    except BaseException:
+        shutil.rmtree(environment.path, ignore_errors=True)
+        raise
+
+
+def prove(environment: Environment, steps: Sequence[Step], progress: Progress) -> None:
+    progress.run(steps, environment.path, clean_variables(environment, environment.path))
+    environment.mark_ready()
+    environment.unproven_marker.unlink()
+
+
+def make(environment: Environment, log: TextIO, earlier: reuse.Reuse = FROM_NOTHING) -> None:
+    spec = environment.recipe
+    if environment.unproven_marker.exists() and spec.module:
+        return prove(environment, [proof_step(environment, earlier)], Progress(1, log))
     compiles = bool(spec.module) and not earlier.compiled
     if spec.module:
         changes.check_no_patch_is_covered()
@@ -58,30 +95,20 @@ def make(environment: Environment, log: TextIO, earlier: reuse.Reuse = FROM_NOTH
         machine.check_compiler(spec, log)
     if compiles and spec.cuda:
         cuda.find_toolkit(spec)
+        say(cuda.requirements(spec))
     environment.marker.unlink(missing_ok=True)  # first, as the removal may be interrupted
     shutil.rmtree(environment.path, ignore_errors=True)
     if not earlier.packages:
         machine.check_disk(spec, home())
-    environment.path.mkdir()
-    try:
-        scratch = Path(tempfile.mkdtemp(prefix="build-", dir=environment.path))
-        variables = build_variables(environment, scratch, compiles)
-        steps = all_steps(environment, earlier)
-        for number, step in enumerate(steps, 1):
-            run_step(step, f"  [{number}/{len(steps)}] {step.title}", scratch, variables, log)
-        check_nothing_has_changed(environment, record)
-        if compiles:
-            reuse.keep_compiled(environment, scratch)
-        shutil.rmtree(scratch)
-        environment.mark_ready()
-    except BaseException:
-        shutil.rmtree(environment.path, ignore_errors=True)
-        raise
+    steps = all_steps(environment, earlier)
+    progress = Progress(len(steps), log)
+    build(environment, [step for step in steps if step.title != PROOF], progress, compiles)
+    prove(environment, [step for step in steps if step.title == PROOF], progress)
 
 
 @contextlib.contextmanager
 def locked(recipe: Spec) -> Iterator[None]:
-    """One set-up of a name at a time. The kernel frees the lock however its holder ends."""
+    """Allows one set-up per name at a time. The kernel frees the lock however its holder exits."""
     import fcntl  # Windows has none, and must get as far as the platform check
 
     with (home() / f"{recipe.name}.lock").open("w") as file:
@@ -93,16 +120,23 @@ def locked(recipe: Spec) -> Iterator[None]:
         yield
 
 
-def set_up(environment: Environment, earlier: reuse.Reuse = FROM_NOTHING) -> None:
-    recipe, started = environment.recipe, time.monotonic()
-    say(f"Setting up {recipe.name} on Python {environment.base.version}. This happens once.")
-    with log_path(recipe).open("w") as log:
-        print(environment, file=log, flush=True)
+@contextlib.contextmanager
+def logged(path: Path) -> Iterator[TextIO]:
+    """Adds the log's path to any UserError raised inside the block."""
+    with path.open("w") as log:
         try:
-            make(environment, log, earlier)
+            yield log
         except UserError as error:
             print(f"\n{error}", file=log)
             raise UserError(f"{error}\nLog: {log.name}") from None
+
+
+def set_up(environment: Environment, earlier: reuse.Reuse = FROM_NOTHING) -> None:
+    recipe, started = environment.recipe, time.monotonic()
+    say(f"Setting up {recipe.name} on Python {environment.base.version}. This happens once.")
+    with logged(log_path(recipe)) as log:
+        print(environment, file=log, flush=True)
+        make(environment, log, earlier)
     say(f"Set up {recipe.name} in {clock(time.monotonic() - started)}.")
     if environment.siblings():
         say(
@@ -120,23 +154,31 @@ def choose(name: str, gpu: bool, force: bool = False) -> Environment:
     return environment
 
 
-def ensure(recipe: Spec, force: bool = False) -> Environment:
-    """The spec's environment, made first if it is not ready."""
-    environment = Environment.locate(recipe)
-    if environment.ready and not force:
-        return environment
+@contextlib.contextmanager
+def working_in_the_home(recipe: Spec) -> Iterator[None]:
+    """Holds the name's lock, and explains a home that is full or cannot be written."""
     try:
         home().mkdir(parents=True, exist_ok=True)
-        with locked(environment.recipe):
-            if force:
-                set_up(environment)
-                reuse.drop_compiled_of_others(environment)
-            elif not environment.ready:  # whoever held the lock may have made it
-                set_up(environment, reuse.find(environment))
+        with locked(recipe):
+            yield
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise UserError(f"{DISK_FULL}\nLog: {log_path(recipe)}") from None
         raise UserError(
             f"cannot set up in {home()}: {error}. Set HVDBOOK_HOME to a folder that you can write."
         ) from None
+
+
+def ensure(recipe: Spec, force: bool = False) -> Environment:
+    """The spec's environment, made first if it is not ready."""
+    environment = Environment.locate(recipe)
+    if environment.ready and not force:
+        return environment
+    with working_in_the_home(environment.recipe):
+        if force:
+            environment.unproven_marker.unlink(missing_ok=True)
+            set_up(environment)
+            reuse.drop_compiled_of_others(environment)
+        elif not environment.ready:  # whoever held the lock may have made it
+            set_up(environment, reuse.find(environment))
     return environment

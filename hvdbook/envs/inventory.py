@@ -69,7 +69,7 @@ def entries() -> list[Entry]:
 
 
 def bytes_freed(folders: Iterable[Path]) -> int:
-    """By removing all of these. A file that another environment shares frees nothing."""
+    """The bytes freed by removing these folders. Files shared with other folders do not count."""
     links: Counter[int] = Counter()
     total = 0
     for top in folders:
@@ -85,7 +85,7 @@ def bytes_freed(folders: Iterable[Path]) -> int:
 
 def users_of(path: Path) -> list[int]:
     """The processes on this machine that were started from the environment, or inside it."""
-    # By its name alone, as a process may reach it through a symbolic link.
+    # Match only the folder's name, because a process may reach it through a symbolic link.
     signs = {"cmdline": f"{path.name}/bin/", "environ": f"/{path.name}/bin:"}
     found = set()
     for process in Path("/proc").glob("[0-9]*"):
@@ -97,15 +97,17 @@ def users_of(path: Path) -> list[int]:
 
 
 def remove(entry: Entry) -> None:
-    """With the compiled parts that no other environment was made from."""
+    """Also removes the compiled parts that no other environment was built from."""
     with locked(entry.spec):  # a set-up may be making it, or sharing its packages
         if entry not in entries_of(entry.spec):
-            raise UserError(f"{entry.path.name} stays: a set-up has changed it meanwhile.")
+            raise UserError(f"{entry.path.name} was not removed: a set-up has just changed it.")
         if entry.path.is_symlink():
-            raise UserError(f"{entry.path.name} stays: it is a link to {entry.path.resolve()}.")
+            raise UserError(
+                f"{entry.path.name} was not removed: it is a link to {entry.path.resolve()}."
+            )
         users = users_of(entry.path)
         if users:
-            raise UserError(f"{entry.path.name} stays: process {users[0]} is using it.")
+            raise UserError(f"{entry.path.name} was not removed: process {users[0]} is using it.")
         (entry.path / "ready").unlink(missing_ok=True)  # first, as this may be interrupted
         shutil.rmtree(entry.path / "lib", ignore_errors=True)  # the bulk, while it is still listed
         shutil.rmtree(entry.path)

@@ -1,7 +1,8 @@
-"""What this machine offers a build, and what to do about what it lacks."""
+"""Checks this machine for what a build needs, and says how to get what is missing."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import platform
@@ -14,19 +15,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
+from hvdbook.envs.cores import usable_cores
 from hvdbook.envs.specs import Spec
 from hvdbook.errors import UserError
 
 GLIBC = (2, 28)  # the oldest that the pinned wheels load on
 GET_COMPILER = (
     "Install one: `sudo apt install g++ make` (Debian, Ubuntu), `sudo dnf install gcc-c++ make` "
-    "(Fedora, RHEL) or `module load gcc` (a cluster); or name yours in CC and CXX."
+    "(Fedora, RHEL) or `module load gcc` (a cluster); or set CC and CXX to your compilers."
 )
 DESCRIBE_PYTHON = """
 import importlib.util, json, os, platform, sys, sysconfig
 print(json.dumps({
     "path": os.path.realpath(getattr(sys, "_base_executable", sys.executable)),
-    "version": "%d.%d" % sys.version_info[:2],
+    "version": "%d.%d" % sys.version_info[:2] + "t" * ("t" in getattr(sys, "abiflags", "")),
     "cpython": platform.python_implementation() == "CPython",
     "venv": importlib.util.find_spec("ensurepip") is not None,
     "headers": os.path.exists(os.path.join(sysconfig.get_path("include"), "Python.h")),
@@ -43,7 +45,7 @@ class Python:
     headers: bool
 
     def flaw(self, recipe: Spec) -> str | None:
-        """Why this interpreter cannot carry the environment, if it cannot."""
+        """Why the environment cannot be built on this interpreter, or None if it can."""
         if not self.cpython:
             return "is not CPython"
         if self.version not in recipe.pythons:
@@ -55,7 +57,7 @@ class Python:
         return None
 
 
-def ask(command: list[str]) -> str | None:
+def ask(command: list[str], seconds: int = 30) -> str | None:
     """A quick command's output, or None if it fails."""
     try:
         return subprocess.run(
@@ -63,52 +65,71 @@ def ask(command: list[str]) -> str | None:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
-            timeout=30,
+            timeout=seconds,
             check=True,
         ).stdout
     except (OSError, subprocess.SubprocessError):
         return None
 
 
+def managed_pythons() -> list[Path]:
+    """The folders of pyenv's and uv's Pythons, and of conda's environments."""
+    pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv") / "versions"
+    data = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share")
+    uv = Path(os.environ.get("UV_PYTHON_INSTALL_DIR") or data / "uv/python")
+    folders = []
+    for manager in (pyenv, uv):
+        with contextlib.suppress(OSError):
+            folders += sorted(manager.iterdir())
+    with contextlib.suppress(OSError):
+        listing = os.fsdecode((Path.home() / ".conda/environments.txt").read_bytes())
+        folders += map(Path, listing.splitlines())
+    return folders
+
+
 def python_candidates(recipe: Spec) -> Iterator[str]:
-    """HVDBOOK_PYTHON alone if it is set; else this Python, then the PATH's, pyenv's and uv's."""
+    """HVDBOOK_PYTHON alone if it is set; else this Python, then the PATH's, then the managers'."""
     if chosen := os.environ.get("HVDBOOK_PYTHON"):
         yield chosen
         return
     yield sys.executable
-    pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv") / "versions"
-    uv = Path.home() / ".local/share/uv/python"
+    folders = [*map(Path, os.get_exec_path()), *(folder / "bin" for folder in managed_pythons())]
     for version in recipe.pythons:
-        places = [Path(folder, f"python{version}") for folder in os.get_exec_path()]
-        for manager in (pyenv, uv):
-            places += sorted(manager.glob(f"*/bin/python{version}"))
+        places = [folder / f"python{version}" for folder in folders]
         yield from (str(place) for place in places if os.access(place, os.X_OK))
+
+
+def describe_python(program: str) -> Python | None:
+    try:
+        return Python(**json.loads(ask([program, "-I", "-c", DESCRIBE_PYTHON]) or ""))
+    except ValueError:
+        return None
 
 
 def find_python(recipe: Spec) -> Python:
     flaws = {}
     for candidate in python_candidates(recipe):
-        try:
-            python = Python(**json.loads(ask([candidate, "-I", "-c", DESCRIBE_PYTHON]) or ""))
-        except ValueError:
+        if not (python := describe_python(candidate)):
             flaws[candidate] = "does not run as Python 3"
             continue
         if not (flaw := python.flaw(recipe)):
             return python
         flaws[python.path] = flaw
+    first, last = recipe.pythons[0], recipe.pythons[-1]
     raise UserError(
-        f"{recipe.name} needs Python {' or '.join(recipe.pythons)}, but "
+        f"{recipe.name} needs Python {first if first == last else f'{first} to {last}'}, but "
         + "; ".join(f"{path} {flaw}" for path, flaw in flaws.items())
-        + f". Install Python {recipe.pythons[0]} (pyenv, uv and conda need no root), "
-        "and put it on the PATH or name it in HVDBOOK_PYTHON."
+        + f". Get one, without root, with `uv python install {first}` or `conda create -n "
+        f"py{first} python={first}`, and try again. To choose a Python, set HVDBOOK_PYTHON."
     )
 
 
-def find_mpi() -> str | None:
+def find_mpi(search_path: str | None = None) -> str | None:
     """The compile line of the installed MPI, which tells one MPI from another."""
-    if os.environ.get("HOROVOD_WITHOUT_MPI") == "1" or not shutil.which("mpirun"):
+    launcher, wrapper = (shutil.which(name, path=search_path) for name in ("mpirun", "mpicxx"))
+    if os.environ.get("HOROVOD_WITHOUT_MPI") == "1" or not (launcher and wrapper):
         return None
-    line = ask(["mpicxx", "-show"])
+    line = ask([wrapper, "-show"])
     if line is None:
         return None
     # Debian's openmpi-bin has the wrapper without the headers, which are in libopenmpi-dev.
@@ -121,20 +142,20 @@ def check_platform() -> None:
     system, processor = platform.system(), platform.machine()
     if (system, processor) != ("Linux", "x86_64"):
         raise UserError(
-            f"the environments are for Linux on x86_64, and this is {system} on {processor}. "
-            "Use the Dockerfile, or WSL on Windows: see docs/install.md."
+            f"the environments are for Linux on x86_64, but this is {system} on {processor}. "
+            "Use the Dockerfile, or WSL on Windows: see docs/how-to/install.md."
         )
     libc, version = platform.libc_ver()
     if libc != "glibc" or tuple(map(int, version.split(".")[:2])) < GLIBC:
         raise UserError(
-            f"the frameworks' wheels need glibc {GLIBC[0]}.{GLIBC[1]} or later, and this Linux has "
+            f"the frameworks' wheels need glibc {GLIBC[0]}.{GLIBC[1]} or later, but this Linux has "
             f"{f'{libc} {version}' if libc else 'another C library'}. "
-            "Use the Dockerfile: see docs/install.md."
+            "Use the Dockerfile: see docs/how-to/install.md."
         )
 
 
 def check_compiler(recipe: Spec, log: TextIO) -> None:
-    """Find out in a second what the build would find out after the download."""
+    """Fails early on a missing or old compiler, which the build would notice after the download."""
     cxx, cc = (
         shlex.split(os.environ.get(variable) or default)
         for variable, default in (("CXX", "c++"), ("CC", "cc"))
@@ -147,7 +168,7 @@ def check_compiler(recipe: Spec, log: TextIO) -> None:
     command = [*cxx, f"-std=c++{standard}", "-x", "c++", "-", "-o", os.devnull]
     if subprocess.run(command, input=source, text=True, stdout=log, stderr=log).returncode:
         raise UserError(
-            f"{recipe.name} needs a compiler for C++{standard}, and `{cxx[0]}` is none. "
+            f"{recipe.name} needs a compiler for C++{standard}, but `{cxx[0]}` is not one. "
             + GET_COMPILER
         )
 
@@ -156,12 +177,12 @@ def check_disk(recipe: Spec, folder: Path) -> None:
     free = shutil.disk_usage(folder).free / 1e9
     if free < recipe.gigabytes:
         raise UserError(
-            f"{recipe.name} needs {recipe.gigabytes:g} GB of disk, and {folder} has {free:.1f} GB "
+            f"{recipe.name} needs {recipe.gigabytes:g} GB of disk, but {folder} has {free:.1f} GB "
             "free. Make room, or set HVDBOOK_HOME to a folder on a larger disk."
         )
 
 
 def build_jobs() -> int:
-    """Compilers to run at once: one a core, but each may take 2 GB of memory."""
+    """How many compilers to run at once: one per core, but each may need 2 GB of memory."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return max(1, min(len(os.sched_getaffinity(0)), memory // 2**31, 16))
+    return max(1, min(usable_cores(), memory // 2**31, 16))

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from hvdbook.envs import changes, cuda
-from hvdbook.envs.environments import Environment
+from hvdbook.envs.environments import Environment, downloads
 from hvdbook.envs.reuse import RELEASE, Reuse
 from hvdbook.envs.specs import PINS
 from hvdbook.envs.steps import Step
@@ -13,21 +15,32 @@ from hvdbook.files import IN_ENV
 
 SOURCE = RELEASE  # the folder that the release unpacks to
 PROBE = IN_ENV / "allreduce.py"
+UV = IN_ENV / "install_with_uv.py"
+PRECOMPILE = IN_ENV / "precompile.py"
 CHECK_NETWORK = "Check that pip reaches its index (`pip config list`), and try again."
+CHECK_LOOPBACK = "Check that processes may connect to each other on 127.0.0.1."
+PROOF = "test a two-rank allreduce"
+PROOF_SECONDS = 300
 FROM_NOTHING = Reuse()
 
 
 def start_afresh(environment: Environment) -> str:
     spec = environment.recipe
     flags = "--gpu --force" if spec.cuda else "--force"
-    return f"To take nothing from earlier set-ups: hvdbook setup {spec.framework} {flags}"
+    return f"To rebuild from scratch: hvdbook setup {spec.framework} {flags}"
 
 
 def install_pins(environment: Environment) -> list[list[str]]:
+    """Installs a framework's large packages with uv, which fetches and unpacks them in parallel."""
     spec = environment.recipe
     # The pins are constraints, so a CPU wheel of PyTorch brings none of the NVIDIA packages.
-    pip = [environment.program("pip"), "install", "--no-compile", "-c", str(spec.pins)]
-    return [[*pip, "-r", str(spec.wanted)], *([*pip, "--no-deps", name] for name in spec.bare)]
+    pinned = ["-c", str(spec.pins)]
+    pip = [environment.program("pip"), "install", "--no-compile", *pinned]
+    if not spec.module:
+        return [[*pip, "-r", str(spec.wanted)]]
+    uv = [environment.program("python"), str(UV), "--cache-dir", str(downloads(spec)), *pinned]
+    bare = [[*uv, "--no-deps", name] for name in spec.bare]
+    return [[*pip, "uv"], [*uv, "-r", str(spec.wanted)], *bare]
 
 
 def package_steps(environment: Environment) -> list[Step]:
@@ -37,28 +50,35 @@ def package_steps(environment: Environment) -> list[Step]:
 
 
 def precompile_step(environment: Environment) -> Step:
-    # On all cores, where pip would use one. Files that are no valid Python are of no concern.
-    code = "import compileall, sys; compileall.compile_dir(sys.prefix, quiet=2, workers=0)"
-    # From Python 3.12 its workers need a socket, whose path must be shorter than our TMPDIR may be.
-    command = ["env", "-u", "TMPDIR", environment.program("python"), "-c", code]
-    return Step("precompile, for quick starts", [command], "Try again.")
+    python = environment.program("python")
+    if environment.recipe.module:
+        command = [python, str(PRECOMPILE), environment.recipe.module]
+    else:  # uses all cores, unlike pip. Files that are not valid Python are ignored
+        code = "import compileall, sys; compileall.compile_dir(sys.prefix, quiet=2, workers=0)"
+        command = [python, "-c", code]
+    return Step("precompile, for quick starts", [outside_the_scratch(command)], "Try again.")
+
+
+def outside_the_scratch(command: list[str]) -> list[str]:
+    """For a command that creates sockets in TMPDIR, because socket paths must be short."""
+    return ["env", f"TMPDIR={tempfile.gettempdir()}", *command]
 
 
 def sharing_step(environment: Environment, earlier: Path) -> Step:
     """Hard links cost no disk, and either environment can be removed without harm to the other.
 
-    pip and sed replace a file and never write into it, so the earlier one stays as it is.
+    pip, uv and sed replace a file and never write into it, so the earlier one stays as it is.
     """
     parts = [str(path) for path in earlier.iterdir() if path.name != environment.marker.name]
     link_or_copy = ["sh", "-c", 'cp -al "$@" || cp -a "$@"', "cp", *parts, str(environment.path)]
-    # These name their environment, as a script does in its first line.
+    # These files contain their environment's path, for example in a shebang line.
     scripts = [
         str(environment.path / path.relative_to(earlier))
         for path in [earlier / "pyvenv.cfg", *earlier.glob("bin/*")]
         if path.is_file() and not path.is_symlink() and earlier.name.encode() in path.read_bytes()
     ]
     rename = ["sed", "-i", f"s/{earlier.name}/{environment.path.name}/g", *scripts]
-    # pip has nothing to do, unless someone has changed a pinned package in the earlier one.
+    # There is nothing to install, unless someone has changed a pinned package in the earlier one.
     commands = [link_or_copy, rename, *install_pins(environment)]
     return Step(f"share the packages of {earlier.name}", commands, start_afresh(environment))
 
@@ -81,7 +101,7 @@ def patch_step(environment: Environment) -> Step:
         commands.append(["install", "-D", "-m", "644", str(path), f"{SOURCE}/{target}"])
     cure = (
         "A patch no longer applies. Restore hvdbook/engine/patches, "
-        "or mend the last one in the log."
+        "or fix the last patch in the log."
     )
     return Step("patch Horovod", commands, cure)
 
@@ -96,7 +116,7 @@ def controllers(environment: Environment) -> list[str]:
 
 
 def without_mpi(environment: Environment) -> str:
-    return " If MPI is at fault, set HOROVOD_WITHOUT_MPI=1." if environment.mpi else ""
+    return " If MPI is the cause, set HOROVOD_WITHOUT_MPI=1." if environment.mpi else ""
 
 
 def install_horovod(environment: Environment) -> list[str]:
@@ -107,13 +127,13 @@ def install_horovod(environment: Environment) -> list[str]:
 def compile_step(environment: Environment) -> Step:
     parts = controllers(environment) + (["NCCL"] if environment.recipe.cuda else [])
     commands = [*cuda.link_libraries(environment), install_horovod(environment)]
-    cure = "Name a compiler that is known to work (gcc 12 or 15) in CC and CXX."
+    cure = "Set CC and CXX to a compiler that is known to work (gcc 12 or 15)."
     title = f"compile Horovod with {' and '.join(parts)}"
     return Step(title, commands, cure + without_mpi(environment))
 
 
 def install_step(environment: Environment, compiled: Path) -> Step:
-    """What lies in setuptools' build folder goes into the package, as if it had just been made."""
+    """Copies the cached libraries into setuptools' build folder, so they are packaged as if new."""
     version = environment.base.version.replace(".", "")
     build_folder = f"{SOURCE}/build/lib.linux-x86_64-cpython-{version}"
     commands = [
@@ -125,16 +145,22 @@ def install_step(environment: Environment, compiled: Path) -> Step:
     return Step("install Horovod with its cached libraries", commands, start_afresh(environment))
 
 
-def proof_step(environment: Environment, reuse: Reuse) -> Step:
+def proofs(
+    environment: Environment, module: str, with_controllers: Sequence[str], with_nccl: bool
+) -> list[list[str]]:
+    launch = outside_the_scratch([environment.program("horovodrun"), "-np", "2"])
+    prove = [environment.program("python"), str(PROBE), module, *["nccl"] * with_nccl]
+    return [[*launch, f"--{name.lower()}", *prove] for name in with_controllers]
+
+
+def proof_step(environment: Environment, reuse: Reuse = FROM_NOTHING) -> Step:
     spec = environment.recipe
-    launch = [environment.program("horovodrun"), "-np", "2"]
-    prove = [environment.program("python"), str(PROBE), str(spec.module)]
-    prove += ["nccl"] if spec.cuda else []
-    commands = [[*launch, f"--{name.lower()}", *prove] for name in controllers(environment)]
-    cure = "Check that processes may connect to each other on 127.0.0.1." + without_mpi(environment)
+    commands = proofs(environment, str(spec.module), controllers(environment), bool(spec.cuda))
+    cure = CHECK_LOOPBACK + without_mpi(environment)
     if reuse != FROM_NOTHING:
-        cure += f" Check any change under hvdbook/engine. {start_afresh(environment)}"
-    return Step("prove a two-rank allreduce", commands, cure, timeout=300)
+        cure += " Check any change under hvdbook/engine."
+    cure += f" The build is kept, and the next set-up only tests it. {start_afresh(environment)}"
+    return Step(PROOF, commands, cure, timeout=PROOF_SECONDS)
 
 
 def all_steps(environment: Environment, reuse: Reuse = FROM_NOTHING) -> list[Step]:

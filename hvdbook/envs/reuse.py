@@ -30,7 +30,7 @@ def find(environment: Environment) -> Reuse:
 
 
 def keep_compiled(environment: Environment, scratch: Path) -> None:
-    """The release, and under lib/ all that the compiler made of it. Call it after the proof."""
+    """Caches the release's archive, and its compiled libraries under lib/."""
     draft = scratch / "compiled"
     draft.mkdir()
     shutil.move(scratch / f"{RELEASE}.tar.gz", draft)
@@ -58,7 +58,7 @@ def drop_compiled_of_others(environment: Environment) -> None:
 
 
 def drop_compiled(folder: Path) -> None:
-    """Renamed first, so that an interruption leaves no half of it to be found."""
+    """Renames the folder first, so that an interruption cannot leave a partial cache in use."""
     aside = folder.with_name(f".{folder.name}")
     shutil.rmtree(aside, ignore_errors=True)
     shutil.rmtree(folder.rename(aside))

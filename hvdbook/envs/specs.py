@@ -9,6 +9,7 @@ from pathlib import Path
 from hvdbook.envs import changes
 
 PINS = Path(__file__).resolve().parent / "pins"
+PYTHONS = ("3.11", "3.12", "3.13", "3.14")
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Spec:
 
     @property
     def pins(self) -> Path:
-        """The exact version of those, and of all that they bring."""
+        """The exact versions of those packages, and of all their dependencies."""
         return PINS / f"{self.packages or self.name}.txt"
 
     def package_lists(self) -> list[Path]:
@@ -51,7 +52,7 @@ class Spec:
 
     def compiled_against(self) -> list[str]:
         """The pins of Horovod's release, and of the packages whose headers its build reads."""
-        pins = [*self.pins.read_text().split(), (PINS / "horovod.txt").read_text()]
+        pins = [*self.pins.read_text().splitlines(), (PINS / "horovod.txt").read_text()]
         return [pin for pin in pins if re.match(rf"(horovod|{self.module}(.cpu)?|nvidia.*)==", pin)]
 
 
@@ -59,9 +60,9 @@ FRAMEWORKS = {
     spec.name: spec
     for spec in (
         Spec("mxnet", ("3.11",), gigabytes=2, module="mxnet", bare=("gluoncv",)),
-        Spec("pytorch", ("3.11", "3.12"), gigabytes=9, module="torch", cxx_standard=20),
+        Spec("pytorch", (*PYTHONS, "3.15"), gigabytes=9, module="torch", cxx_standard=20),
         # tf-keras, which is Keras 2, would bring a second TensorFlow.
-        Spec("tensorflow", ("3.11", "3.12"), gigabytes=3, module="tensorflow", bare=("tf-keras",)),
+        Spec("tensorflow", PYTHONS, gigabytes=3, module="tensorflow", bare=("tf-keras",)),
     )
 }
 FOR_GPUS = {
@@ -70,6 +71,12 @@ FOR_GPUS = {
 }
 SPECS = {
     **FRAMEWORKS,
-    "jupyter": Spec("jupyter", ("3.11", "3.12"), gigabytes=0.5),
-    "tools": Spec("tools", ("3.11", "3.12"), gigabytes=1),
+    "jupyter": Spec("jupyter", PYTHONS, gigabytes=0.5),
+    "tools": Spec("tools", PYTHONS, gigabytes=1),
+}
+# The releases that `setup --into` is tested with. docs/how-to/your-environment.md has the table.
+TRIED = {
+    "mxnet": ("1.9",),
+    "pytorch": ("2.4", "2.11", "2.13", "2.16"),
+    "tensorflow": ("2.18", "2.22"),
 }

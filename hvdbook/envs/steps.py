@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
@@ -21,13 +22,13 @@ OLD_LIBRARY = (
     "Python loads an older C++ library than the compiler's. For set-up and for every run: "
     "export LD_PRELOAD=$(${CXX:-c++} -print-file-name=libstdc++.so.6)"
 )
-# Causes that any step can meet, by what they leave in the log.
+# Fixes for failures that any step can have, keyed by a pattern in the log.
 COMMON_CURES = {
     "No space left on device|Disk quota exceeded": DISK_FULL,
     "Killed signal terminated program": "The compiler ran out of memory. Free some, and try again.",
     r"GLIBCXX_[\d.]+' not found": OLD_LIBRARY,
 }
-PROGRESS = re.compile(r"^\s*(?:\[ *(\d+%)\]|(Collecting [\w.-]+|Installing collected))", re.M)
+PROGRESS = re.compile(r"^\s*(?:\[ *(\d+%)\]|((?:Collecting|Downloaded) [\w.-]+|Installing))", re.M)
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Step:
 
 
 def say(text: str, end: str = "\n") -> None:
-    """Set-up speaks on stderr: stdout belongs to the command that it makes way for."""
+    """Prints to stderr, because stdout belongs to the command that runs after the set-up."""
     print(text, end=end, file=sys.stderr, flush=True)
 
 
@@ -54,18 +55,18 @@ def read_from(log: TextIO, offset: int) -> str:
 
 
 def explain(step: Step, output: str, folder: Path) -> str:
-    """A failed step in three lines: what failed, its first error, and the cure."""
+    """A failed step in three lines: what failed, its first error, and the fix."""
     lines = [line.strip() for line in output.splitlines() if line.strip()]
     errors = [line for line in lines if re.search(r"(?i)\berror\b[: ]|\wError: ", line)]
     cures = [cure for sign, cure in COMMON_CURES.items() if re.search(sign, output)]
-    if shutil.disk_usage(folder).free < 2**20:  # then the log could not tell
+    if shutil.disk_usage(folder).free < 2**20:  # too full for the error to reach the log
         cures.append(DISK_FULL)
     first_error = (errors or lines[-1:] or ["(no output)"])[0][-300:]
     return f"this step failed: {step.title}\n  {first_error}\n{(cures or [step.cure])[0]}"
 
 
 def run_step(step: Step, label: str, folder: Path, env: dict[str, str], log: TextIO) -> None:
-    """On a terminal one line is kept current; in a log there is a line every half minute."""
+    """Updates one progress line on a terminal. Elsewhere, prints a line every 30 seconds."""
     live = sys.stderr.isatty()
     wipe, end = ("\r\x1b[K", "") if live else ("", "\n")
     started = time.monotonic()
@@ -81,7 +82,7 @@ def run_step(step: Step, label: str, folder: Path, env: dict[str, str], log: Tex
                     process.wait(1 if live else 30)
                 except subprocess.TimeoutExpired:
                     marks = PROGRESS.findall(read_from(log, offset))
-                    state = "".join(marks[-1]).removesuffix(" collected").lower() if marks else ""
+                    state = "".join(marks[-1]).lower() if marks else ""
                     say(
                         f"{wipe}{label}  {clock(time.monotonic() - started)}  {state}".rstrip(), end
                     )
@@ -91,3 +92,17 @@ def run_step(step: Step, label: str, folder: Path, env: dict[str, str], log: Tex
             raise UserError(explain(step, read_from(log, offset), folder))
     if live:
         say(f"{wipe}{label}  {clock(time.monotonic() - started)}")
+
+
+@dataclass
+class Progress:
+    """Numbers the steps of one set-up."""
+
+    total: int
+    log: TextIO
+    done: int = 0
+
+    def run(self, steps: Sequence[Step], folder: Path, env: dict[str, str]) -> None:
+        for step in steps:
+            self.done += 1
+            run_step(step, f"  [{self.done}/{self.total}] {step.title}", folder, env, self.log)

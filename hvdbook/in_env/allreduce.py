@@ -1,6 +1,6 @@
-"""Proves a build of Horovod: on two ranks, 1 + 2 must be 3. Runs inside an environment.
+"""Tests a build of Horovod: on two ranks, 1 + 2 must be 3. Runs inside an environment.
 
-An import is no proof, as horovod.torch only warns when its compiled part is missing.
+An import is not enough, because horovod.torch only warns when its compiled part is missing.
 """
 
 import importlib
@@ -9,7 +9,7 @@ import sys
 
 
 def main(module: str, *parts: str) -> None:
-    """The parts, such as nccl, must have been built. The sum is made on the CPU all the same."""
+    """Horovod must have been built with the given parts, such as nccl. The sum runs on the CPU."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     framework = importlib.import_module(module)
     hvd = importlib.import_module(f"horovod.{module}")

@@ -1,4 +1,4 @@
-"""Runs an unedited training script in one rank, and prints a line of what there is to measure.
+"""Runs an unedited training script in one rank, and prints its measurements as one line.
 
     python measured.py SETTINGS SCRIPT [flags]
 
@@ -29,6 +29,7 @@ if __name__ == "__main__":
     runpy.run_path(str(Path(__file__).with_name("load_hvdbook.py")))
 
 from hvdbook import marks
+from hvdbook.envs.cores import cores_in_the_quota, usable_cores
 
 MARK, METRICS = "hvdbook-measured ", "metrics.jsonl"
 RANK = ("HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "RANK")
@@ -48,7 +49,7 @@ def number(names: tuple[str, ...]) -> int:
 
 
 def part_from_the_others() -> None:
-    """Be rank 0 of 1, with the GPU that this rank would have had."""
+    """Makes this process rank 0 of 1, on the GPU that this rank would have used."""
     seat = number(LOCAL_RANK)
     shown = os.getenv("CUDA_VISIBLE_DEVICES")
     gpus = shown.split(",") if shown is not None else [str(n) for n in range(seat + 1)]
@@ -61,7 +62,7 @@ def part_from_the_others() -> None:
 
 
 class Metrics:
-    """The lines that this run adds to a metrics.jsonl: where it opens one, or in our folder."""
+    """The lines that this run adds to the metrics.jsonl that it opens, or to that in our folder."""
 
     def __init__(self, folder: Path | None):
         self.path, self.start, self.opened = folder and folder / METRICS, 0, False
@@ -86,7 +87,7 @@ class Metrics:
 
 
 def flush_metrics() -> None:
-    """A script may leave that to Python's exit."""
+    """Flushes open text files, which a script may leave unflushed until Python exits."""
     for file in gc.get_objects():
         if type(file) is io.TextIOWrapper:
             with contextlib.suppress(ValueError, OSError):  # it is closed
@@ -108,7 +109,7 @@ def stacks() -> dict[int, list[tuple[str, str, str]]]:
 
 @functools.cache
 def loaders_in(script: str) -> set[str]:
-    """Its generators, but no training loop that yields its results."""
+    """The names of the script's generators, except training loops that yield their results."""
     codes, names = [compile(Path(script).read_bytes(), script, "exec")], set()
     for code in codes:
         codes += filter(inspect.iscode, code.co_consts)
@@ -134,6 +135,9 @@ def activity(script: str) -> str:
     aside = any(ASIDE.search(name) and "train" not in name for name in names)
     if not ours or aside or lines & marked_lines(script, "untimed"):
         return "other"
+    # MXNet queues the copy of a batch behind the previous step, which it is still computing.
+    if any(name == "_sync_copyfrom" for _, _, name in main):
+        return "compute"
     # Keras calls a generator from another thread.
     anywhere = [frame for stack in threads.values() for frame in stack if frame[0] == as_dumped]
     fetching = (
@@ -146,7 +150,7 @@ def activity(script: str) -> str:
 
 
 def watch(script: str, metrics: Metrics, epochs: dict, done: threading.Event) -> None:
-    """Adds up the seconds of each activity, epoch by epoch, from a look every now and then."""
+    """Samples the script's activity, and adds up the seconds of each activity per epoch."""
     before = time.perf_counter()
     while not done.wait(SAMPLE_SECONDS):
         now = time.perf_counter()
@@ -155,7 +159,7 @@ def watch(script: str, metrics: Metrics, epochs: dict, done: threading.Event) ->
 
 
 def speeds(lines: list[str]) -> list[list]:
-    """Images a second, and steps done, from each line that has the first."""
+    """Images per second and steps done, from each line that has images_per_second."""
     found = []
     for line in lines:
         try:
@@ -169,7 +173,7 @@ def speeds(lines: list[str]) -> list[list]:
 def main() -> None:
     settings, script, flags = json.loads(sys.argv[1]), os.path.abspath(sys.argv[2]), sys.argv[3:]
     rank, cores = number(RANK), sorted(os.sched_getaffinity(0))
-    share = max(len(cores) // settings["sharing"], 1)  # our launchers bind no rank
+    share = max(usable_cores() // settings["sharing"], 1)  # our launchers bind no rank
     threads = os.environ.setdefault("OMP_NUM_THREADS", str(share))
     if apart := settings["apart"]:
         part_from_the_others()
@@ -193,17 +197,18 @@ def main() -> None:
         done.set()
         flush_metrics()
         lines, end = metrics.lines() if apart or rank == 0 else [], metrics.size()
-        if folder and (apart or rank == 0):  # on another host, nobody else could
+        if folder and (apart or rank == 0):  # on a remote host, no other process could remove it
             shutil.rmtree(folder, ignore_errors=True)
     if settings["watch"]:
         watcher.join()
 
-    # Between the first line and the last: neither start-up nor the first epoch's warming up.
+    # Count only the time between the first and last lines, to skip start-up and the first epoch.
     whole = [seconds for size, seconds in epochs.items() if metrics.start < size < end]
     report = {
         "rank": rank,
         "host": os.uname().nodename,
         "cores": cores,
+        "quota": cores_in_the_quota(),
         "threads": threads,
         "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6,
         "lines": len(lines),

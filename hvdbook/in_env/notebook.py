@@ -77,7 +77,7 @@ class Rank(NotebookClient):
             names = (self.target.with_name(f"picture-{n}.png") for n in itertools.count(1))
             path = next(path for path in names if not os.path.lexists(path))
             path.write_bytes(base64.b64decode(data["image/png"]))
-            say(f"(a picture: {path})\n")
+            say(f"(a plot: {path})\n")
         elif "text/plain" in data:
             say(data["text/plain"] + "\n")
         return output

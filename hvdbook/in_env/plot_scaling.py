@@ -46,7 +46,7 @@ def main() -> None:
     each = sizes[0]["images_per_second"]["median"] / sizes[0]["ranks"]
     against_ideal(panels[0], sizes, "images_per_second", [each * size["ranks"] for size in sizes])
     against_ideal(panels[1], sizes, "efficiency", [1] * len(sizes))
-    panels[0].set_title("Images a second")
+    panels[0].set_title("Images per second")
     panels[1].set_title("Efficiency")
     if timed:
         shares(panels[2], timed)

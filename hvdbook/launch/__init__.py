@@ -1,4 +1,4 @@
-"""Starts jobs: the launcher's line, hosts, network, elastic flags, notebooks and the lab."""
+"""Starts jobs: the launcher's command, hosts, network, elastic flags, notebooks and the lab."""
 
 from hvdbook import aliases
 

@@ -15,20 +15,20 @@ MAX_FILE_BYTES = 1_000_000
 def parse(given: str, ranks: int, source: str = "-H") -> dict[str, int]:
     slots = hosts.parse(given, ranks, source)
     if len(slots) <= given.count(","):  # Horovod would keep one entry, and wait for more slots
-        raise UserError(f"{source} names a host twice. An elastic job needs each once.")
+        raise UserError(f"{source} names a host twice. In an elastic job, list each host once.")
     return slots
 
 
 def read_hosts(path: Path, ranks: int) -> dict[str, int]:
     with path.open("rb") as file:
         if len(data := file.read(MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES:
-            raise UserError(f"{path} is no list of hosts: it has over {MAX_FILE_BYTES} bytes.")
+            raise UserError(f"{path} is not a list of hosts: it has over {MAX_FILE_BYTES} bytes.")
     text = re.sub(r"#.*", "", data.decode("utf-8-sig", errors="replace"))
     return parse(",".join(text.replace(",", " ").split()), ranks, str(path))
 
 
 def discovery_command(path: Path) -> str:
-    """Horovod runs this every second. Whatever is added to the file, only pairs come out."""
+    """Horovod runs this every second. It prints only the HOST:SLOTS pairs in the file."""
     return f"sed 's/#.*//' {shlex.quote(str(path.absolute()))} | grep -aEo '{hosts.ENTRY}'"
 
 
@@ -40,7 +40,7 @@ def plan(
         raise UserError(f"--min-np {least} is more than the {ranks} processes of -np.")
     flags = ["--min-np", str(least or 1)]
     if file is None:
-        # A failure costs a job the whole host, so here each worker gets a host name of its own.
+        # When a worker fails, Horovod drops its whole host. So each worker gets its own host name.
         given = given or ",".join(f"{name}:1" for name in hosts.loopback_names(ranks))
         slots = parse(given, ranks)
         flags += ["--max-np", str(ranks), "-H", given]

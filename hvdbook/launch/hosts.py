@@ -6,12 +6,12 @@ import re
 
 from hvdbook.errors import UserError
 
-# Horovod pastes host names into shell commands, so they must be names and no more.
+# Horovod pastes host names into shell commands, so only plain names are allowed.
 ENTRY = r"[A-Za-z0-9_][A-Za-z0-9_.-]*:[1-9][0-9]*"
 
 
 def parse(hosts: str, ranks: int, source: str = "-H") -> dict[str, int]:
-    """Each host's slots, which must be enough for so many ranks."""
+    """Returns each host's slots. Fails if there are fewer slots than ranks."""
     slots: dict[str, int] = {}
     for entry in hosts.split(","):
         if not re.fullmatch(ENTRY, entry):
@@ -30,5 +30,5 @@ def is_loopback(name: str) -> bool:
 
 
 def loopback_names(count: int) -> list[str]:
-    """Different spellings of one address. To Horovod each is a host, and none needs ssh."""
+    """Different spellings of one address. Horovod treats each as a host, and none needs ssh."""
     return ["localhost", *(f"127.0.0.{'0' * zeros}1" for zeros in range(count - 1))]

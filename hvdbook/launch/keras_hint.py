@@ -1,21 +1,16 @@
-"""Tells a user whose script has died of a Keras 2 idiom how to run it under Keras 2."""
+"""Suggests running under Keras 2 when a script fails on a Keras 2 idiom."""
 
 from __future__ import annotations
 
-import contextlib
-import os
 import re
-import threading
 from collections.abc import Mapping
-from typing import IO
 
 SWITCH = "TF_USE_LEGACY_KERAS"
-HINT = (
-    "hvdbook: this looks like a script for Keras 2, and it has run under Keras 3. To run it under "
-    f"Keras 2, put {SWITCH}=1 before the command. That changes tf.keras and Horovod; "
-    "where the script says `import keras`, write `import tf_keras as keras`."
+ADVICE = (
+    f"To run it under Keras 2, put {SWITCH}=1 before the command. That switches tf.keras and "
+    "Horovod to Keras 2. Also replace any `import keras` with `import tf_keras as keras`."
 )
-KEPT_BYTES = 200_000
+HINT = f"hvdbook: this looks like a script for Keras 2, but it ran under Keras 3. {ADVICE}"
 # The messages of the errors that such scripts end with.
 IDIOMS = [
     r"Keras 3",
@@ -36,22 +31,3 @@ SIGNS = re.compile(
 
 def may_apply(framework: str, variables: Mapping[str, str]) -> bool:
     return framework == "tensorflow" and variables.get(SWITCH) not in ("1", "true", "True")
-
-
-class Listener(threading.Thread):
-    """Passes a job's stderr on as it comes, and keeps its end."""
-
-    def __init__(self, pipe: IO[bytes]) -> None:
-        super().__init__(daemon=True)
-        self.pipe = pipe
-        self.kept = b""
-
-    def run(self) -> None:
-        while chunk := os.read(self.pipe.fileno(), 65536):
-            self.kept = (self.kept + chunk)[-KEPT_BYTES:]
-            # If nobody reads our stderr, the job must still be able to write.
-            with contextlib.suppress(OSError), open(2, "wb", closefd=False) as stderr:
-                stderr.write(chunk)
-
-    def has_heard_an_idiom(self) -> bool:
-        return bool(SIGNS.search(self.kept.decode(errors="replace")))

@@ -14,8 +14,12 @@ from hvdbook.envs.environments import Environment
 from hvdbook.envs.specs import FRAMEWORKS
 from hvdbook.envs.steps import say
 from hvdbook.errors import UserError
+from hvdbook.files import IN_ENV
+from hvdbook.launch import notebooks
 
 COPY = Path("hvdbook-notebooks")
+KERNEL = IN_ENV / "kernel.py"
+MOST_RANKS = 16  # each open notebook starts that many kernels
 
 
 def kernel_name(framework: str) -> str:
@@ -23,11 +27,13 @@ def kernel_name(framework: str) -> str:
     return f"hvdbook-{framework}"
 
 
-def kernel_spec(environment: Environment) -> dict[str, object]:
-    python = environment.program("python")
+def kernel_spec(environment: Environment, is_single: bool = False) -> dict[str, object]:
+    """A single kernel is one process whatever -np says, for notebooks that start their own jobs."""
+    program = ["-m", "ipykernel_launcher"] if is_single else [str(KERNEL)]
+    framework = environment.recipe.name
     return {
-        "argv": [python, "-m", "ipykernel_launcher", "-f", "{connection_file}"],
-        "display_name": f"Horovod ({environment.recipe.name})",
+        "argv": [environment.program("python"), *program, "-f", "{connection_file}"],
+        "display_name": f"One process ({framework})" if is_single else f"Horovod ({framework})",
         "language": "python",
         "env": {
             "PATH": f"{environment.path / 'bin'}:${{PATH}}",
@@ -52,15 +58,24 @@ def register_kernels(jupyter: Environment) -> list[str]:
     """Inside JupyterLab's own environment, so that the user's Jupyter is left as it is."""
     names = []
     for framework in FRAMEWORKS:
-        folder = jupyter.path / "share/jupyter/kernels" / kernel_name(framework)
-        if environment := ready_environment(framework):
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / "kernel.json").write_text(json.dumps(kernel_spec(environment), indent=1))
-            names.append(folder.name)
-        else:
-            shutil.rmtree(folder, ignore_errors=True)
+        environment = ready_environment(framework)
+        if not environment:
             say(f"For the notebooks in {framework}, start `lab {framework}`.")
+        for suffix in ("", catalog.SINGLE_KERNEL_SUFFIX):
+            folder = jupyter.path / "share/jupyter/kernels" / (kernel_name(framework) + suffix)
+            if environment:
+                spec = kernel_spec(environment, is_single=bool(suffix))
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / "kernel.json").write_text(json.dumps(spec, indent=1))
+                names.append(folder.name)
+            else:
+                shutil.rmtree(folder, ignore_errors=True)
     return names
+
+
+def variables(ranks: int) -> dict[str, str]:
+    """What JupyterLab's kernels inherit. The kernel specs are shared by all running labs."""
+    return {"HVDBOOK_LAB_RANKS": str(ranks), **notebooks.for_its_own_jobs(max(ranks, 2))}
 
 
 def workplace() -> Path:

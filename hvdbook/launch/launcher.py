@@ -1,28 +1,30 @@
-"""Builds the launcher's line for a job, and runs it."""
+"""Builds the launcher's command for a job, and runs it."""
 
 from __future__ import annotations
 
 import os
 import re
 import shlex
-import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from hvdbook.content.catalog import Notebook, Script
-from hvdbook.envs import install, machine
-from hvdbook.envs.environments import Environment
+from hvdbook.envs import extras, install, machine
+from hvdbook.envs.cores import usable_cores
+from hvdbook.envs.environments import Environment, UsersEnvironment
 from hvdbook.envs.specs import FRAMEWORKS
 from hvdbook.errors import UserError
 from hvdbook.launch import elastic, hosts, keras_hint, network, notebooks
-from hvdbook.processes import GRACE_SECONDS, exit_status, stop, supervised
+from hvdbook.launch.attending import attend
 
 STALL_WARNING_SECONDS = 60
 STALL_SHUTDOWN_SECONDS = 1800
 BATCH_POLICY = ["chrt", "--batch", "0"]
-LAUNCHERS = ("horovodrun", "torchrun")
+# The output tag of Gloo's launcher, Open MPI 4 and Open MPI 5. Open MPI 5 adds a space.
+TAG = r"\[(?:[\w.@-]+,)?(\d+)\]<(stdout|stderr)>:"
+LAUNCHERS = ("horovodrun", "torchrun", "python")
 
 
 @dataclass(frozen=True)
@@ -36,13 +38,20 @@ class Job:
     hosts_file: Path | None = None
     interfaces: str | None = None
     timeline: Path | None = None
-    runner: Sequence[str] = ()  # a program, and its words, that runs the script in each rank
+    runner: Sequence[str] = ()  # a program, with arguments, that runs the script in each rank
     tuned: bool = True  # False leaves the kernel's scheduling as it is
-    launcher: str | None = None  # one of LAUNCHERS; None leaves it to the script's calls
+    launcher: str | None = None  # one of LAUNCHERS; None detects it from the script's calls
+    use_env: Path | None = None  # the user's own environment, instead of ours
 
     @property
     def uses_torchrun(self) -> bool:
         return self.launcher == "torchrun" if self.launcher else self.script.uses_torchrun
+
+    @property
+    def starts_its_own_ranks(self) -> bool:
+        if isinstance(self.script, Notebook):
+            return self.script.starts_ranks
+        return self.launcher == "python" if self.launcher else self.script.starts_ranks
 
     @property
     def asks_for_elastic(self) -> bool:
@@ -68,14 +77,14 @@ def stall_flags() -> list[str]:
 
 
 def share_cores(ranks: int) -> list[str]:
-    """For launchers under which a script cannot work out its own share."""
+    """Sets the thread count, for launchers under which a script cannot compute its own."""
     if "OMP_NUM_THREADS" in os.environ:
         return []
-    return ["env", f"OMP_NUM_THREADS={max(len(os.sched_getaffinity(0)) // ranks, 1)}"]
+    return ["env", f"OMP_NUM_THREADS={max(usable_cores() // ranks, 1)}"]
 
 
 def batch_policy(job: Job, environment: Environment) -> list[str]:
-    """Where training fills the cores, a thread that wakes should not displace one that works."""
+    """When training uses all cores, a thread that wakes up should not preempt a busy one."""
     here = job.hosts is None and job.hosts_file is None  # other hosts may lack chrt
     wanted = job.tuned and here and not on_gpus(job, environment)
     untouched = os.sched_getscheduler(0) == os.SCHED_OTHER
@@ -85,7 +94,7 @@ def batch_policy(job: Job, environment: Environment) -> list[str]:
 
 def on_gpus(job: Job, environment: Environment) -> bool:
     """PyTorch's wheels can use a GPU whatever Horovod was built for."""
-    return bool(environment.recipe.cuda or job.uses_torchrun) and "--no-cuda" not in job.arguments
+    return (environment.may_use_gpus or job.uses_torchrun) and "--no-cuda" not in job.arguments
 
 
 def timeline_flags(job: Job) -> list[str]:
@@ -121,7 +130,7 @@ def horovodrun(job: Job, environment: Environment) -> list[str]:
 
 
 def is_elastic(job: Job, environment: Environment) -> bool:
-    """If asked for; or if the script is written for it, and a worker could be spared."""
+    """True if requested, or if the script is elastic and the job could survive losing a worker."""
     if job.asks_for_elastic:
         return True
     if job.runner:  # a measured job must keep its size
@@ -135,12 +144,12 @@ def is_elastic(job: Job, environment: Environment) -> bool:
 def torchrun(job: Job, environment: Environment) -> list[str]:
     is_pytorch_script = job.script.framework == "pytorch" and not isinstance(job.script, Notebook)
     if job.launcher and not is_pytorch_script:
-        raise UserError(f"torchrun starts PyTorch scripts, and {job.script.path.name} is none.")
+        raise UserError(f"torchrun starts PyTorch scripts, and {job.script.path.name} is not one.")
     if job.mpi or job.hosts is not None or job.asks_for_elastic or job.interfaces or job.timeline:
         raise UserError(
-            f"{job.script.path.name} uses torch.distributed, which `run` starts with torchrun on "
-            "this machine alone. Give only -np. For several hosts, start torchrun on each. "
-            "If it is a Horovod script after all, give --launch-with horovodrun."
+            f"{job.script.path.name} uses torch.distributed, so `run` starts it with torchrun, on "
+            "this machine only. Pass only -np. For several hosts, start torchrun on each host. "
+            "If it is actually a Horovod script, pass --launch-with horovodrun."
         )
     flags = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={job.ranks}"]
     # torchrun would give each rank one thread, however many cores there are.
@@ -162,10 +171,25 @@ def rank_command(job: Job, environment: Environment) -> list[str]:
         "--",
         *after,
     ]
-    # mpirun takes a few words for its own wherever they stand, so it must not see them as words.
+    # mpirun interprets some arguments wherever they appear, so hide them in a shell command.
     if job.mpi and any(re.fullmatch(r":|--?g?mca|--?am|--?tune|", word) for word in after):
         return ["sh", "-c", f"exec {shlex.join(command)}"]
     return command
+
+
+def driver_command(job: Job, environment: Environment) -> list[str]:
+    """For a script that has Ray or Spark start its ranks."""
+    name = job.script.path.name
+    if job.runner:
+        raise UserError(
+            f"{name} starts its own ranks, so they cannot be observed. Make it call its training "
+            "function directly if HOROVOD_RANK is set, as the recipe pytorch_ray does. Then pass "
+            "--launch-with horovodrun."
+        )
+    if job.asks_for_elastic or job.interfaces:
+        raise UserError(f"{name} starts its own ranks. Give only -np, and the script's flags.")
+    ranks = ["--num-proc", str(job.ranks)] if job.script.takes("--num-proc") else []
+    return [environment.program("python"), "--", str(job.script.path), *ranks, *job.arguments]
 
 
 def whole_command(job: Job, environment: Environment) -> list[str]:
@@ -173,30 +197,37 @@ def whole_command(job: Job, environment: Environment) -> list[str]:
         raise UserError("a notebook cannot be elastic. Leave out --min-np and --hosts-from.")
     if job.uses_torchrun:
         return torchrun(job, environment)
-    if not (isinstance(job.script, Notebook) and job.script.starts_ranks):
+    if not job.starts_its_own_ranks:
         return [*horovodrun(job, environment), *rank_command(job, environment)]
     if job.mpi or job.hosts is not None or job.timeline:
         raise UserError(
             f"{job.script.path.name} starts its own ranks. "
             "Leave out -H and --mpi, and --timeline-filename."
         )
-    return rank_command(job, environment)
+    if isinstance(job.script, Notebook):
+        return rank_command(job, environment)
+    return driver_command(job, environment)
 
 
 def prepare(job: Job) -> tuple[list[str], Environment]:
-    """The job's line, and its environment, which is set up if need be."""
+    """Returns the job's command and its environment, which is set up first if necessary."""
+    if job.use_env:
+        environment = UsersEnvironment.at(job.use_env, job.script.framework)
+        return whole_command(job, environment), environment
     if job.mpi and not machine.find_mpi():
         raise UserError(
             "--mpi needs mpirun, mpicxx and MPI's headers (sudo apt install openmpi-bin "
             "libopenmpi-dev), and HOROVOD_WITHOUT_MPI unset. Or leave out --mpi, for Gloo."
         )
     environment = Environment.locate(FRAMEWORKS[job.script.framework])
-    command = whole_command(job, environment)  # first, so that a bad word costs no set-up
-    return command, install.ensure(environment.recipe)
+    command = whole_command(job, environment)  # first, so that a bad flag fails before set-up
+    environment = install.ensure(environment.recipe)
+    extras.provide(job.script.source.sure_imports, job.script.path, environment)
+    return command, environment
 
 
 def run(job: Job) -> int:
-    """Print the line, run it, and return the job's exit status."""
+    """Print the command, run it, and return the job's exit status."""
     command, environment = prepare(job)
     variables = environment.variables()
     if sys.stdout.isatty():  # the ranks write to pipes, and cannot tell
@@ -206,37 +237,34 @@ def run(job: Job) -> int:
         job.timeline.touch()
         job.timeline.unlink()
     print(shlex.join(command), flush=True)
-    if keras_hint.may_apply(job.script.framework, variables):
-        status = run_under_keras_3(command, variables)
-    else:
-        with supervised(command, env=variables) as process:
-            status = exit_status(process.wait())
+    is_keras_3 = keras_hint.may_apply(job.script.framework, variables)
+    status, last_errors = attend(
+        command,
+        variables,
+        is_mpirun=job.mpi,
+        is_local=is_local(job),
+        keeps_errors=is_keras_3,
+        is_driver=job.starts_its_own_ranks,
+    )
+    if status and keras_hint.SIGNS.search(last_errors):
+        print(keras_hint.HINT, file=sys.stderr)
     if job.timeline and job.timeline.exists():
         print(f"Timeline: {job.timeline}. Open it in Perfetto, or in chrome://tracing.")
     return status
 
 
-def run_under_keras_3(command: list[str], variables: dict[str, str]) -> int:
-    with supervised(command, env=variables, stderr=subprocess.PIPE) as process:
-        assert process.stderr
-        listener = keras_hint.Listener(process.stderr)
-        listener.start()
-        try:
-            status = exit_status(process.wait())
-        finally:
-            stop(process)
-            listener.join(GRACE_SECONDS)  # for the ranks' last words, after Ctrl-C too
-    if status and listener.has_heard_an_idiom():
-        print(keras_hint.HINT, file=sys.stderr)
-    return status
+def is_local(job: Job) -> bool:
+    if job.hosts_file:
+        return all(map(hosts.is_loopback, elastic.read_hosts(job.hosts_file, job.ranks)))
+    return job.hosts is None or all(map(hosts.is_loopback, hosts.parse(job.hosts, job.ranks)))
 
 
 def rank_outputs(output: str) -> list[str]:
-    """Each rank's stdout, and last what has no tag that we know, as under MPICH or torchrun.
+    """Returns each rank's stdout, followed by untagged output, as from MPICH or torchrun.
 
-    A launcher tags each piece of a rank's output, and may put another rank's between them.
+    A launcher tags each piece of a rank's output, and may interleave pieces from different ranks.
     """
-    pieces = re.split(r"\[(?:\d+,)?(\d+)\]<(stdout|stderr)>:", output)
+    pieces = re.split(TAG, output)
     streams: dict[str, list[str]] = {}
     for rank, kind, text in zip(pieces[1::3], pieces[2::3], pieces[3::3]):
         if kind == "stdout":

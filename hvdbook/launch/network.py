@@ -1,4 +1,4 @@
-"""What a job on several hosts needs of the launcher: interfaces, and an end when a link is dead."""
+"""Launcher settings for multi-host jobs: network interfaces, and timeouts for dead links."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hvdbook.errors import UserError
 
-# Open MPI would wait for a silent host for eight minutes or more. This is 30 s, as Gloo has it.
+# Open MPI would wait eight minutes or more for a silent host. This gives 30 s, like Gloo.
 KEEPALIVE = {"time": 10, "intvl": 5, "probes": 4}
 ROUTES = "/proc/net/route"  # an interface is listed there if it is up and has an address
 
@@ -26,21 +26,21 @@ def parse(interfaces: str) -> list[str]:
 
 
 def launcher_flags(interfaces: str | None) -> list[str]:
-    """Horovod would remember what it found for an hour, also once that is no longer true."""
+    """Disables Horovod's cache, which keeps interface results for an hour even if they go stale."""
     if interfaces is None:
         return ["--disable-cache"]
     routes = Path(ROUTES).read_text().splitlines()[1:]
     names, present = parse(interfaces), sorted({"lo", *(line.split()[0] for line in routes)})
     if not (ours := [name for name in names if name in present]):
         raise UserError(
-            f"--network-interface must name one of this machine's too: {', '.join(present)}."
+            f"--network-interface must include an interface of this machine: {', '.join(present)}."
         )
     # Gloo's launcher would serve on any one of the names, and Open MPI fails on one that it lacks.
     return ["--disable-cache", "--network-interface", ours[0]]
 
 
 def choose_interface(interfaces: str) -> list[str]:
-    """To stand before a rank's command: each host takes the first of the names that it has."""
+    """A prefix for a rank's command. Each host uses the first of these interfaces that it has."""
     names = " ".join(parse(interfaces))
     start = 'HOROVOD_GLOO_IFACE=$n OMPI_MCA_btl_tcp_if_include=$n NCCL_SOCKET_IFNAME=$n exec "$@"'
     choose = f'for n in {names}; do [ $n = lo ] || grep -q "^$n\\s" {ROUTES} && {start}; done'

@@ -17,7 +17,7 @@ class Model:
     gradient_mb: float
     latency_ms: float  # of an allreduce of one number, between two ranks
     mb_per_second: float  # of a large allreduce, between two ranks
-    overlap: float = 0  # the share of a step during which gradients can travel for free
+    overlap: float = 0  # the fraction of a step that can overlap with the allreduce
 
     def allreduce_ms(self, ranks: int, tree: bool = False) -> float:
         rounds = math.ceil(math.log2(ranks)) if tree else ranks - 1

@@ -1,4 +1,4 @@
-"""Runs a script at several sizes, again and again, and keeps the results."""
+"""Runs a script repeatedly at several job sizes, and saves the results."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from pathlib import Path
 
 from hvdbook import marks
 from hvdbook.content.catalog import Notebook, Script, examples
+from hvdbook.envs import machine
+from hvdbook.envs.cores import usable_cores
 from hvdbook.envs.environments import Environment
 from hvdbook.envs.steps import clock, say
 from hvdbook.errors import UserError
@@ -21,6 +23,7 @@ from hvdbook.measure import scaling_report, trials
 
 FORMAT = 1
 PLOTTER = IN_ENV / "plot_scaling.py"
+HAS_MATPLOTLIB = "import matplotlib"
 SHORT_RUN = ["--epochs", "3", "--steps-per-epoch", "20"]  # the user's own flags come later, and win
 
 
@@ -31,7 +34,7 @@ def slots_of(job: launcher.Job, ranks: int) -> dict[str, int]:
 def default_sizes(job: launcher.Job) -> list[int]:
     """Doubling, up to all slots; on this machine up to 4, if it has the cores."""
     if job.hosts is None:
-        return [1, 2, 4] if len(os.sched_getaffinity(0)) >= 4 else [1, 2]
+        return [1, 2, 4] if usable_cores() >= 4 else [1, 2]
     most = sum(slots_of(job, 1).values())
     return sorted({most, *(2**power for power in range(most.bit_length()))})
 
@@ -46,7 +49,7 @@ def fullest_host(slots: dict[str, int], ranks: int) -> int:
 
 
 def write(folder: Path, result: dict) -> None:
-    """After every run, so that a failure or a Ctrl-C loses no other."""
+    """Called after every run, so that a failure or a Ctrl-C does not lose earlier results."""
     result["sizes"] = scaling_report.summarise(result["runs"])
     result["warnings"] = scaling_report.warnings(result["runs"])
     (draft := folder / "partial-scaling.json").write_text(json.dumps(result, indent=1) + "\n")
@@ -61,7 +64,7 @@ def plot(folder: Path, environment: Environment) -> None:
 
 
 def has_data_mark(script: Script) -> bool:
-    """A user's script may do without. One of ours that lacks it would give other figures."""
+    """The mark is optional in a user's script. Ours must have it, or their figures would change."""
     source = marks.read(script.path)
     shipped = {example.path.resolve() for example in examples().values()}
     if script.path.resolve() in shipped and not script.is_recipe:
@@ -72,21 +75,21 @@ def has_data_mark(script: Script) -> bool:
 def scale(job: launcher.Job, sizes: Sequence[int], rounds: int, folder: Path | None) -> int:
     name = job.script.path.stem
     if isinstance(job.script, Notebook):
-        raise UserError("a notebook cannot be scaled. Give a script that writes metrics.jsonl.")
+        raise UserError("cannot measure a notebook. Use a script that writes metrics.jsonl.")
     data_marked = has_data_mark(job.script)
     folder = folder or Path("runs", f"scale-{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
     if (folder / "scaling.json").exists():
-        raise UserError(f"{folder} holds results already. Change --output-dir.")
+        raise UserError(f"{folder} already contains results. Change --output-dir.")
     sizes = sorted(set(sizes or default_sizes(job)))
     slots = slots_of(job, sizes[-1])
-    sharing, cores = fullest_host(slots, sizes[-1]), len(os.sched_getaffinity(0))
+    sharing, cores = fullest_host(slots, sizes[-1]), usable_cores()
     if all(map(hosts.is_loopback, slots)) and sharing > cores:
         say(f"Warning: {scaling_report.crowded(sharing, cores, 'this machine')}")
     if job.script.takes("--steps-per-epoch") and job.script.takes("--epochs"):
         job = replace(job, arguments=[*SHORT_RUN, *job.arguments])
     _, environment = launcher.prepare(replace(job, ranks=sizes[-1], runner=["-"]))
 
-    # One rank is apart already. Several need a folder each, or they would share their files.
+    # A single rank never communicates. Independent ranks each need a folder for their files.
     separable = trials.takes_folder(job.script)
     if not separable:
         say(f"{job.script.path.name} has no --output-dir, so its time cannot be broken down.")
@@ -101,7 +104,8 @@ def scale(job: launcher.Job, sizes: Sequence[int], rounds: int, folder: Path | N
     for count, (number, (ranks, apart)) in enumerate(plan, 1):
         if apart and not separable:
             continue
-        say(f"[{count}/{len(plan)}] round {number}, {ranks} rank(s){' apart' * apart}: ", end="")
+        mode = " without communication" * apart
+        say(f"[{count}/{len(plan)}] round {number}, {ranks} rank(s){mode}: ", end="")
         log = folder / "logs" / f"round{number}-np{ranks}{'-apart' * apart}.log"
         watch = separable and (apart or ranks == 1)
         try:
@@ -110,7 +114,7 @@ def scale(job: launcher.Job, sizes: Sequence[int], rounds: int, folder: Path | N
             say("failed")
             if not apart:
                 raise
-            say(f"Its ranks cannot run apart, so its time is not broken down. Log: {log}")
+            say(f"Its ranks cannot run independently, so its time is not broken down. Log: {log}")
             separable = False
             continue
         result["runs"].append({"round": number, "ranks": ranks, "apart": apart, **asdict(trial)})
@@ -120,6 +124,10 @@ def scale(job: launcher.Job, sizes: Sequence[int], rounds: int, folder: Path | N
         say(f"{trial.images_per_second:,.1f} images/s{rest}")
 
     print(scaling_report.render(result), flush=True)
-    plot(folder, environment)
-    print(f"\nPlot: {folder / 'scaling.png'}\nData: {folder / 'scaling.json'}")
+    if job.use_env and machine.ask([environment.program("python"), "-c", HAS_MATPLOTLIB]) is None:
+        print(f"\nThere is no plot, as {job.use_env} lacks matplotlib.")
+    else:
+        plot(folder, environment)
+        print(f"\nPlot: {folder / 'scaling.png'}")
+    print(f"Data: {folder / 'scaling.json'}")
     return 0

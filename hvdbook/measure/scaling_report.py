@@ -1,4 +1,4 @@
-"""From the runs of `scale` to efficiencies, shares of a step, and a table."""
+"""Turns the runs of `scale` into efficiencies, a breakdown of the step time, and a table."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from statistics import median
 PARTS = ("data", "compute", "allreduce")
 UNMARKED = (
     "Warning: the script has no `# mark: data`, so only its loaders and generators count as data. "
-    "If the training loop takes its batch in another way, as from an array, that time is under "
-    "compute. Put the comment on the statement that takes the batch, not on the loop."
+    "If the training loop gets its batch in another way, such as from an array, that time counts "
+    "as compute. Put the comment on the statement that takes the batch, not on the loop."
 )
 
 
@@ -20,7 +20,7 @@ def spread(values: Iterable[float]) -> dict[str, float] | None:
 
 
 def ratios(ours: dict[int, float], theirs: dict[int, float]) -> list[float]:
-    """Round by round: only neighbouring runs have seen the same machine."""
+    """Compares within each round, because only neighbouring runs see the same machine speed."""
     return [ours[number] / theirs[number] for number in ours if number in theirs]
 
 
@@ -30,7 +30,7 @@ def rates(runs: list[dict], ranks: int, apart: bool) -> dict[int, float]:
 
 
 def breakdown(runs: list[dict], ranks: int) -> dict | None:
-    """What the ranks lose by communicating is the allreduce's. The rest is data or compute."""
+    """Time lost to communication counts as allreduce. The rest is data or compute."""
     watched = [run for run in runs if run["ranks"] == ranks and run["data_share"] is not None]
     kept = ratios(rates(runs, ranks, False), rates(runs, ranks, ranks > 1))
     if not (watched and kept):
@@ -99,10 +99,10 @@ def render(result: dict) -> str:
     gaps = any("-" in row for row in rows)
     unmarked = any(size["step"] for size in result["sizes"]) and not result.get("data_marked", True)
     notes = [
-        f"Medians of {last['round']} round(s), with their range, at {last['threads']} thread(s) a "
-        f"rank. Efficiency is the speed of a rank, against that in a job of {base}. Allreduce "
-        "includes the wait for the slowest rank.",
-        *["A dash: the script does not give what that needs. See docs/scaling.md."] * gaps,
+        f"Medians of {last['round']} round(s), with their range, at {last['threads']} thread(s) "
+        f"per rank. Efficiency is the speed per rank, relative to a job of {base} rank(s). "
+        "Allreduce includes the wait for the slowest rank.",
+        *["A dash means that the script lacks what is needed. See docs/how-to/scaling.md."] * gaps,
         *[UNMARKED] * unmarked,
         *(f"Warning: {warning}" for warning in result["warnings"]),
     ]

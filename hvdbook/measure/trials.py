@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import mean, median
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from hvdbook.content.catalog import Script
 from hvdbook.errors import UserError
@@ -37,7 +37,7 @@ class Trial:
 
 
 def interleaved(items: Sequence[Item], rounds: int) -> Iterator[tuple[int, Item]]:
-    """Forwards and backwards in turn, so that a machine's drift favours none."""
+    """Alternates forwards and backwards, so that drift in the machine's speed favours no item."""
     for number in range(rounds):
         yield from ((number + 1, item) for item in (items[::-1] if number % 2 else items))
 
@@ -47,13 +47,13 @@ def takes_folder(script: Script) -> bool:
 
 
 def speeds(report: dict, name: str) -> list[float]:
-    """Of each epoch. The first, in which frameworks compile and tune, counts only if alone."""
+    """Each epoch's speed. The first epoch is warm-up, and counts only if it is the only one."""
     if not report["lines"]:
         raise UserError(f"{name} wrote no metrics.jsonl, so there is nothing to measure.")
     rates = [rate for rate, _ in report["speeds"]]
     if not rates or not all(0 < rate < math.inf for rate in rates):
         raise UserError(
-            f"{name} must give images_per_second, of all ranks and above 0, in its metrics.jsonl."
+            f"{name} must write a positive images_per_second, for all ranks, to its metrics.jsonl."
         )
     return rates[1:] or rates
 
@@ -62,7 +62,8 @@ def summary(reports: list[dict], apart: bool, name: str) -> Trial:
     hosts = {}
     for host in dict.fromkeys(report["host"] for report in reports):
         there = [report for report in reports if report["host"] == host]
-        hosts[host] = [len(there), len({core for report in there for core in report["cores"]})]
+        bound_to = {core for report in there for core in report["cores"]}
+        hosts[host] = [len(there), min(len(bound_to), there[0].get("quota") or len(bound_to))]
     each = [speeds(report, name) for report in (reports if apart else reports[:1])]
     epochs = [sum(rates) for rates in zip(*each)]
     trial = Trial(
@@ -95,7 +96,7 @@ def run(
     try:
         with log.open("w") as file:
             print(shlex.join(command), file=file, flush=True)
-            streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
+            streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
             with supervised(command, env=environment.variables(), **streams) as process:
                 status = exit_status(process.wait())
     finally:

@@ -1,4 +1,4 @@
-"""What DistributedDataParallel needs in place of Horovod's calls."""
+"""The DistributedDataParallel versions of the helpers that call Horovod."""
 
 LAUNCHER_SIZES = ("HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
@@ -10,7 +10,7 @@ def gather(item: object) -> list:
 
 
 def broadcast_object(item: Any, root_rank: int, name: str) -> Any:
-    """PyTorch matches calls by their order, so the name is only for the reader."""
+    """PyTorch matches collectives by their order, so it has no use for `name`."""
     box = [item]
     dist.broadcast_object_list(box, src=root_rank)
     return box[0]
@@ -23,7 +23,7 @@ def sum_over_ranks(values: np.ndarray) -> list[float]:
 
 
 def average_statistics(model: nn.Module) -> None:
-    """DDP: BatchNorm's statistics have no gradients, so nothing else keeps them equal."""
+    """DDP: BatchNorm's running statistics have no gradients, so they need their own average."""
     for name, buffer in model.named_buffers():
         if name.endswith(("running_mean", "running_var")):
             dist.all_reduce(buffer)

@@ -2,12 +2,12 @@
 
 
 def start(no_cuda: bool) -> mx.Context:
-    """Init, and pin the device."""
+    """Initialise Horovod, and pin the device."""
     hvd.init()
-    check_size()
-    mx.random.seed(hvd.rank())  # so that it takes the broadcast to make the ranks equal
+    mx.random.seed(hvd.rank())  # ranks start different, until the broadcast
     gpus = mx.context.num_gpus() if hvd.cuda_built() and not no_cuda else 0
     gpu = choose_gpu(gpus, hvd.local_rank())
+    check_launch(gpu)  # exits if the ranks are not connected, or share a GPU
     return mx.cpu() if gpu is None else mx.gpu(gpu)
 
 
@@ -20,7 +20,7 @@ def build_model() -> Block:
 
 
 def score(model: Block, device: mx.Context) -> dict:
-    """On all the validation data, as the sample is small. The MNIST scripts share it out."""
+    """Evaluate on the whole validation set, which is small. The MNIST scripts shard it."""
     images, labels = [mx.nd.array(array, device) for array in load_digits("t10k")]
     logits = model(images)
     loss = SoftmaxCrossEntropyLoss()(logits, labels).mean().asscalar()
@@ -38,4 +38,4 @@ if __name__ == "__main__":
     except OSError as error:
         sys.exit(f"{error}. Check --output-dir.")
     finally:
-        mx.nd.waitall()  # MXNet works in the background, and an error at exit leaves the status 0
+        mx.nd.waitall()  # MXNet is asynchronous: without this wait, a late error exits with 0

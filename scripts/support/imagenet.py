@@ -1,6 +1,6 @@
 """What the ImageNet scripts share."""
 
-MEAN = (0.485, 0.456, 0.406)  # of ImageNet's red, green and blue
+MEAN = (0.485, 0.456, 0.406)  # of ImageNet's red, green and blue channels
 
 DEVIATION = (0.229, 0.224, 0.225)
 
@@ -11,7 +11,7 @@ class Batch(NamedTuple):
 
 
 class Listing(NamedTuple):
-    """Arrays, as a million Python strings would be copied into every worker process."""
+    """File names and labels, as arrays: a million Python strings would be copied to each worker."""
 
     names: np.ndarray
     labels: np.ndarray
@@ -35,7 +35,7 @@ LITTER = (
 
 
 class Photos:
-    """Holds names and labels, and reads a batch when asked: cropped for an epoch, or to score."""
+    """An image dataset that reads whole batches. Epoch None selects the validation crop."""
 
     def __init__(self, source: Path, names: np.ndarray, labels: np.ndarray, args: Namespace):
         self.source = source
@@ -55,13 +55,14 @@ class Photos:
         photo = read_photo(self.source, os.fsdecode(self.names[index]))
         if epoch is None:
             return np.asarray(centre_crop(photo, side))
-        # Horovod: a seed for each photo. No two ranks crop alike, and a resumed run crops the same.
+        # Horovod: each image has its own seed, so the ranks crop differently, and a resumed run
+        # repeats the same crops.
         rng = np.random.default_rng([self.args.seed, epoch, index, 1])
         return np.asarray(random_crop(photo, side, rng))
 
 
 def random_crop(photo: Image.Image, side: int, rng: np.random.Generator) -> Image.Image:
-    """8% to 100% of the area, in a shape between 3:4 and 4:3, and mirrored half of the time."""
+    """Crop 8% to 100% of the area, at an aspect ratio of 3:4 to 4:3, and flip half of the time."""
     for _ in range(10):
         area = photo.width * photo.height * rng.uniform(0.08, 1)
         ratio = (4 / 3) ** rng.uniform(-1, 1)
@@ -69,7 +70,7 @@ def random_crop(photo: Image.Image, side: int, rng: np.random.Generator) -> Imag
         height = math.sqrt(area / ratio)
         if width <= photo.width and height <= photo.height:
             break
-    else:  # none of the ten fitted
+    else:  # none of the ten attempts fitted
         width = height = min(photo.size)
     left = rng.uniform(0, photo.width - width)
     top = rng.uniform(0, photo.height - height)
@@ -79,7 +80,7 @@ def random_crop(photo: Image.Image, side: int, rng: np.random.Generator) -> Imag
 
 
 def centre_crop(photo: Image.Image, side: int) -> Image.Image:
-    """Resize the short side to 256 and keep the central 224, or likewise for another `side`."""
+    """Resize the short side to 256 and crop the central 224, or in proportion for another side."""
     size = np.array(photo.size)
     resized = size * round(side * 256 / 224) // size.min()
     corner = np.round((resized - side) / 2)
@@ -89,7 +90,7 @@ def centre_crop(photo: Image.Image, side: int) -> Image.Image:
 
 
 def plan(photos: Photos, epoch: int) -> np.ndarray:
-    """This rank's share of an epoch. A row holds all the batches of one step."""
+    """This rank's sample indices for an epoch. Each row holds all the batches of one step."""
     args = photos.args
     per_step = args.batch_size * args.batches_per_allreduce
     steps = shard(len(photos.labels), per_step, args.seed, epoch, hvd.rank(), hvd.size())
@@ -100,13 +101,13 @@ def val_plan(photos: Photos) -> list[np.ndarray]:
     count = len(photos.labels)
     batch_size = photos.args.val_batch_size
     batches = np.split(np.arange(count), range(batch_size, count, batch_size))
-    # Horovod: the ranks take batches in turn, so each sample counts once, and none is padding.
+    # Horovod: the ranks take batches in turn, so each sample counts exactly once, with no padding.
     return batches[hvd.rank() :: hvd.size()]
 
 
 # mark: data
 def load(photos: Photos, batches: Iterable[np.ndarray], epoch: int | None) -> Iterator[Batch]:
-    """Threads read ahead: Pillow lets go of the GIL, and a thread cannot outlive its rank."""
+    """Prefetch in threads: Pillow releases the GIL, and a thread cannot outlive its rank."""
     ahead: deque[Future] = deque()
     try:
         with ThreadPoolExecutor(max(photos.args.workers, 1)) as pool:
@@ -118,16 +119,16 @@ def load(photos: Photos, batches: Iterable[np.ndarray], epoch: int | None) -> It
                 yield future.result()
     except BadPhoto as error:
         print(error, file=sys.stderr, flush=True)
-        os._exit(1)  # at once: the framework would bury an exception, or wait for its other work
+        os._exit(1)  # exit now: the framework would hide an exception, or wait for other work
 
 
 def learning_rate(args: Namespace, peak: float, epoch: float) -> float:
-    """The rate rises from --lr to `peak` over the warm-up, and then falls by --lr-mode."""
+    """The learning rate rises from --lr to `peak` during the warm-up, then decays by --lr-mode."""
     if epoch < args.warmup_epochs:
         return args.lr + (peak - args.lr) * epoch / args.warmup_epochs
     if args.lr_mode == "constant":
         return peak
-    if args.lr_mode == "step":  # a tenth at 30, 60 and 80 of 90 epochs, or in proportion
+    if args.lr_mode == "step":  # divide by 10 at epochs 30, 60 and 80 of 90, or in proportion
         drops = sum(epoch * 90 >= milestone * args.epochs for milestone in (30, 60, 80))
         return peak / 10**drops
     progress = (epoch - args.warmup_epochs) / (args.epochs - args.warmup_epochs)
@@ -137,7 +138,7 @@ def learning_rate(args: Namespace, peak: float, epoch: float) -> float:
 
 
 def score(batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> dict:
-    """From each rank's logits and labels to the validation metrics of all."""
+    """Compute the validation metrics over all ranks from this rank's logits and labels."""
     sums = np.zeros(4)
     for logits, labels in batches:
         true_logits = logits[range(len(labels)), labels]
@@ -145,7 +146,7 @@ def score(batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> dict:
         best_five = np.argsort(-logits, kind="stable")[:, :5]
         hits = best_five == labels[:, None]
         sums += [losses.sum(), hits[:, 0].sum(), hits.sum(), len(labels)]
-    # Horovod: add up first, then divide. A mean of means is wrong when the shares are uneven.
+    # Horovod: sum first, then divide. A mean of means is wrong when the shards differ in size.
     loss, top_1, top_5, samples = sum_over_ranks(sums)
     check_finite(loss)
     return {
@@ -157,7 +158,7 @@ def score(batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> dict:
 
 
 def summarise(last: dict, batches: np.ndarray, seconds: float, lr: float, loss: float) -> dict:
-    """The training metrics of the epoch after `last`, over all ranks."""
+    """This epoch's training metrics over all ranks. `last` holds the previous epoch's."""
     (total_loss,) = sum_over_ranks(np.array([loss]))
     check_finite(total_loss)
     return {
@@ -170,38 +171,41 @@ def summarise(last: dict, batches: np.ndarray, seconds: float, lr: float, loss: 
     }
 
 
+MOST_WORKERS = 32  # caps the default of --workers, as each worker holds batches in memory
+
+
 def parse_args() -> Namespace:
     run = new_run_folder()
-    workers = min(4, len(os.sched_getaffinity(0)))
+    workers = min(share_of_cores(ranks_on_this_host()), MOST_WORKERS)
     parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
-    add("--train-dir", type=Path, help="photos, a folder a class")
-    add("--val-dir", type=Path, help="validation photos, likewise")
-    add("--synthetic", action="store_true", help="noise in 1,000 classes, instead of photos")
-    add("--model", type=str.lower, default="resnet50", help="a name in the framework's zoo")
-    add("--image-size", type=int, default=224, help="the side of a crop")
-    add("--weights", type=Path, help="a saved model, to fine-tune or to score")
-    add("--evaluate", action="store_true", help="only score --weights")
-    add("--output-dir", type=Path, default=run, help="for the checkpoint and metrics.jsonl")
-    add("--resume", action="store_true", help="go on from the checkpoint in --output-dir")
-    add("--epochs", "--num-epochs", type=int, default=90, help="in all, with those before a resume")
-    add("--steps-per-epoch", type=int, help="end each epoch after so many, at the latest")
-    add("--batch-size", type=int, default=32, help="per process")
+    add("--train-dir", type=Path, help="training images, one folder per class")
+    add("--val-dir", type=Path, help="validation images, in the same layout")
+    add("--synthetic", action="store_true", help="use random images in 1,000 classes")
+    add("--model", type=str.lower, default="resnet50", help="a name from the framework's model zoo")
+    add("--image-size", type=int, default=224, help="side length of the crops, in pixels")
+    add("--weights", type=Path, help="a saved model to fine-tune or evaluate")
+    add("--evaluate", action="store_true", help="evaluate --weights, without training")
+    add("--output-dir", type=Path, default=run, help="folder for the checkpoint and metrics.jsonl")
+    add("--resume", action="store_true", help="resume from the checkpoint in --output-dir")
+    add("--epochs", "--num-epochs", type=int, default=90, help="total epochs, across resumes")
+    add("--steps-per-epoch", type=int, help="maximum number of steps in an epoch")
+    add("--batch-size", type=int, default=32, help="samples per process in a batch")
     add("--val-batch-size", "--test-batch-size", type=int, default=32, help="per process")
-    add("--batches-per-allreduce", type=int, default=1, help="batches that make one step")
+    add("--batches-per-allreduce", type=int, default=1, help="batches to accumulate for a step")
     add("--lr", "--base-lr", type=float, default=0.0125, help="learning rate for one batch")
-    add("--warmup-epochs", type=float, default=5, help="to rise from lr to the scaled rate")
+    add("--warmup-epochs", type=float, default=5, help="epochs to go from lr to its scaled value")
     add(
         "--lr-mode",
         choices=["step", "cosine", "poly", "constant"],
         default="step",
-        help="how it then falls",
+        help="how the learning rate decays after the warm-up",
     )
-    add("--momentum", type=float, default=0.9, help="of SGD")
-    add("--wd", type=float, default=1e-4, help="weight decay; none on BatchNorm and biases")
-    add("--seed", type=int, default=42, help="for the weights, and the data's order and crops")
-    add("--workers", type=int, default=workers, help="that read photos, per process")
-    add("--log-interval", type=int, default=20, help="steps between reports of progress")
+    add("--momentum", type=float, default=0.9, help="SGD momentum")
+    add("--wd", type=float, default=1e-4, help="weight decay, except on BatchNorm and biases")
+    add("--seed", type=int, default=42, help="random seed for the weights, data order and crops")
+    add("--workers", type=int, default=workers, help="data loader workers per process")
+    add("--log-interval", type=int, default=20, help="steps between progress reports")
     add("--use-mixed-precision", action="store_true", help="compute in half precision")
     add("--fp16-allreduce", action="store_true", help="send gradients in half precision")
     add("--no-cuda", action="store_true", help="train on the CPU")
@@ -227,7 +231,7 @@ def check_flags(parser: ArgumentParser, args: Namespace) -> None:
 
 
 def load_data(args: Namespace) -> tuple[list[str], Data]:
-    """The classes, and the photos. Horovod: rank 0 alone lists them, so all ranks have one list."""
+    """The classes and the datasets. Horovod: only rank 0 lists files, so all ranks share a list."""
     classes = classes_to_score(args)
     if args.synthetic:
         return synthetic_data(classes, args)
@@ -239,7 +243,7 @@ def load_data(args: Namespace) -> tuple[list[str], Data]:
 
 
 def classes_to_score(args: Namespace) -> list[str]:
-    """Those that --weights names, if it is to be scored. An unfit file is found out here, early."""
+    """With --evaluate, the class names stored in --weights. A bad file fails here, early."""
     if not args.weights:
         return []
     classes = on_rank_0("classes", args.weights, lambda: read_model(args.weights).get("classes"))
@@ -269,7 +273,7 @@ def synthetic_data(classes: list[str], args: Namespace) -> tuple[list[str], Data
 
 
 def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
-    """The photos at any depth, in a fixed order. Links are followed, but not in circles."""
+    """Yield the images at any depth, in a fixed order. Follow symlinks, but not in a loop."""
     here = folder.resolve()
     if any(path.is_relative_to(here) for path in above):
         return
@@ -288,17 +292,17 @@ def list_photos(source: Path, classes: list[str]) -> tuple[list[str], Listing]:
 
 
 def list_folder(source: Path, classes: list[str]) -> tuple[list[str], Listing]:
-    """The classes, and each photo's name and label. Labels go by class name, never by position."""
+    """The classes, and each image's name and label. Labels are matched by class name."""
     found = list(walk(source))
     names = [name for name in found if "/" in name]
     if found and not names:
-        raise ValueError("it has no class folders. Move each photo into a folder for its class.")
+        raise ValueError("it has no class folders. Move each image into a folder for its class.")
     if len(names) < len(found):
-        log(f"Leaving out {len(found) - len(names)} photo(s) in {source} that are in no class.")
+        log(f"Leaving out {len(found) - len(names)} image(s) in {source} that are in no class.")
     homes = [class_name(name.partition("/")[0]) for name in names]
     check_class_folders(source, set(homes), gives_the_labels=not classes)
     if not names:
-        raise ValueError("it has no class folders with photos. Unpack any archives.")
+        raise ValueError("it has no class folders with images. Unpack any archives.")
     classes = list(classes or sorted(set(homes)))
     unknown = set(homes) - set(classes)
     if unknown:
@@ -311,29 +315,29 @@ def list_folder(source: Path, classes: list[str]) -> tuple[list[str], Listing]:
 
 
 def class_name(folder_name: str) -> str:
-    """A Mac spells accents in another way."""
+    """Normalise the name, because macOS encodes accents differently."""
     return unicodedata.normalize("NFC", folder_name)
 
 
 def check_class_folders(source: Path, with_photos: set[str], gives_the_labels: bool) -> None:
-    """A class that went missing would shift the labels of all the classes after it."""
+    """Reject an empty or missing class, which would shift the labels of all later classes."""
     for folder in sorted(source.iterdir()):
         if folder.is_symlink() and not folder.exists() and not folder.name.startswith(LITTER):
-            raise ValueError(f"{folder.name!r} is a link to nothing. Fix it, or remove it.")
+            raise ValueError(f"{folder.name!r} is a broken link. Fix it, or remove it.")
         is_class = folder.is_dir() and not folder.name.startswith(LITTER)
         if not is_class or class_name(folder.name) in with_photos:
             continue
         others = [path.name for path in folder.iterdir() if not path.name.startswith(LITTER)]
         fault = (
-            f"has no photo of a known kind, only such as {min(others)}" if others else "is empty"
+            f"has no known image format, only files like {min(others)}" if others else "is empty"
         )
         if gives_the_labels:
-            raise ValueError(f"the class {folder.name!r} {fault}. Add photos, or remove it.")
+            raise ValueError(f"the class {folder.name!r} {fault}. Add images, or remove it.")
         log(f"Leaving out {folder}, which {fault}.")
 
 
 class BadPhoto(Exception):
-    """Carries a message from a loader's worker to its rank."""
+    """An unreadable image. Carries the message from a data loader's worker to its rank."""
 
 
 def open_photo(source: Path, name: str) -> BinaryIO:
@@ -341,21 +345,21 @@ def open_photo(source: Path, name: str) -> BinaryIO:
 
 
 def read_photo(source: Path, name: str) -> Image.Image:
-    """In RGB, as a viewer shows it. The content tells the format, whatever the extension says."""
+    """Read an image as upright RGB. The format comes from the content, not the extension."""
     try:
         with open_photo(source, name) as file, Image.open(file) as photo:
             if photo.width * photo.height > MAX_PIXELS:
-                raise ValueError(f"it is past the limit of {MAX_PIXELS} pixels")
+                raise ValueError(f"it exceeds the limit of {MAX_PIXELS} pixels")
             photo.load()
-            with contextlib.suppress(Exception):  # many a sound photo has damaged EXIF tags
+            with contextlib.suppress(Exception):  # many valid images have corrupt EXIF tags
                 ImageOps.exif_transpose(photo, in_place=True)
             return to_rgb(photo)
-    except Exception as error:  # a damaged file can raise anything
+    except Exception as error:  # a corrupt file can raise any exception
         raise BadPhoto(f"Cannot read {source / name}: {error}. Replace or remove it.") from None
 
 
 def to_rgb(photo: Image.Image) -> Image.Image:
-    if photo.mode.startswith(("I", "F")):  # grey of more than 8 bits, which convert() would clip
+    if photo.mode.startswith(("I", "F")):  # greyscale above 8 bits, which convert() would clip
         grey = np.asarray(photo) * (255 / white_level(photo))
         return Image.fromarray(grey.round().astype(np.uint8)).convert("RGB")
     if photo.has_transparency_data:
@@ -365,7 +369,7 @@ def to_rgb(photo: Image.Image) -> Image.Image:
 
 
 def white_level(photo: Image.Image) -> float:
-    """Floats and 32-bit integers do not say which value is white, so their range has to tell."""
+    """The pixel value of white. For floats and 32-bit integers, infer it from their range."""
     has_16_bits = photo.mode.startswith("I;16") or photo.format in ("PNG", "PPM")
     if has_16_bits and photo.mode != "F":
         return 2**16 - 1
@@ -381,12 +385,12 @@ def white_level(photo: Image.Image) -> float:
 
 
 def fitting(ours: dict, theirs: dict, classes: int, args: Namespace) -> set[str]:
-    """Which weights to load, by names and shapes: all, or all but a head for other classes."""
+    """The names of the weights to load: all of them, except a head for other classes."""
     differing = {name for name in ours | theirs if ours.get(name) != theirs.get(name)}
     not_of_the_head = [name for name in differing if classes not in ours.get(name, ())]
     if not_of_the_head:
         first = min(not_of_the_head)
-        raise ValueError(f"it is no {args.model}: {first} does not fit. Check --model.")
+        raise ValueError(f"it is not a {args.model}: {first} does not fit. Check --model.")
     if differing and args.evaluate:
         raise ValueError(f"it is not for {classes} classes. Name its classes with --train-dir.")
     if differing:
@@ -400,7 +404,7 @@ def log_start(args: Namespace, data: Data, classes: int, gpu: int | None, thread
 
 
 def log_epoch(folder: Path, metrics: dict) -> None:
-    """Print the metrics, and add them to metrics.jsonl unless they are there."""
+    """Print the metrics, and append them to metrics.jsonl unless it already has them."""
     text = "val loss {val_loss:.4f}  top-1 {val_accuracy:.2%}  top-5 {val_top5:.2%}"
     if "epoch" in metrics:
         text = "epoch {epoch}  loss {train_loss:.4f}  " + text
@@ -410,7 +414,7 @@ def log_epoch(folder: Path, metrics: dict) -> None:
 
 
 def open_run(args: Namespace, classes: list[str], load: Callable[[Path], dict]) -> dict:
-    """Where training starts. Rank 0 alone looks, and tells the rest: no shared disk is needed."""
+    """Start or resume a run. Only rank 0 reads the folder, so no shared disk is needed."""
     folder = args.output_dir
     path = folder / CHECKPOINT
 
@@ -425,18 +429,18 @@ def open_run(args: Namespace, classes: list[str], load: Callable[[Path], dict]) 
         if not args.resume:
             raise FileExistsError("it exists, and --resume was not given. Change --output-dir.")
         if read_model(path).get("classes") != classes:
-            raise ValueError("it is of other classes. To fine-tune it, give it as --weights.")
+            raise ValueError("it has different classes. To fine-tune it, pass it as --weights.")
         saved = load(path)
         check_resumable(path, saved)
         log(f"Resuming from {path}")
-        log_epoch(folder, saved["metrics"])  # a kill may have come between checkpoint and metrics
+        log_epoch(folder, saved["metrics"])  # the job may have died before logging these
         return saved
 
     return on_rank_0("run", path, look)
 
 
 def check_data(data: Data, classes: int) -> None:
-    """Stop on a lone class, and on hosts that have other photos under the same names."""
+    """Exit if there is only one class, or if hosts have different images under the same names."""
     if classes < 2:
         sys.exit(
             "There is only one class, so any model would score 100%. "
@@ -457,7 +461,7 @@ def check_data(data: Data, classes: int) -> None:
 
 
 def spot_checks(photos: Photos) -> dict[str, int | None]:
-    """The checksums of up to 100 photos from all over the list, with None for a missing one."""
+    """Checksums of up to 100 images spread over the list, with None for a missing file."""
     checksums: dict[str, int | None] = {}
     stride = math.ceil(len(photos.names) / 100)
     for name in map(os.fsdecode, photos.names[::stride]):
@@ -478,6 +482,6 @@ def check_model(args: Namespace) -> Iterator[None]:
 
 
 def check_photos(photos: Photos) -> None:
-    """Read the validation photos once now, so that a bad one does not cost an epoch's work."""
+    """Read every validation image now, so that a corrupt one does not waste an epoch."""
     for _ in load(photos, val_plan(photos), None):
         pass

@@ -4,9 +4,10 @@ CHECKPOINT = "checkpoint.weights.h5"
 
 
 def average_gradients(optimizer: keras.Optimizer, compression: Any) -> None:
-    """Under Keras 3, a stock hvd.DistributedOptimizer averages nothing. This does, on any build.
+    """Make the optimizer average its gradients over the ranks, on any build of Horovod.
 
-    The optimizer keeps its class, so a model that is saved with it opens in plain Keras.
+    Under Keras 3, stock Horovod's DistributedOptimizer does not average. The optimizer keeps its
+    class here, so a model that is saved with it loads in plain Keras.
     """
     apply = optimizer.apply
 
@@ -17,7 +18,7 @@ def average_gradients(optimizer: keras.Optimizer, compression: Any) -> None:
 
 
 def mean_gradients(gradients: list, compression: Any) -> list:
-    """In one allreduce. A weight that the loss does not depend on has None for its gradient."""
+    """Average the gradients in one allreduce. The gradient of an unused weight stays None."""
     present = [gradient for gradient in gradients if gradient is not None]
     means = iter(hvd.grouped_allreduce(present, compression=compression))  # mark: allreduce
     return [None if gradient is None else next(means) for gradient in gradients]
@@ -25,7 +26,7 @@ def mean_gradients(gradients: list, compression: Any) -> list:
 
 @keras.saving.register_keras_serializable()
 class DistributedSGD(keras.optimizers.SGD):
-    """An SGD that averages by itself. A model that was saved with it needs this class to open."""
+    """SGD that averages over the ranks. A model saved with it needs this class to load."""
 
     compression = hvd.Compression.none
 
@@ -34,7 +35,7 @@ class DistributedSGD(keras.optimizers.SGD):
 
 
 def pin_device(no_cuda: bool) -> int | None:
-    """Show TensorFlow only this rank's GPU. Returns its number, or None for the CPU."""
+    """Make only this rank's GPU visible to TensorFlow. Return its index, or None for the CPU."""
     gpus = tf.config.list_physical_devices("GPU") if hvd.cuda_built() and not no_cuda else []
     gpu = choose_gpu(len(gpus), hvd.local_rank())
     if gpu is None:
@@ -46,19 +47,22 @@ def pin_device(no_cuda: bool) -> int | None:
 
 
 class Rates:
-    """Lays the script's schedule over the optimizer's own rate, for one step at a time.
+    """Applies the script's learning rate schedule on top of the optimizer's own learning rate.
 
-    Between steps the optimizer holds only what you or a callback put there.
+    The schedule is applied for one step at a time. Between steps, the optimizer holds only the
+    learning rate that you, a scheduler or a callback have set.
     """
 
     def __init__(self, optimizer: keras.Optimizer, peak: float | None = None):
         self.optimizer = optimizer
-        self.optimizer_name = type(getattr(optimizer, "inner_optimizer", optimizer)).__name__
+        self.inner = getattr(optimizer, "inner_optimizer", optimizer)  # unwrap a loss scaler
+        self.optimizer_name = type(self.inner).__name__
+        self.momentum_rate = 0.0  # the learning rate that SGD's momentum buffers are scaled by
         self.first = float(optimizer.learning_rate)
-        self.peak = float(np.float32(peak or self.first))  # here the schedule changes nothing
+        self.peak = float(np.float32(peak or self.first))  # schedule / peak scales each step
         self.is_settable = isinstance(optimizer.learning_rate, keras.Variable)
         if not self.is_settable:
-            log("The optimizer has its own schedule, which replaces ours and the warm-up.")
+            log("The optimizer has its own schedule, which replaces the script's and the warm-up.")
 
     def apply(self, rate: float) -> None:
         self.own = self.used = float(self.optimizer.learning_rate)
@@ -66,26 +70,44 @@ class Rates:
             self.used = float(np.float32(self.own / self.peak * rate))
         if self.used != self.own:
             self.optimizer.learning_rate = self.used
+        self.correct_momentum()
+
+    def correct_momentum(self) -> None:
+        """Keras's SGD keeps the learning rate inside its momentum, so rescale that on a change."""
+        has_momentum = isinstance(self.inner, keras.optimizers.SGD) and self.inner.momentum
+        if has_momentum and self.momentum_rate not in (0, self.used):
+            self.scale_momentum(tf.constant(self.used / self.momentum_rate))
+        self.momentum_rate = self.used
+
+    @tf.function
+    def scale_momentum(self, factor: tf.Tensor) -> None:
+        for momentum in self.inner.momentums:
+            momentum.assign(momentum * tf.cast(factor, momentum.dtype))
 
     def restore(self) -> None:
         if self.used != self.own:
             self.optimizer.learning_rate = self.own
 
     def state_dict(self) -> dict:
-        """The rate as a share of the first, so that another --lr counts after a resume."""
+        """Save the learning rate relative to its start, so a new --lr applies after a resume."""
         share = float(self.optimizer.learning_rate) / self.first if self.is_settable else 1
-        return {"optimizer": self.optimizer_name, "share": share}
+        return {
+            "optimizer": self.optimizer_name,
+            "share": share,
+            "momentum_rate": self.momentum_rate,
+        }
 
     def load_state_dict(self, state: dict | None) -> None:
         if state:
             check_same_optimizer(state["optimizer"], self.optimizer_name)
+            self.momentum_rate = state.get("momentum_rate", 0.0)
         if self.is_settable:
             share = state["share"] if state else 1
             self.optimizer.learning_rate = self.first * share
 
 
 class Callbacks(keras.callbacks.Callback):
-    """Looks after your callbacks: rank 0 alone writes, all stop together, and a resume goes on."""
+    """Wraps your callbacks: only rank 0 writes, all ranks stop together, and state is resumed."""
 
     WRITERS = (
         keras.callbacks.ModelCheckpoint,
@@ -94,7 +116,7 @@ class Callbacks(keras.callbacks.Callback):
         keras.callbacks.ProgbarLogger,
         keras.callbacks.RemoteMonitor,
     )
-    MEMORY = ("best", "best_epoch", "wait", "cooldown_counter")  # of those that watch a metric
+    MEMORY = ("best", "best_epoch", "wait", "cooldown_counter")  # callback state to checkpoint
 
     def __init__(self, yours: Iterable[keras.callbacks.Callback] = ()):
         super().__init__()
@@ -105,7 +127,7 @@ class Callbacks(keras.callbacks.Callback):
             if hvd.rank() != 0 and isinstance(callback, self.WRITERS):
                 continue
             metric = getattr(callback, "monitor", "")
-            if getattr(callback, "mode", None) == "auto":  # Keras knows only compiled metrics
+            if getattr(callback, "mode", None) == "auto":  # Keras cannot infer it for these
                 if metric in ("val_accuracy", "val_top5"):
                     callback.mode = "max"
                 elif metric == "train_loss":
@@ -116,12 +138,12 @@ class Callbacks(keras.callbacks.Callback):
         return [first, *self.by_name.values(), self, last]
 
     def on_train_begin(self, logs: dict) -> None:
-        """Now, as your callbacks have just reset themselves."""
+        """Restore the saved state here, because the callbacks have just reset themselves."""
         for name, callback in self.by_name.items():
             vars(callback).update(self.remembered.get(name, {}))
 
     def on_train_batch_end(self, step: int, logs: dict) -> None:
-        """Horovod: a rank that stopped alone in mid-epoch would leave the others waiting."""
+        """Horovod: delay a stop until the epoch ends. One rank stopping alone would deadlock."""
         if self.model.stop_training:
             self.wants_to_stop = True
             self.model.stop_training = False
@@ -144,7 +166,7 @@ class Callbacks(keras.callbacks.Callback):
 
 
 def check_logits(model: keras.Model) -> None:
-    """Keras would train such a model rightly, and the validation loss would be wrong."""
+    """Reject a final softmax. It would train correctly, but give a wrong validation loss."""
     settings = model.loss.get_config() if isinstance(model.loss, keras.Loss) else {}
     if not settings.get("from_logits") or not model.layers:
         return
@@ -152,24 +174,24 @@ def check_logits(model: keras.Model) -> None:
     has_softmax = getattr(last, "activation", None) is keras.activations.softmax
     if has_softmax or isinstance(last, keras.layers.Softmax):
         sys.exit(
-            "The model ends in a softmax, and the loss applies another. Leave the model's out."
+            "The model ends in a softmax, and the loss applies another. Remove it from the model."
         )
 
 
 def share_metrics(logs: dict, metrics: dict) -> None:
-    """Horovod: callbacks must decide on figures that all ranks share."""
+    """Horovod: give the callbacks the global metrics, so that all ranks make the same decisions."""
     logs.update(metrics)
     logs["loss"] = metrics["train_loss"]
-    del logs["epoch"]  # ModelCheckpoint fills that into a file's name by itself
+    del logs["epoch"]  # ModelCheckpoint puts the epoch into its file name by itself
 
 
 def model_variables(model: keras.Model) -> list[tf.Variable]:
-    """Weights and optimizer state. A stock Horovod wants TensorFlow's variables, not Keras's."""
+    """Weights and optimizer state, as the TensorFlow variables that stock Horovod requires."""
     return [variable.value for variable in model.weights + model.optimizer.variables]
 
 
 def average_statistics(model: keras.Model) -> None:
-    """Horovod: BatchNorm's statistics have no gradients, so nothing else keeps them equal."""
+    """Horovod: BatchNorm's running statistics have no gradients, so they need their own average."""
     for index, statistic in enumerate(model.non_trainable_weights):
         if statistic.name in ("moving_mean", "moving_variance"):
             statistic.assign(hvd.allreduce(statistic.value, name=f"statistic{index}"))
@@ -180,25 +202,25 @@ def sum_over_ranks(values: np.ndarray) -> list[float]:
 
 
 def seed_epoch(model: keras.Model, seed: int, epoch: int) -> None:
-    """So that dropout and the other random layers draw the same numbers after a resume."""
+    """Seed dropout and the other random layers, so that a resumed run draws the same numbers."""
     generators = [variable for variable in model.variables if "seed_generator" in variable.path]
     for index, generator in enumerate(generators):
-        counter = index << 20  # far apart, so that no two layers draw alike
+        counter = index << 20  # far apart, so that each layer draws different numbers
         generator.assign([rank_seed(seed, epoch), counter])
 
 
 class WeightsInMemory(io.BytesIO):
-    """On a full disk, HDF5 prints tracebacks and may crash. So it writes here, and Python saves."""
+    """An in-memory weights file. HDF5 prints tracebacks and may crash if it meets a full disk."""
 
     def __init__(self, model: keras.Model):
         model.save_weights(self)
 
     def __str__(self) -> str:
-        return "memory.weights.h5"  # Keras goes by the name
+        return "memory.weights.h5"  # Keras picks the format from the file name
 
 
 def write_keras(model: keras.Model, run: dict, path: Path) -> None:
-    """Keras's own file of weights and optimizer state, with `run` as an attribute."""
+    """Write a standard Keras weights file, with optimizer state, and `run` as an attribute."""
     weights = WeightsInMemory(model)
     with h5py.File(weights, "a") as file:
         file.attrs["run"] = json.dumps({"format": FORMAT, **run})
@@ -206,7 +228,7 @@ def write_keras(model: keras.Model, run: dict, path: Path) -> None:
 
 
 def read_model(path: Path) -> dict:
-    """What a checkpoint says of its run. Keras's own files of weights say nothing."""
+    """Read a checkpoint's run metadata. A plain Keras weights file has none."""
     check_file(path)
     if path.suffix != ".h5" and not h5py.is_hdf5(path):
         return {}
@@ -218,7 +240,7 @@ def load_checkpoint(model: keras.Model, path: Path) -> dict:
     saved = read_model(path)
     check_resumable(path, saved)
     with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)  # Keras only warns of state that it drops
+        warnings.simplefilter("error", UserWarning)  # Keras only warns when it skips some state
         model.load_weights(path)
     return saved
 

@@ -6,7 +6,7 @@ def save_checkpoint(folder: Path, model: keras.Model, run: dict) -> None:
 
 
 def load_weights(model: keras.Model, classes: int, args: Namespace) -> None:
-    """Keras does not say what it skipped. So fill the model with NaN, and see where that stays."""
+    """Keras does not report skipped weights, so fill the model with NaN and see which remain."""
     fresh = model.get_weights()
     model.set_weights([np.full_like(array, np.nan) for array in fresh])
     with warnings.catch_warnings():

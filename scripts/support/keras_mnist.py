@@ -2,7 +2,7 @@
 
 
 def count_classes(model: keras.Model, data: Data) -> int:
-    """The model's outputs for one sample. A model without an Input gets its weights here."""
+    """Count the model's outputs. This call also builds a model that has no Input layer."""
     (images, _), _ = data
     return model(images[:1]).shape[-1]
 

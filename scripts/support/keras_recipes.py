@@ -1,15 +1,16 @@
 """What Keras's recipes share."""
 
 
-def start(no_cuda: bool) -> None:
-    """Init, share the host's cores, and pin the device."""
+def start(no_cuda: bool, guard: Callable[[int | None], None] = check_launch) -> None:
+    """Initialise Horovod, divide the host's cores among its ranks, and pin the device."""
     hvd.init()
-    check_size()
     threads = thread_count(hvd.local_size())
     tf.config.threading.set_intra_op_parallelism_threads(threads)
     tf.config.threading.set_inter_op_parallelism_threads(threads)
-    pin_device(no_cuda)
-    keras.utils.set_random_seed(hvd.rank())  # so that it takes the broadcast to make ranks equal
+    gpu = pin_device(no_cuda)
+    with tf.device("CPU"):  # on a shared GPU, NCCL would fail before the check could explain
+        guard(gpu)  # exits if the ranks are not connected, or share a GPU
+    keras.utils.set_random_seed(hvd.rank())  # ranks start different, until the broadcast
 
 
 def build_model() -> keras.Model:
@@ -23,7 +24,7 @@ def build_model() -> keras.Model:
 
 
 def score(model: keras.Model) -> dict:
-    """On all the validation data, as the sample is small. The MNIST scripts share it out."""
+    """Evaluate on the whole validation set, which is small. The MNIST scripts shard it."""
     images, labels = load_digits("t10k")
     logits = model(images).numpy()
     accuracy = (logits.argmax(1) == labels).mean()

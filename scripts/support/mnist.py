@@ -8,13 +8,13 @@ class Split(NamedTuple):
     labels: np.ndarray
 
 
-Data = list[Split]  # for training, and for validation
+Data = list[Split]  # the training split and the validation split
 
 MAX_SAMPLES = 1_000_000
 
 
 def load_mnist(folder: Path) -> Data:
-    """For training and for validation. Every rank must get the same samples in the same order."""
+    """The training and validation splits. Every rank must load the same samples, in one order."""
     training = read_split(folder, "train")
     validation = read_split(folder, "t10k")
     mean = training.images.mean()
@@ -26,7 +26,7 @@ def load_mnist(folder: Path) -> Data:
 
 
 def learning_rate(start: float, peak: float, warmup_epochs: float, epoch: float) -> float:
-    """The rate rises from `start` to `peak` over the warm-up, and then stays."""
+    """The learning rate rises from `start` to `peak` during the warm-up, then stays there."""
     if epoch < warmup_epochs:
         return start + (peak - start) * epoch / warmup_epochs
     return peak
@@ -35,8 +35,8 @@ def learning_rate(start: float, peak: float, warmup_epochs: float, epoch: float)
 def summarise(
     last: dict, batches: np.ndarray, seconds: float, lr: float, loss: float, scores: np.ndarray
 ) -> dict:
-    """The metrics of the epoch after `last`, over all ranks."""
-    # Horovod: add up first, then divide. A mean of means is wrong when the shares are uneven.
+    """Combine all ranks' results into the metrics of this epoch. `last` is the previous one's."""
+    # Horovod: sum first, then divide. A mean of means is wrong when the shards differ in size.
     train_loss, val_loss, correct, samples = sum_over_ranks(np.array([loss, *scores]))
     check_finite(train_loss + val_loss)
     return {
@@ -57,17 +57,17 @@ def parse_args() -> Namespace:
     run = new_run_folder()
     parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
-    add("--data-dir", type=Path, default=sample, help="MNIST, or a look-alike, as IDX files")
-    add("--output-dir", type=Path, default=run, help="for the checkpoint and metrics.jsonl")
-    add("--resume", action="store_true", help="go on from the checkpoint in --output-dir")
-    add("--epochs", "--num-epochs", type=int, default=6, help="in all, with those before a resume")
-    add("--batch-size", type=int, default=64, help="per process")
+    add("--data-dir", type=Path, default=sample, help="folder of IDX files in MNIST's format")
+    add("--output-dir", type=Path, default=run, help="folder for the checkpoint and metrics.jsonl")
+    add("--resume", action="store_true", help="resume from the checkpoint in --output-dir")
+    add("--epochs", "--num-epochs", type=int, default=6, help="total epochs, across resumes")
+    add("--batch-size", type=int, default=64, help="samples per process in a batch")
     add("--val-batch-size", "--test-batch-size", type=int, default=256, help="per process")
     add("--lr", "--base-lr", type=float, default=0.01, help="learning rate for one process")
-    add("--warmup-epochs", type=float, default=1, help="to rise from lr to lr x processes")
-    add("--momentum", type=float, default=0.9, help="of SGD")
-    add("--seed", type=int, default=42, help="for the weights and the order of the data")
-    add("--log-interval", type=int, default=20, help="steps between reports of progress")
+    add("--warmup-epochs", type=float, default=1, help="epochs to go from lr to lr x processes")
+    add("--momentum", type=float, default=0.9, help="SGD momentum")
+    add("--seed", type=int, default=42, help="random seed for the weights and the data order")
+    add("--log-interval", type=int, default=20, help="steps between progress reports")
     add("--fp16-allreduce", action="store_true", help="send gradients in half precision")
     add("--no-cuda", action="store_true", help="train on the CPU")
     args = parser.parse_args()
@@ -76,7 +76,7 @@ def parse_args() -> Namespace:
 
 
 def find_sample() -> Path:
-    """The shipped digits, beside this script or in a folder above it."""
+    """Find the shipped MNIST sample, next to this script or in a parent folder."""
     for folder in Path(__file__).resolve().parents:
         if (folder / "data/mnist-sample").is_dir():
             return folder / "data/mnist-sample"
@@ -92,7 +92,7 @@ def read_split(folder: Path, name: str) -> Split:
         sys.exit(f"{labels_path} must hold one label for each image in {images_path}.")
     if labels.max() >= CLASSES:
         sys.exit(
-            f"{labels_path} has labels up to {labels.max()}, and the model knows 0 to "
+            f"{labels_path} has labels up to {labels.max()}, but the model's classes are 0 to "
             f"{CLASSES - 1}. Set CLASSES to {int(labels.max()) + 1} in this script."
         )
     return Split(images.astype(np.float32), labels.astype(np.int64))
@@ -111,7 +111,7 @@ EMNIST_ADVICE = (
 
 
 def find_idx(folder: Path, name: str) -> Path:
-    """Either spelling, gzipped or not, in the folder or below it (torchvision's MNIST/raw)."""
+    """Find an IDX file, gzipped or not, in the folder or below it (torchvision's MNIST/raw)."""
     names = [f"{name}[-.]idx[13]-ubyte", f"{name}[-.]idx[13]-ubyte.gz"]
     found = find_files(folder, names)
     homes = sorted({str(path.parent) for path in found})
@@ -128,7 +128,7 @@ def find_idx(folder: Path, name: str) -> Path:
 
 
 def find_files(folder: Path, patterns: list[str]) -> list[Path]:
-    """Those in the folder itself or, if there are none, those up to two folders down."""
+    """The matching files in the folder or, if there are none, up to two levels below it."""
 
     def matches(place: str) -> list[Path]:
         paths = [path for pattern in patterns for path in folder.glob(place + pattern)]
@@ -138,13 +138,13 @@ def find_files(folder: Path, patterns: list[str]) -> list[Path]:
 
 
 def read_idx(path: Path, *shape: int) -> np.ndarray:
-    """The file's samples, which must each have this shape."""
+    """Read an IDX file. Each sample in it must have the given shape."""
     try:
         check_not_placeholder(path)
         with path.open("rb") as raw:
             is_gzipped = raw.peek(2).startswith(b"\x1f\x8b")
             file = gzip.GzipFile(fileobj=raw) if is_gzipped else raw
-            header_words = 2 + len(shape)  # a type code, the count, and each side
+            header_words = 2 + len(shape)  # a type code, the sample count, and each dimension
             code, count, *sides = struct.unpack(f">{header_words}I", file.read(4 * header_words))
             if code == 0xC02:  # rows of 32-bit integers
                 sys.exit(f"{path} is QMNIST's. {QMNIST_ADVICE}")
@@ -155,14 +155,14 @@ def read_idx(path: Path, *shape: int) -> np.ndarray:
             length = count * math.prod(shape)
             content = file.read(length + 1)
             if len(content) != length:
-                raise ValueError(f"its length does not fit its {count} samples")
+                raise ValueError(f"its length does not match its {count} samples")
             return np.frombuffer(content, np.uint8).reshape(count, *shape)
     except (OSError, EOFError, ValueError, struct.error, zlib.error) as error:
-        sys.exit(f"{path} is cut off or otherwise unfit ({error}). Get a new copy.")
+        sys.exit(f"{path} is truncated or corrupt ({error}). Get a new copy.")
 
 
 def check_data(data: Data, classes: int) -> None:
-    """Stop on samples that would train in silence and wrongly, and on ranks whose data differ."""
+    """Exit if the samples would silently spoil training, or if the ranks have different data."""
     faults = []
     prints = []
     for name, (images, labels) in zip(("training", "validation"), data):
@@ -195,7 +195,7 @@ def data_faults(images: np.ndarray, labels: np.ndarray, classes: int) -> Iterato
 
 
 def fingerprint(array: np.ndarray) -> np.ndarray:
-    """A few weighted sums. Unlike a checksum, they bear another processor's rounding."""
+    """A few weighted sums of the data. Unlike a checksum, they tolerate rounding differences."""
     rows = np.asarray(array).reshape(len(array), -1 if len(array) else 1)
     if rows.dtype.kind not in "biuf":  # such as the names of files
         rows = np.array([[zlib.crc32(str(row).encode())] for row in rows.tolist()])
@@ -215,7 +215,7 @@ def log_start(args: Namespace, data: Data, gpu: int | None, threads: int) -> Non
 
 
 def log_epoch(folder: Path, metrics: dict) -> None:
-    """Print the metrics, and add them to metrics.jsonl unless they are there."""
+    """Print the metrics, and append them to metrics.jsonl unless it already has them."""
     append_metrics(folder, metrics)
     text = (
         "epoch {epoch}  loss {train_loss:.4f}  val loss {val_loss:.4f}  "
@@ -225,7 +225,7 @@ def log_epoch(folder: Path, metrics: dict) -> None:
 
 
 def open_run(folder: Path, resume: bool, load: Callable[[Path], dict]) -> dict:
-    """Where training starts. Rank 0 alone looks, and tells the rest: no shared disk is needed."""
+    """Start or resume a run. Only rank 0 reads the folder, so no shared disk is needed."""
     path = folder / CHECKPOINT
 
     def look() -> dict:
@@ -240,7 +240,7 @@ def open_run(folder: Path, resume: bool, load: Callable[[Path], dict]) -> dict:
             raise FileExistsError("it exists, and --resume was not given")
         saved = load(path)
         log(f"Resuming from {path}")
-        if saved["metrics"]["epoch"]:  # a kill may have come between checkpoint and metrics
+        if saved["metrics"]["epoch"]:  # the job may have died before logging these
             log_epoch(folder, saved["metrics"])
         return saved
 

@@ -2,7 +2,7 @@
 
 
 def quiet_logger() -> logging.Logger:
-    """fit() would warn that the module is set up already, and that Horovod rescales gradients."""
+    """Silence fit()'s harmless warnings about an initialised module and rescaled gradients."""
     warnings.filterwarnings("ignore", "Parameters already initialized|Optimizer created manually")
     logger = logging.getLogger("module")
     logger.setLevel(logging.ERROR)
@@ -10,7 +10,7 @@ def quiet_logger() -> logging.Logger:
 
 
 def weight_names(symbol: mx.sym.Symbol) -> list[str]:
-    """In the order in which Module numbers them for the optimizer."""
+    """The weights' names, in the order in which Module numbers them for the optimizer."""
     return [name for name in symbol.list_arguments() if name not in ("data", "softmax_label")]
 
 
@@ -21,7 +21,7 @@ def model_arrays(model: Module) -> list[np.ndarray]:
 
 
 def average_statistics(model: Module) -> None:
-    """Horovod: BatchNorm's statistics have no gradients, so nothing else keeps them equal."""
+    """Horovod: BatchNorm's running statistics have no gradients, so they need their own average."""
     weights, statistics = model.get_params()
     for name, statistic in statistics.items():
         hvd.allreduce_(statistic, name=name)
@@ -29,7 +29,7 @@ def average_statistics(model: Module) -> None:
 
 
 def training_state(model: Module) -> dict[str, NDArray]:
-    """Weights and optimizer state, by name. save_optimizer_states would pickle, and so run code."""
+    """Weights and optimizer state, by name. save_optimizer_states uses pickle, which is unsafe."""
     weights, statistics = model.get_params()
     state = weights | statistics
     for index, name in enumerate(weight_names(model.symbol)):
@@ -46,6 +46,6 @@ def count_classes(model: Module) -> int:
 
 
 def send_together(optimizer: Optimizer, gradients: int = 60) -> None:
-    """Let so many share one allreduce, if the optimizer can update several weights at once."""
+    """Group this many gradients per allreduce, if the optimizer supports multi-weight updates."""
     if optimizer.aggregate_num:
         optimizer.aggregate_num = min(gradients, 60)  # with more, MXNet crashes

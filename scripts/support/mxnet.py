@@ -3,27 +3,18 @@
 CHECKPOINT = "checkpoint.params"
 
 
-def ranks_on_this_host() -> int:
-    """As the launcher says it. Slurm writes such as 4(x2)."""
-    names = (
-        "HOROVOD_LOCAL_SIZE OMPI_COMM_WORLD_LOCAL_SIZE MPI_LOCALNRANKS SLURM_STEP_TASKS_PER_NODE"
-    )
-    for name in names.split():
-        if os.getenv(name):
-            return int(re.split(r"\D", os.environ[name])[0])
-    return 1
-
-
 class Rates:
-    """Lays the script's schedule over the optimizer's own rate, for one step at a time.
+    """Applies the script's learning rate schedule on top of the optimizer's own learning rate.
 
-    Between steps the optimizer holds only what you put there, such as an lr_scheduler.
+    The schedule is applied for one step at a time. Between steps, the optimizer holds only the
+    learning rate that you, a scheduler or a callback have set.
     """
 
     def __init__(self, optimizer: Optimizer, peak: float | None = None):
         self.optimizer = getattr(optimizer, "_optimizer", optimizer)  # inside Horovod's wrapper
         self.first = self.optimizer.learning_rate
-        self.peak = peak or self.first  # here the schedule changes nothing
+        self.peak = peak or self.first  # schedule / peak scales each step
+        self.momentum_rate = 0.0  # the learning rate that SGD's momentum buffers are scaled by
 
     def apply(self, rate: float) -> None:
         self.own = self.optimizer.lr
@@ -33,24 +24,43 @@ class Rates:
         else:
             self.optimizer.lr_scheduler = lambda step: self.scheduler(step) / self.peak * rate
         self.applied = self.optimizer.lr
+        self.correct_momentum()
+
+    def correct_momentum(self) -> None:
+        """MXNet's SGD keeps the learning rate inside its momentum, so rescale that on a change."""
+        self.own_momentum = None
+        if isinstance(self.optimizer, mx.optimizer.SGD):
+            scheduler = self.optimizer.lr_scheduler
+            rate = scheduler(self.optimizer.num_update + 1) if scheduler else self.optimizer.lr
+            self.own_momentum = self.optimizer.momentum
+            if self.momentum_rate:
+                self.optimizer.momentum *= rate / self.momentum_rate
+            self.momentum_rate = rate
 
     def restore(self) -> None:
         if self.optimizer.lr != self.applied:
-            sys.exit("A rate that is set before rates.restore() would be lost. Set it after that.")
+            sys.exit("A learning rate set before rates.restore() would be lost. Set it afterwards.")
         self.used = self.optimizer.learning_rate
         self.optimizer.lr = self.own
         self.optimizer.lr_scheduler = self.scheduler
+        if self.own_momentum is not None:
+            self.optimizer.momentum = self.own_momentum
 
     def state_dict(self) -> dict:
-        """The rate as a share of the first, so that another --lr counts after a resume."""
-        has_scheduler = self.optimizer.lr_scheduler is not None  # which goes by the steps alone
+        """Save the learning rate relative to its start, so a new --lr applies after a resume."""
+        has_scheduler = self.optimizer.lr_scheduler is not None  # it depends only on the step count
         share = 1 if has_scheduler else self.optimizer.lr / self.first
-        return {"optimizer": type(self.optimizer).__name__, "share": share}
+        return {
+            "optimizer": type(self.optimizer).__name__,
+            "share": share,
+            "momentum_rate": self.momentum_rate,
+        }
 
     def load_state_dict(self, state: dict | None) -> None:
         if not state:
             return
         check_same_optimizer(state["optimizer"], type(self.optimizer).__name__)
+        self.momentum_rate = state.get("momentum_rate", 0.0)
         if self.optimizer.lr_scheduler is None:
             self.optimizer.lr = self.first * state["share"]
 
@@ -61,7 +71,7 @@ def sum_over_ranks(values: np.ndarray) -> list[float]:
 
 
 def seed_epoch(seed: int, epoch: int) -> None:
-    """So that dropout and augmentation draw the same numbers after a resume."""
+    """Seed dropout and augmentation, so that a resumed run draws the same numbers."""
     epoch_seed = rank_seed(seed, epoch)
     random.seed(epoch_seed)
     np.random.seed(epoch_seed)
@@ -70,7 +80,7 @@ def seed_epoch(seed: int, epoch: int) -> None:
 
 def optimizer_arrays(updater: Any, index: int, name: str, weight: NDArray) -> dict[str, NDArray]:
     """The optimizer's state for one weight, by name."""
-    if index not in updater.states:  # MXNet would make it only at the first step
+    if index not in updater.states:  # MXNet would not create it until the first step
         updater.states[index] = updater.optimizer.create_state(index, weight)
         updater.states_synced[index] = True
     slots = updater.states[index]
@@ -80,18 +90,18 @@ def optimizer_arrays(updater: Any, index: int, name: str, weight: NDArray) -> di
 
 
 def write_mxnet(save: Callable[[str], None], path: Path) -> None:
-    """On a full disk, MXNet may cut the file off and say nothing. So read it back."""
+    """Save the file and read it back, because MXNet may truncate it silently on a full disk."""
     with contextlib.suppress(mx.MXNetError):
         save(str(path))
         mx.nd.load(str(path))
         return
-    with path.open("ab") as file:  # MXNet does not tell the cause, and the system may
+    with path.open("ab") as file:  # MXNet hides the cause, so provoke the system's own error
         file.write(bytes(2**16))
     raise OSError("MXNet wrote only a part of it")
 
 
 def write_checkpoint(folder: Path, state: dict[str, NDArray], run: dict) -> None:
-    """A file of mx.nd.save, with `run` as the bytes of its JSON."""
+    """Write an mx.nd.save file that also holds `run`, as an array of JSON bytes."""
     text = json.dumps({"format": FORMAT, **run}).encode()
     arrays = {"run": mx.nd.array(np.frombuffer(text, np.uint8), dtype="uint8"), **state}
     save = partial(mx.nd.save, data=arrays)
@@ -99,12 +109,12 @@ def write_checkpoint(folder: Path, state: dict[str, NDArray], run: dict) -> None
 
 
 def read_model(path: Path) -> dict:
-    """A checkpoint, or a .params file of Gluon or Module. None of them can run code."""
+    """Read a checkpoint, or a Gluon or Module .params file. Loading these cannot run code."""
     check_file(path)
     try:
         arrays = mx.nd.load_frombuffer(path.read_bytes())
     except mx.MXNetError:
-        raise ValueError("it is cut off, or is no .params file") from None
+        raise ValueError("it is truncated, or is not a .params file") from None
     run = json.loads(arrays.pop("run").asnumpy().tobytes()) if "run" in arrays else {}
     model = {re.sub("^(arg|aux):", "", name): array for name, array in arrays.items()}
     return check_format({**run, "model": model})
@@ -119,7 +129,7 @@ def load_checkpoint(state: dict[str, NDArray], path: Path) -> dict:
     check_resumable(path, saved)
     arrays = saved.pop("model")
     if shapes(arrays) != shapes(state):
-        raise ValueError("it is of another model or optimizer, or of another --momentum")
+        raise ValueError("it was saved with a different model, optimizer or --momentum")
     for name, array in arrays.items():
         array.copyto(state[name])
     return saved
@@ -129,4 +139,4 @@ if __name__ == "__main__":
     try:
         main()
     finally:
-        mx.nd.waitall()  # MXNet works in the background, and an error at exit leaves the status 0
+        mx.nd.waitall()  # MXNet is asynchronous: without this wait, a late error exits with 0

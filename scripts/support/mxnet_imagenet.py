@@ -1,11 +1,11 @@
 """For the ImageNet scripts of Gluon and Module."""
 
-GROUPS = 4  # gradients travel in so many parts, the first while the rest are being computed
+GROUPS = 4  # allreduces per step, so that communication overlaps the backward pass
 
 
 def build_model(name: str, classes: int) -> Block:
     if re.fullmatch(r"resnet\d+", name):
-        name += "_v1b"  # the variant of the paper
+        name += "_v1b"  # the variant that the paper uses
     known = sorted(gluoncv.model_zoo.get_model_list())
     if name not in known:
         sys.exit(f"There is no --model {name}. Choose a classifier from: {', '.join(known)}.")
@@ -19,7 +19,7 @@ def build_model(name: str, classes: int) -> Block:
 
 
 def normalise(images: np.ndarray, device: mx.Context) -> NDArray:
-    """From bytes to the model's input. Bytes are a quarter of the size to send to the GPU."""
+    """Normalise on the device. As uint8, the images are a quarter of the size to copy there."""
     pixels = mx.nd.array(images, device, dtype="uint8")
     return mx.nd.image.normalize(mx.nd.image.to_tensor(pixels), MEAN, DEVIATION)
 
@@ -29,11 +29,11 @@ def save_checkpoint(folder: Path, state: dict[str, NDArray], run: dict) -> None:
 
 
 def load_weights(net: Block, weights: dict[str, NDArray], classes: int, args: Namespace) -> None:
-    # save_parameters names a weight by its place in the network, and export by its own name.
+    # save_parameters names a weight by its position in the network, and export by its own name.
     own_names = {place: weight.name for place, weight in net._collect_params_with_prefix().items()}
     saved = {}
     for name, array in read_model(args.weights)["model"].items():
-        if ":" not in name:  # which marks the optimizer's state
+        if ":" not in name:  # names with a colon are optimizer state
             saved[own_names.get(name, name)] = array
     for name in fitting(shapes(weights), shapes(saved), classes, args):
         saved[name].copyto(weights[name])

@@ -5,19 +5,20 @@ CHECKPOINT = "checkpoint.pt"
 
 @contextlib.contextmanager
 def averaged_gradients(optimizer: Optimizer) -> Iterator[None]:
-    """Horovod: wait for the allreduce. On a stock build, it runs on after backward() returns."""
+    """Horovod: wait for the allreduce. In stock Horovod, it is still running after backward()."""
     if hasattr(optimizer, "synchronize"):
         optimizer.synchronize()
-        with optimizer.skip_synchronize():  # or step() would average once more
+        with optimizer.skip_synchronize():  # otherwise step() would average again
             yield
     else:  # an optimizer that is not Horovod's
         yield
 
 
 class Rates:
-    """Lays the script's schedule over the optimizer's own rates, for one step at a time.
+    """Applies the script's learning rate schedule on top of the optimizer's own learning rate.
 
-    Between steps the optimizer holds only what you or a scheduler put there.
+    The schedule is applied for one step at a time. Between steps, the optimizer holds only the
+    learning rate that you, a scheduler or a callback have set.
     """
 
     def __init__(self, optimizer: Optimizer, peak: float | None = None, scheduler: Any = None):
@@ -25,16 +26,16 @@ class Rates:
         self.scheduler = scheduler
         self.scheduler_steps = 0
         self.is_plateau = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
-        self.peak = peak or optimizer.param_groups[0]["lr"]  # here the schedule changes nothing
+        self.peak = peak or optimizer.param_groups[0]["lr"]  # schedule / peak scales each step
         self.first = self.group_rates()
-        self.own: list[float] = []  # while the schedule's rates are in their place
+        self.own: list[float] = []  # the optimizer's own values, saved during a step
         optimizer.register_step_post_hook(lambda *_: self.restore())
 
     def group_rates(self) -> list[float]:
         return [float(group["lr"]) for group in self.optimizer.param_groups]
 
     def apply(self, rate: float) -> None:
-        """Until the optimizer has stepped."""
+        """Set the scheduled learning rate, until the optimizer has taken its step."""
         self.restore()
         self.own = self.group_rates()
         self.by_group = [own / self.peak * rate for own in self.own]
@@ -48,7 +49,7 @@ class Rates:
         self.own = []
 
     def group_metrics(self) -> dict:
-        """The last step's rates, if they were not all the same."""
+        """Each parameter group's learning rate in the last step, if they differ."""
         if len(set(self.by_group)) == 1:
             return {}
         return {"lr_by_group": [float(f"{rate:.7g}") for rate in self.by_group]}
@@ -61,12 +62,12 @@ class Rates:
             self.scheduler.step()
 
     def optimizer_name(self) -> str:
-        """Of PyTorch's own class, below any wrapper."""
+        """The name of the PyTorch optimizer class under any wrapper."""
         classes = type(self.optimizer).__mro__
         return next(each.__name__ for each in classes if each.__module__.startswith("torch."))
 
     def state_dict(self) -> dict:
-        """Nothing in it is an absolute rate, so that new flags count after a resume."""
+        """Save only relative learning rates, so that new flags apply after a resume."""
         rates = zip(self.group_rates(), self.first)
         plateau = ("best", "num_bad_epochs", "cooldown_counter") if self.is_plateau else ()
         was_scheduled = "initial_lr" in self.optimizer.param_groups[0]
@@ -86,10 +87,10 @@ class Rates:
         if state["has_unknown_scheduler"]:
             log("A scheduler that build_scheduler does not return counts from 0 after a resume.")
         if state["scheduler"] != type(self.scheduler).__name__:
-            log("The scheduler is not the checkpoint's, so the rates start afresh.")
+            log("The scheduler differs from the checkpoint's, so the learning rates start afresh.")
         elif self.scheduler and not self.is_plateau:
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore", UserWarning)  # that the optimizer has not stepped
+                warnings.simplefilter("ignore", UserWarning)  # "the optimizer has not stepped"
                 for _ in range(state["scheduler_steps"]):
                     self.step_scheduler()
         else:
@@ -100,13 +101,16 @@ class Rates:
 
 
 def restore_optimizer(optimizer: Optimizer, state: dict | None) -> None:
-    """A stock hvd.broadcast_optimizer_state takes a stray step, so the state comes as an object."""
+    """Load state that was broadcast as an object.
+
+    Stock Horovod's broadcast_optimizer_state is avoided, because it takes an extra optimizer step.
+    """
     if state:
         optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
 
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """All weights and buffers, in a form that a stock Horovod can send. They share its memory."""
+    """Views of all weights and buffers, in types that stock Horovod can broadcast."""
     tensors = dict(model.named_buffers()) | model.state_dict()
     for name, tensor in tensors.items():
         if tensor.dtype == torch.bool:
@@ -115,7 +119,7 @@ def model_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def average_statistics(model: nn.Module) -> None:
-    """Horovod: BatchNorm's statistics have no gradients, so nothing else keeps them equal."""
+    """Horovod: BatchNorm's running statistics have no gradients, so they need their own average."""
     for name, buffer in model.named_buffers():
         if name.endswith(("running_mean", "running_var")):
             hvd.allreduce_(buffer, name=name)
@@ -126,7 +130,7 @@ def sum_over_ranks(values: np.ndarray) -> list[float]:
 
 
 def seed_epoch(seed: int, epoch: int) -> None:
-    """So that dropout and augmentation draw the same numbers after a resume."""
+    """Seed dropout and augmentation, so that a resumed run draws the same numbers."""
     epoch_seed = rank_seed(seed, epoch)
     random.seed(epoch_seed)
     np.random.seed(epoch_seed)
@@ -139,7 +143,7 @@ def write_torch(content: dict, path: Path) -> None:
 
 
 def read_torch(path: Path) -> Any:
-    """Tensors and plain values, and the harmless objects that people save beside them."""
+    """Load safely: allow only tensors, plain values and a few common, harmless types."""
     check_file(path)
     if hasattr(torch.serialization, "get_unsafe_globals_in_checkpoint"):  # from PyTorch 2.6
         make_scalar = np.float64(0).__reduce__()[0]
@@ -160,5 +164,5 @@ def read_torch(path: Path) -> Any:
 if __name__ == "__main__":
     try:
         main()
-    except HorovodInternalError as error:  # a traceback from each rank would bury the cause
+    except HorovodInternalError as error:  # a traceback from every rank would hide the cause
         sys.exit(f"Look for another rank's message. {error}")

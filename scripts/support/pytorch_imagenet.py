@@ -1,9 +1,9 @@
 """For PyTorch's ImageNet script."""
 
-# Where training scripts put the weights in a checkpoint.
+# The keys under which training scripts commonly save the weights.
 MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "net")
 
-# What DataParallel, torch.compile and a LightningModule put before the weights' names.
+# The prefixes that DataParallel, torch.compile and a LightningModule add to weight names.
 WRAPPERS = ("module.", "_orig_mod.", "model.")
 
 # The heads that googlenet and inception_v3 use only in training. build_model leaves them out.
@@ -16,7 +16,7 @@ def save_checkpoint(folder: Path, state: dict, run: dict) -> None:
 
 
 def read_model(path: Path) -> dict:
-    """A checkpoint, a state dict or a safetensors file. None of them can run code."""
+    """Read a checkpoint, a state dict or a safetensors file. Loading these cannot run code."""
     if path.suffix == ".safetensors":
         from safetensors.torch import load_file
 
@@ -30,12 +30,12 @@ def read_model(path: Path) -> dict:
     keys = [key for key in MODEL_KEYS if isinstance(saved.get(key), dict)]
     weights = saved[keys[0]] if keys else saved
     if not any(isinstance(value, Tensor) for value in weights.values()):
-        raise ValueError(f"it has no weights at its top, nor under any of {', '.join(MODEL_KEYS)}")
+        raise ValueError(f"it has no weights at the top level or under {', '.join(MODEL_KEYS)}")
     return {"model": weights, "classes": saved.get("classes")}
 
 
 def unwrapped(weights: dict, own_names: Iterable[str]) -> dict[str, Tensor]:
-    """The tensors under the names that a bare model gives them."""
+    """Strip the wrappers' prefixes from the tensors' names."""
     tensors = {name: value for name, value in weights.items() if isinstance(value, Tensor)}
     for wrapper in WRAPPERS:
         is_ours = any(name.startswith(wrapper) for name in own_names)
@@ -62,3 +62,33 @@ def load_checkpoint(model: nn.Module, path: Path) -> dict:
     saved = read_model(path)
     model.load_state_dict(saved.pop("model"))
     return saved
+
+
+@cache
+def pixel_statistics(device: torch.device) -> tuple[Tensor, Tensor]:
+    """The mean and deviation, cached on the device. torchvision's normalize syncs at every call."""
+    mean = torch.tensor(MEAN, device=device).view(3, 1, 1)
+    deviation = torch.tensor(DEVIATION, device=device).view(3, 1, 1)
+    return mean, deviation
+
+
+def way_to_start_workers() -> BaseContext:
+    """Horovod: under MPI on InfiniBand, forking can corrupt memory, so use a fork server there."""
+    if not hvd.mpi_enabled():
+        return multiprocessing.get_context("fork")
+    multiprocessing.set_forkserver_preload(["torchvision", "horovod.torch"])
+    return multiprocessing.get_context("forkserver")
+
+
+def check_shared_memory(args: Namespace) -> None:
+    """Workers pass their batches through /dev/shm, and die with a bus error when it is full."""
+    images = max(args.batch_size * args.batches_per_allreduce, args.val_batch_size)
+    batches = 2 * args.workers + 1 if args.workers else 0  # each prefetches two; one is in use
+    needed = hvd.local_size() * batches * images * args.image_size**2 * 3
+    mine = (needed // 10**6, shutil.disk_usage("/dev/shm").free // 10**6)
+    for needed_mb, free_mb in hvd.allgather_object(mine):
+        if needed_mb > free_mb:
+            sys.exit(
+                f"The workers need {needed_mb} MB in /dev/shm, which has {free_mb} MB free. "
+                "Give Docker --shm-size or --ipc=host, or lower --workers (0 needs no /dev/shm)."
+            )

@@ -1,9 +1,9 @@
-"""For PyTorch's MNIST script and its twins."""
+"""For PyTorch's MNIST script, and its fast and DDP variants."""
 
 
 @torch.no_grad()
 def count_classes(model: nn.Module, data: Data) -> int:
-    """The model's outputs for one sample. Lazy layers get their weights here."""
+    """Count the model's outputs. This call also initialises any lazy layers."""
     training, _ = data
     images, _ = load_batch(training, slice(1), next(model.parameters()).device)
     model.eval()

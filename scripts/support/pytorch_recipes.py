@@ -1,14 +1,14 @@
 """What PyTorch's short recipes share."""
 
 
-def start(no_cuda: bool) -> torch.device:
-    """Init, share the host's cores, and pin the device."""
+def start(no_cuda: bool, guard: Callable[[int | None], None] = check_launch) -> torch.device:
+    """Initialise Horovod, divide the host's cores among its ranks, and pin the device."""
     hvd.init()
-    check_size()
     torch.set_num_threads(thread_count(hvd.local_size()))
-    torch.manual_seed(hvd.rank())  # so that it takes the broadcast to make the ranks equal
+    torch.manual_seed(hvd.rank())  # ranks start different, until the broadcast
     gpus = torch.cuda.device_count() if hvd.cuda_built() and not no_cuda else 0
     gpu = choose_gpu(gpus, hvd.local_rank())
+    guard(gpu)  # exits if the ranks are not connected, or share a GPU
     if gpu is None:
         return torch.device("cpu")
     torch.cuda.set_device(gpu)
@@ -27,7 +27,7 @@ def load_tensors(split: str, device: torch.device | str) -> list[torch.Tensor]:
 def train_on_shard(
     model: nn.Module, optimizer: Optimizer, data: list, batch_size: int, epoch: int
 ) -> float:
-    """One epoch. Returns the mean loss of all ranks."""
+    """Train for one epoch. Return the mean loss over all ranks."""
     device = next(model.parameters()).device
     images, labels = data
     losses = []
@@ -40,19 +40,12 @@ def train_on_shard(
     return hvd.allreduce(torch.stack(losses).mean(), name="loss").item()
 
 
-def next_batch(count: int, batch_size: int, epoch: int, done: int) -> tuple[np.ndarray, int]:
-    """This rank's next samples, and how many all ranks take. An epoch's last step may be short."""
-    order = np.random.default_rng(epoch).permutation(count)  # Horovod: alike on all ranks
-    global_batch = order[done : done + hvd.size() * batch_size]
-    return global_batch[hvd.rank() :: hvd.size()], len(global_batch)
-
-
 def take_step(model: nn.Module, optimizer: Optimizer, batch: list, batch_size: int) -> float:
-    """Returns this rank's summed loss."""
+    """Take one optimizer step. Return this rank's summed loss."""
     images, labels = batch
     optimizer.zero_grad()
     loss = cross_entropy(model(images), labels, reduction="sum")
-    (loss / batch_size).backward()  # not the mean: a short batch must count for less
+    (loss / batch_size).backward()  # not the mean, so that a short batch counts for less
     optimizer.step()
     return loss.item()
 
@@ -65,10 +58,13 @@ def momentum_of(optimizer: Optimizer) -> dict:
     return copies
 
 
-@torch.no_grad()
 def score(model: nn.Module, device: torch.device) -> dict:
-    """On all the validation data, as the sample is small. The MNIST scripts share it out."""
-    images, labels = load_tensors("t10k", device)
+    """Evaluate on the whole validation set, which is small. The MNIST scripts shard it."""
+    return score_on(model, *load_tensors("t10k", device))
+
+
+@torch.no_grad()
+def score_on(model: nn.Module, images: torch.Tensor, labels: torch.Tensor) -> dict:
     model.eval()
     logits = model(images)
     model.train()
@@ -89,5 +85,5 @@ if __name__ == "__main__":
         main()
     except OSError as error:
         sys.exit(f"{error}. Check --output-dir.")
-    except HorovodInternalError as error:  # a traceback from each rank would bury the cause
+    except HorovodInternalError as error:  # a traceback from every rank would hide the cause
         sys.exit(f"Look for another rank's message. {error}")

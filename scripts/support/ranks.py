@@ -1,6 +1,6 @@
-"""Devices, guards, and what rank 0 does for all. None of it depends on the framework."""
+"""Framework-independent helpers: devices, sanity checks, and tasks that only rank 0 runs."""
 
-Schedule = Callable[[float], float]  # from epochs done to learning rate
+Schedule = Callable[[float], float]  # maps epochs completed to a learning rate
 
 LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
@@ -10,7 +10,7 @@ def shard(count: int, batch_size: int, seed: int, epoch: int, rank: int, size: i
     steps = count // (size * batch_size)
     if steps == 0:
         sys.exit(f"{size} x {batch_size} is more than all {count} samples. Lower --batch-size.")
-    # Horovod: all ranks shuffle alike, and each takes its slice of every global batch.
+    # Horovod: all ranks use the same shuffle, and each takes its slice of every global batch.
     order = np.random.default_rng([seed, epoch]).permutation(count)
     global_batches = order[: steps * size * batch_size].reshape(steps, size, batch_size)
     return global_batches[:, rank]  # mark: sharding
@@ -42,29 +42,56 @@ def check_common_flags(parser: ArgumentParser, args: Namespace) -> None:
         parser.error("--seed must be below 2**31")
 
 
-def thread_count(local_ranks: int) -> int:
-    """Ranks on one host share its cores. A rank that is bound to some already has its share."""
-    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
-    if chosen:
-        return int(chosen)
-    share = (os.cpu_count() or 1) // local_ranks
+def cpu_quota() -> float:
+    """The CPU limit in cores, as `docker run --cpus` sets it, here or in any parent cgroup."""
+    ours = Path(Path("/proc/self/cgroup").read_text().rpartition(":/")[2].strip())
+    quotas = []
+    for group in [ours, *ours.parents]:
+        with contextlib.suppress(OSError, ValueError):  # the file says "max" if there is no limit
+            quota, period = Path("/sys/fs/cgroup", group, "cpu.max").read_text().split()
+            quotas.append(int(quota) / int(period))
+    return min(quotas, default=math.inf)
+
+
+def share_of_cores(local_ranks: int) -> int:
+    """Divide the host's cores among its ranks. A rank that is bound to cores gets at most those."""
+    share = int(min(os.cpu_count() or 1, cpu_quota())) // local_ranks
     allowed = len(os.sched_getaffinity(0))
     return max(min(share, allowed), 1)
 
 
+def thread_count(local_ranks: int) -> int:
+    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
+    return int(chosen) if chosen else share_of_cores(local_ranks)
+
+
+def ranks_on_this_host() -> int:
+    """The number of local ranks, from the launcher's variables. Slurm's looks like 4(x2)."""
+    names = (
+        "HOROVOD_LOCAL_SIZE OMPI_COMM_WORLD_LOCAL_SIZE MPI_LOCALNRANKS SLURM_STEP_TASKS_PER_NODE"
+    )
+    for name in names.split():
+        if os.getenv(name):
+            return int(re.split(r"\D", os.environ[name])[0])
+    return 1
+
+
 def choose_gpu(gpus: int, local_rank: int) -> int | None:
-    """A scheduler may show each rank only its own GPU, which is then number 0 for all."""
+    """This rank's GPU. A scheduler may show each rank only one GPU, which is then number 0."""
     return local_rank % gpus if gpus else None
 
 
 def rank_seed(seed: int, epoch: int) -> int:
-    """For dropout and the like: another on each rank, and the same after a resume."""
+    """A seed for dropout and augmentation. It differs by rank, and is the same after a resume."""
     rng = np.random.default_rng([seed, epoch, hvd.rank(), 2])
     return int(rng.integers(2**31))
 
 
 def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") -> Any:
-    """Horovod: one rank does the task, and all get its result or its error. Use a name once."""
+    """Horovod: run the task on rank 0, and send its result or its error to all ranks.
+
+    Each call needs its own `name`.
+    """
     result = None
     message = ""
     if hvd.rank() == 0:
@@ -72,7 +99,7 @@ def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") 
             result = task()
         except SystemExit as stop:
             message = str(stop)
-        except Exception as error:  # a damaged file can raise anything
+        except Exception as error:  # a corrupt file can raise any exception
             message = f"Cannot use {path}: {str(error).rstrip('.')}. {advice}".strip()
     result, message = hvd.broadcast_object((result, message), root_rank=0, name=name)
     if message:
@@ -81,8 +108,8 @@ def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") 
 
 
 def log(text: str, end: str = "\n") -> None:
-    if hvd.rank() == 0:  # Horovod: one rank speaks for all
-        print(text + end, end="", flush=True)  # one write, as mpirun puts a tag before each
+    if hvd.rank() == 0:  # Horovod: only one rank prints
+        print(text + end, end="", flush=True)  # a single write, because mpirun tags each one
 
 
 def log_devices(samples: str, gpu: int | None, threads: int, no_cuda: bool) -> None:
@@ -96,7 +123,7 @@ def log_devices(samples: str, gpu: int | None, threads: int, no_cuda: bool) -> N
 def log_step(epoch: int, step: int, steps: int, loss: float) -> None:
     check_finite(loss)
     line = f"epoch {epoch + 1}  step {step}/{steps}  loss {loss:.4f}"
-    if sys.stderr.isatty() or os.getenv("TTY_INTERACTIVE") == "1":  # as `hvdbook run` sets it
+    if sys.stderr.isatty() or os.getenv("TTY_INTERACTIVE") == "1":  # set by `hvdbook run`
         bar = "#" * (20 * step // steps)
         log(f"{line}  [{bar:20}]", end="\r")
     else:
@@ -105,11 +132,21 @@ def log_step(epoch: int, step: int, steps: int, loss: float) -> None:
 
 def check_launch(gpu: int | None) -> None:
     check_size()
-    host = os.uname().nodename
-    shown = os.getenv("CUDA_VISIBLE_DEVICES")
-    task = os.getenv("SLURM_LOCALID") if os.getenv("SLURM_GPUS_PER_TASK") else None
-    seats = hvd.allgather_object((host, shown, task, gpu))
-    check_gpus(seats)
+    placement = (os.uname().nodename, None if gpu is None else gpu_uuid(gpu))
+    check_gpus(hvd.allgather_object(placement))
+
+
+def gpu_uuid(gpu: int) -> str:
+    """Identify a GPU by its UUID. Its index depends on which GPUs the rank can see."""
+    driver = ctypes.CDLL("libcuda.so.1")
+    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)  # v2 supports MIG
+    device = ctypes.c_int()
+    uuid = ctypes.create_string_buffer(16)
+    error = driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), gpu)
+    error = error or get_uuid(uuid, device)
+    if error:
+        sys.exit(f"NVIDIA's driver gives error {error} for GPU {gpu}. Check it, or pass --no-cuda.")
+    return uuid.raw.hex()
 
 
 def check_size() -> None:
@@ -119,10 +156,10 @@ def check_size() -> None:
 
 
 def check_gpus(seats: list[tuple]) -> None:
-    """A seat is a host, what a rank is shown there, and the GPU that it chose of those."""
-    for seat in seats:
-        host, *_, gpu = seat
-        if gpu is not None and seats.count(seat) > 1:
+    """Exit if ranks share a GPU. `seats` has each rank's host and GPU (None on the CPU)."""
+    for placement in seats:
+        host, *_, gpu = placement
+        if gpu is not None and seats.count(placement) > 1:
             sys.exit(f"{host} has more ranks than GPUs. Lower -np, or pass --no-cuda.")
 
 

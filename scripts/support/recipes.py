@@ -7,13 +7,20 @@ def shard(count: int, batch_size: int, epoch: int) -> np.ndarray:
     steps = count // whole
     if steps == 0:
         sys.exit(f"A global batch of {whole} is more than all {count} samples. Lower --batch-size.")
-    order = np.random.default_rng(epoch).permutation(count)  # Horovod: alike on all ranks
+    order = np.random.default_rng(epoch).permutation(count)  # Horovod: same on all ranks
     global_batches = order[: steps * whole].reshape(steps, hvd.size(), batch_size)
     return global_batches[:, hvd.rank()]
 
 
+def next_batch(count: int, batch_size: int, epoch: int, done: int) -> tuple[np.ndarray, int]:
+    """This rank's next samples, and the size of the global batch. The last one may be short."""
+    order = np.random.default_rng(epoch).permutation(count)  # Horovod: same on all ranks
+    global_batch = order[done : done + hvd.size() * batch_size]
+    return global_batch[hvd.rank() :: hvd.size()], len(global_batch)
+
+
 def load_digits(split: str) -> Split:
-    """Flat images from 0 to 1, and their labels. The split is train or t10k."""
+    """Flattened images scaled to [0, 1], and their labels. `split` is "train" or "t10k"."""
     folder = find_sample()
     try:
         images = gzip.decompress((folder / f"{split}-images-idx3-ubyte.gz").read_bytes())
@@ -41,8 +48,15 @@ def require_new_folder_or_resume(parser: ArgumentParser, args: Namespace) -> Non
         parser.error(f"{args.output_dir} holds a run already. Add --resume, or change the folder.")
 
 
+def start_afresh(folder: Path) -> None:
+    """Start without a checkpoint, unless that would overwrite an earlier run's results."""
+    if has_metrics(folder):
+        raise ValueError("it is missing, though the folder holds a run")
+    log(f"No checkpoint in {folder}, so starting afresh.")
+
+
 def open_folder(folder: Path) -> Path:
-    """Rank 0 makes and locks its output folder. All get that path, as each has another default."""
+    """Rank 0 creates and locks its folder. All ranks get that path, as their defaults differ."""
 
     def lock() -> Path:
         lock_folder(folder)
@@ -52,13 +66,16 @@ def open_folder(folder: Path) -> Path:
 
 
 def log_epoch(folder: Path, metrics: dict) -> None:
-    """Print the metrics, and add them to metrics.jsonl, unless they are there."""
+    """Print the metrics, and append them to metrics.jsonl unless it already has them."""
     if not all(map(math.isfinite, metrics.values())):
         sys.exit(f"The loss is not finite in epoch {metrics['epoch']}. Lower --lr.")
     folder.mkdir(parents=True, exist_ok=True)
     if append_metrics(folder, metrics):
-        words = [f"{name} {round(value, 4)}" for name, value in metrics.items()]
-        print("  ".join(words), flush=True)
+        print(in_words(metrics), flush=True)
+
+
+def in_words(metrics: dict) -> str:
+    return "  ".join(f"{name} {round(value, 4)}" for name, value in metrics.items())
 
 
 def check_replicas(weights: Iterable[np.ndarray]) -> None:

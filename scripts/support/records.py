@@ -10,9 +10,9 @@ def list_photos(source: Path, classes: list[str]) -> tuple[list[str], Listing]:
 
 
 def load_data(args: Namespace) -> tuple[list[str], Data]:
-    """The classes, and the photos. Horovod: rank 0 alone lists them, so all ranks have one list."""
+    """The classes and the datasets. Horovod: only rank 0 lists files, so all ranks share a list."""
     if args.train_dir and args.train_dir.is_file() != args.val_dir.is_file():
-        sys.exit(f"RecordIO for both or neither: {args.train_dir} or {args.val_dir} is no file.")
+        sys.exit(f"{args.train_dir} and {args.val_dir} must both be RecordIO files, or neither.")
     classes = classes_to_score(args)
     if args.synthetic:
         return synthetic_data(classes, args)
@@ -30,7 +30,10 @@ def open_photo(source: Path, name: str) -> BinaryIO:
 
 
 def read_record(file: BinaryIO, limit: int = 2**29) -> tuple[mx.recordio.IRHeader, bytes]:
-    """The record at this position. MXNet's own readers cannot skip a photo, nor serve threads."""
+    """Read the record at the current position.
+
+    MXNet's own readers cannot skip an image's data, and are not thread-safe.
+    """
     parts = []
     while True:  # a record is stored in parts wherever the magic number occurs in it
         magic, word = struct.unpack("<4sI", file.read(8))
@@ -46,23 +49,23 @@ def read_record(file: BinaryIO, limit: int = 2**29) -> tuple[mx.recordio.IRHeade
 
 
 def list_records(source: Path, classes: list[str]) -> tuple[list[str], Listing]:
-    """As list_folder, with a record's position for its name, and numbers for classes."""
+    """Like list_folder, but an image's name is its byte offset, and classes are numbers."""
     positions: list[int] = []
     labels = []
     size = source.stat().st_size
     label_limit = len(classes) or 1_000_000
-    with source.open("rb", buffering=4096) as file:  # a network disk's default is megabytes
+    with source.open("rb", buffering=4096) as file:  # network disks default to megabytes
         while file.tell() < size or not positions:
             position = file.tell()
             try:
                 header, _ = read_record(file, limit=64)
                 label = np.asarray(header.label).item()
                 if file.tell() > size:
-                    raise ValueError("it is cut off")
+                    raise ValueError("it is truncated")
                 if not (0 <= label < label_limit and label == int(label)):
-                    raise ValueError(f"its label, {label}, is no class")
+                    raise ValueError(f"its label, {label}, is not a valid class")
             except (ValueError, struct.error) as error:
-                raise ValueError(f"at byte {position}: {error}. Make it anew.") from None
+                raise ValueError(f"at byte {position}: {error}. Rebuild the file.") from None
             positions.append(position)
             labels.append(int(label))
     count = max(labels) + 1

@@ -2,7 +2,7 @@
 
 
 def agree_on_steps(paths: list[Path], batch_size: int) -> tuple[int, int]:
-    """The steps an epoch of the rank with the most, and the samples of all ranks."""
+    """Return the largest number of steps that any rank needs, and the total number of samples."""
     steps = 0
     samples = 0
     for path in paths:
@@ -16,10 +16,10 @@ def agree_on_steps(paths: list[Path], batch_size: int) -> tuple[int, int]:
 
 
 def padded(batches: Iterator[Split], steps: int, batch_size: int) -> Iterator[tuple]:
-    """Exactly so many full batches, with a weight for each sample: 1, or 0 for padding."""
+    """Yield exactly `steps` full batches, with a weight for each sample: 1, or 0 for padding."""
     nothing = Split(np.zeros((0, 784), np.float32), np.zeros(0, np.int64))
     for _ in range(steps):
-        # Horovod: a rank that has run out still takes the step, and adds a gradient of zeros.
+        # Horovod: a rank that is out of data still takes the step, and contributes zero gradients.
         images, labels = next(batches, nothing)
         weights = np.ones(len(labels), np.float32)
         gap = (0, batch_size - len(labels))  # rows to add before, and after
@@ -27,11 +27,11 @@ def padded(batches: Iterator[Split], steps: int, batch_size: int) -> Iterator[tu
 
 
 def write_files(folder: Path, sizes: list[int]) -> list[Path]:
-    """This rank's files. They are cut from the sample here; yours exist, and you list them."""
+    """Split the sample into files, and return this rank's. With real data, just list your files."""
     folder.mkdir(parents=True, exist_ok=True)
     images, labels = load_digits("train")
     paths = []
-    for number in range(hvd.rank(), len(sizes), hvd.size()):  # Horovod: each goes to one rank
+    for number in range(hvd.rank(), len(sizes), hvd.size()):  # Horovod: one rank per file
         first = sum(sizes[:number])
         part = slice(first, first + sizes[number])
         path = folder / f"part-{number}.npz"
@@ -41,7 +41,7 @@ def write_files(folder: Path, sizes: list[int]) -> list[Path]:
 
 
 def read_batches(paths: list[Path], batch_size: int, epoch: int) -> Iterator[Split]:
-    """One file is read at a time, when its turn comes. Its last batch may be short."""
+    """Read one file at a time. The last batch of each file may be short."""
     rng = np.random.default_rng([epoch, hvd.rank()])
     for number in rng.permutation(len(paths)):
         with np.load(paths[number]) as file:
@@ -58,9 +58,9 @@ def parse_args() -> Namespace:
     parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
     add("--file-sizes", type=int, nargs="+", default=[900, 2600, 1500, 1001], help="in samples")
-    add("--output-dir", type=Path, default=run, help="for the files, metrics.jsonl and the model")
+    add("--output-dir", type=Path, default=run, help="folder for data files, metrics and the model")
     add("--epochs", type=int, default=5, help="passes over the data")
-    add("--batch-size", type=int, default=64, help="per process")
+    add("--batch-size", type=int, default=64, help="samples per process in a batch")
     add("--lr", type=float, default=0.02, help="learning rate for one process")
     add("--no-cuda", action="store_true", help="train on the CPU")
     args = parser.parse_args()

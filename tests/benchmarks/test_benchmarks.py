@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from benchmarks import peers, training, turns
+from benchmarks import allreduce, growth, peers, training, turns
 from benchmarks.common import judged
 from hvdbook.content import catalog
 from hvdbook.errors import UserError
@@ -77,9 +77,27 @@ def test_ratios_are_of_neighbouring_epochs_and_a_miss_is_called_one():
     ours, limit, textbook = (training.Arm("gluon_mnist", p) for p in ("ours", "limit", "textbook"))
     results = {ours: [trial([8, 80, 9], 130)], limit: [trial([10, 100, 1], 1)]}
     rows = training.rows({**results, textbook: [trial([4, 40, 9], 100)]})
-    assert rows[1][4:6] == ["0.80 (0.80 to 0.80)", ">= 0.85: MISSED"]
+    assert rows[1][4:6] == ["0.80 (0.80 to 0.80)", ">= 0.90: MISSED"]
     assert rows[2][4:] == ["2.00 (2.00 to 2.00)", "", "1.30 (1.30 to 1.30)", "<= 1.20: MISSED"]
     assert judged({"median": 0.85}, least=0.85).endswith(": met")
+
+
+def turns_of(*seconds):
+    return [{"seconds": each, "mb": each} for each in seconds]
+
+
+def test_arms_in_one_job_are_compared_turn_by_turn():
+    one_round = {"DDP": turns_of(2, 20, 1), "defaults": turns_of(1, 10, 9)}
+    (row,) = allreduce.rows("bare", allreduce.CONTESTS["bare"], [one_round])
+    assert row[-2:] == ["2.00 (2.00 to 2.00)", ">= 2.50: MISSED"]
+    tenfold = {"small": turns_of(1, 2, 1), "large": turns_of(9, 18, 50)}
+    assert growth.row("tensor", [tenfold])[3:] == ["9.0 (9.0 to 9.0)", "2", "50"]
+
+
+def test_every_arm_takes_its_turns_in_one_job(pytorch, tmp_path):
+    played = allreduce.play(allreduce.Contest("mnist", turns=2), tmp_path / "job.log")
+    assert set(played) == {"defaults", "groups=1", "DDP", "no data", allreduce.UNSHARED}
+    assert all(len(its_turns) == 2 for its_turns in played.values())
 
 
 @pytest.mark.full

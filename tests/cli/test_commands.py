@@ -62,7 +62,7 @@ def test_the_command_needs_only_the_standard_library():
         ("run pytorch_minst", "Did you mean pytorch_mnist?"),
         ("run pytorch_mnist.py", "For the example, say pytorch_mnist"),
         ("run ./missing.py", "there is no file ./missing.py"),
-        ("run pytorch_mnist -np 0", "whole number from 1"),
+        ("run pytorch_mnist -np 0", "positive whole number"),
         ("run pytorch_mnist -np", "expected one argument"),
         ("run pytorch_mnist -H 'a;id:2'", "HOST:SLOTS"),
         ("run pytorch_mnist -H=-oProxyCommand:2", "HOST:SLOTS"),
@@ -72,7 +72,7 @@ def test_the_command_needs_only_the_standard_library():
         ("run pytorch_elastic --min-np 3", "more than the 2 processes"),
         ("run pytorch_elastic --min-np 1 -H a:2", "two hosts or more"),
         ("run pytorch_elastic --hosts-from nothing", "No such file or directory: 'nothing'"),
-        ("run pytorch_elastic --hosts-from /dev/zero", "no list of hosts"),
+        ("run pytorch_elastic --hosts-from /dev/zero", "not a list of hosts"),
         ("run pytorch_elastic --hosts-from nothing -H a:1,b:1", "not both"),
         ("run collectives --min-np 1", "cannot be elastic"),
         ("run pytorch_ddp_mnist -H a:1,b:1", "start torchrun on each"),
@@ -80,10 +80,10 @@ def test_the_command_needs_only_the_standard_library():
         ("run pytorch_mnist --launch-with srun", "invalid choice"),
         ("run pytorch_mnist --network-interface lo", "for a job with other hosts"),
         ("run pytorch_mnist -H a:2 --network-interface 'lo;id'", "takes names such as"),
-        ("run pytorch_mnist -H a:2 --network-interface nope0", "one of this machine's"),
+        ("run pytorch_mnist -H a:2 --network-interface nope0", "an interface of this machine"),
         ("doctor", "give a FRAMEWORK"),
         ("doctor pytorch -H 'a;id:2'", "HOST:SLOTS"),
-        ("doctor pytorch --timeout 0", "whole number from 1"),
+        ("doctor pytorch --timeout 0", "positive whole number"),
         ("setup pytorch --gpu --cpu", "not allowed with"),
         ("new pytorch_gan here --slurm", "scripts that take --resume"),
         ("new collectives here --slurm gpu", "scripts that take --resume"),
@@ -144,7 +144,8 @@ def test_exec_runs_inside_the_environment_and_returns_the_status(any_framework):
 
 def test_new_makes_a_folder_that_trains_by_the_line_it_prints(any_framework, tmp_path):
     name, folder = next(iter(SCRIPTS)), tmp_path / "my project; $1"
-    line = hvdbook("new", name, folder).ok().output.splitlines()[-1]
+    _, line, _, next_line = hvdbook("new", name, folder).ok().output.splitlines()
+    assert next_line == line.replace(" run ", " check ")
     run = hvdbook(*shlex.split(line)[3:], "--epochs", 1, cwd=tmp_path).ok()
     assert run.lines(0)[0].startswith(f"{folder}/data/mnist-sample: 6001 training")
     assert (folder / "data/mnist-sample/README.md").exists(), "the data keeps its credit"

@@ -73,12 +73,12 @@ def test_it_removes_by_name_and_nothing_if_one_name_is_wrong(home, current, name
 def test_one_that_a_process_uses_stays(home, current):
     inside = {"PATH": f"/a/link/to/the/home/{REPLACED}/bin:/bin"}
     with subprocess.Popen(["/bin/cat"], stdin=subprocess.PIPE, env=inside) as process:
-        hvdbook("envs", "--prune").fails_with(f"{REPLACED} stays: process {process.pid} ")
+        hvdbook("envs", "--prune").fails_with(f"{REPLACED} was not removed: process {process.pid} ")
     assert (home / REPLACED / "ready").exists() and not (home / UNFINISHED).exists()
 
 
 def test_one_that_was_moved_to_another_disk_stays_whole(home, current):
     moved = (home / REPLACED).rename(home / "another disk")
     (home / REPLACED).symlink_to(moved)
-    hvdbook("envs", "--prune").fails_with(f"{REPLACED} stays: it is a link to {moved}")
+    hvdbook("envs", "--prune").fails_with(f"{REPLACED} was not removed: it is a link to {moved}")
     assert (moved / "ready").exists() and not (home / UNFINISHED).exists()

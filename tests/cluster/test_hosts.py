@@ -14,7 +14,7 @@ from tests.support.recipes import metrics
 
 pytestmark = pytest.mark.cluster
 BOTH = "-H", "alpha:1,beta:1", "--data-dir", "digits"
-LINK_SECONDS = 60  # as docs/hosts.md states it
+LINK_SECONDS = 60  # as docs/how-to/hosts.md states it
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +110,7 @@ def test_the_doctor_names_each_host_that_ssh_cannot_reach(any_framework, pair, a
     assert [found["name"] for found in report["findings"]] == ["ssh"] * 3
     beta, gamma, myself = report["findings"]
     assert "beta" in beta["cause"] and "Permission denied" in beta["cause"]
-    assert "gamma" in gamma["cause"] and "write localhost" in myself["cure"]
+    assert "gamma" in gamma["cause"] and "use localhost" in myself["cure"]
 
 
 def test_the_doctor_misses_the_environment_on_a_host(any_framework, pair, alpha):

@@ -115,7 +115,7 @@ def test_a_huge_or_cut_off_npz_is_refused(tmp_path):
     with zipfile.ZipFile(path, "w") as archive, archive.open("x_train.npy", "w") as file:
         header = {"descr": "|u1", "fortran_order": False, "shape": (10**9, 28, 28)}
         np.lib.format.write_array_header_1_0(file, header)
-    hvdbook("data", "mnist", "--from", path, cwd=tmp_path).fails_with("the limit is 1 to 1000000")
+    hvdbook("data", "mnist", "--from", path, cwd=tmp_path).fails_with("must have 1 to 1000000")
     path.write_bytes(path.read_bytes()[:-30])
     hvdbook("data", "mnist", "--from", path, cwd=tmp_path).fails_with(f"cannot convert {path}")
 

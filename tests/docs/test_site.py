@@ -46,11 +46,15 @@ def test_a_script_is_there_in_full_with_its_flags(site, name):
     assert page.select_one("#the-script pre").text == script.path.read_text()
     download = path.parent / page.select_one("a.download")["href"]
     assert download.read_bytes() == script.path.read_bytes()
+    commands = [block.text for block in page.select(".highlight-sh pre")]
+    assert commands[0].startswith(f"python3 -m hvdbook run {name} ")
+    assert all(len(text.replace("\\\n", "").splitlines()) == 1 for text in commands)
     rows = {row.td.text: row("td")[1].text for row in page.select("#flags tbody tr")}
     assert ", ".join(rows).split(", ") == flags_in(script)
     assert {"--no-cuda", "--epochs"} <= set(flags_in(script))
     if not name.endswith("_minimal"):
-        assert rows["--batch-size"] == ("32" if name.endswith(("_imagenet", "_gan")) else "64")
+        default = re.search(r'"--batch-size",[^)]*default=(\d+)', script.path.read_text())[1]
+        assert rows["--batch-size"] == default
         assert "--output-dir" in rows
 
 
@@ -58,19 +62,26 @@ def test_a_script_is_there_in_full_with_its_flags(site, name):
 def test_a_notebook_is_there_with_its_outputs(site, name):
     page = soup(page_of(site, ALL_NOTEBOOKS[name].path))
     shown = "".join(block.text for block in page.select(".cell_output .stream pre"))
-    assert shown == printed(ALL_NOTEBOOKS[name].path) and page.select(".cell_output img")
+    assert shown == printed(ALL_NOTEBOOKS[name].path)
+    for image in page.select(".cell_output img"):
+        assert len(image["alt"].split()) > 10, "a plot's alt text says what it shows"
+    link = page.select_one("h1 + p a.download")
+    download = page_of(site, ALL_NOTEBOOKS[name].path).parent / link["href"]
+    assert download.read_bytes() == ALL_NOTEBOOKS[name].path.read_bytes()
+    assert len(page.select("details:not([open]) .highlight-python")) in (2, 3)
     assert f"({name}.ipynb)" in (ROOT / "notebooks/README.md").read_text()
 
 
 def test_each_tab_of_a_lesson_shows_that_lesson_from_its_own_script(site):
-    tab_sets = soup(site / "docs/lessons.html").select(".sd-tab-set")
+    tab_sets = soup(site / "docs/concepts/lessons.html").select(".sd-tab-set")
     for number, tabs in enumerate(tab_sets[:5], 1):
         labels = [label.text.strip().lower() for label in tabs("label")]
         assert sorted(f"{label}_mnist" for label in labels) == sorted(ALL_SCRIPTS)
         for label, tab in zip(labels, tabs.select(".sd-tab-content")):
             code = "".join(block.text for block in tab("pre"))
             assert re.findall(r"Horovod (\d)/5", code) == [str(number)]
-            source = ALL_SCRIPTS[f"{label}_mnist"].path.read_text()
+            source = EXAMPLES[f"{label}_minimal"].path.read_text()
+            assert ("import horovod" in code) == (number == 1)
             assert all(line.strip() in source for line in code.splitlines())
 
 
@@ -111,7 +122,7 @@ def test_links_work_on_a_git_host_too(page):
 
 
 def test_the_flags_promised_to_newcomers_from_horovod_exist():
-    text = (ROOT / "docs/from-horovod.md").read_text()
+    text = (ROOT / "docs/how-to/from-horovod.md").read_text()
     kept, table = text.partition("## Flags\n\n")[2].split("\n\n")[:2]
     ours = kept + " ".join(row.split("|")[2] for row in table.splitlines())
     promised = set(re.findall(r"`(--[\w-]+)", ours))
@@ -126,7 +137,8 @@ def test_troubleshooting_quotes_real_messages(any_framework):
         (packages,) = install.ensure(recipe).path.glob("lib/*/site-packages")
         for pattern in ("horovod", "pip/_internal", "numpy/__init__.py", "mxnet/libmxnet.so"):
             places += packages.glob(pattern)
-    messages = re.findall(r"(?m)^### `(.*?)`", (ROOT / "docs/troubleshooting.md").read_text())
+    text = (ROOT / "docs/how-to/troubleshooting.md").read_text()
+    messages = re.findall(r"(?m)^### `(.*?)`", text)
     assert len(messages) > 10
     # Split where the sources fill in a value, or go on in another string.
     joints = (
@@ -134,6 +146,17 @@ def test_troubleshooting_quotes_real_messages(any_framework):
     )
     for part in filter(None, map(str.strip, re.split(joints, "\n".join(messages)))):
         assert subprocess.run(["grep", "-rqF", "--", part, *places]).returncode == 0, part
+
+
+def test_readers_see_no_note_that_is_meant_for_the_tests(site):
+    for path in site.rglob("*.html"):
+        if path.name != "authoring.html":
+            assert not re.search("Not run in CI|Exits with 1|Index: ", soup(path).text), path
+
+
+def test_the_index_lists_terms_symptoms_scripts_and_notebooks(site):
+    entries = {link.text for link in soup(site / "genindex.html").select(".indextable a")}
+    assert {"allreduce", "deadlock", *EXAMPLES, *ALL_NOTEBOOKS} <= entries
 
 
 def test_read_the_docs_gets_our_settings_and_pins():

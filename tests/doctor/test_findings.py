@@ -55,9 +55,9 @@ def read(speed, seconds):
         ({"build": "stock"}, "error versions-differ Horovod's build is cookbook for"),
         ({"built_with": ["MPI", "CUDA"]}, "warning no-nccl There is a GPU for rank 3 on b, but"),
         ({"threads": 9}, "warning too-many-threads On b the ranks run 17 threads on 16 core(s)."),
-        ({"on_one_core": True}, "warning bound One core is all that rank 3 on b"),
+        ({"on_one_core": True}, "warning bound Only one core is available to rank 3 on b"),
         ({"waited_seconds": 0}, "warning straggler The first rank waited 14 s for rank 3 on b"),
-        ({"data": read(20, 3)}, "warning straggler The data comes at 20.0 MB/s to rank 3 on b"),
+        ({"data": read(20, 3)}, "warning straggler The read speed is 20.0 MB/s for rank 3 on b"),
         ({"data": read(20, 0.01)}, None),
     ],
 )
@@ -93,7 +93,7 @@ def test_a_packagers_suffix_is_no_other_version():
 def test_reading_counts_what_is_there_and_stops_at_its_limit(tmp_path, monkeypatch):
     assert data.measure_reading(SAMPLE)["bytes"] == sum(p.stat().st_size for p in SAMPLE.iterdir())
     write(tmp_path / ".DS_Store", "no data")
-    assert "holds no data" in data.measure_reading(tmp_path)["error"]
+    assert "contains no data" in data.measure_reading(tmp_path)["error"]
     assert "No such file" in data.measure_reading(tmp_path / "none")["error"]
     (tmp_path / "linked").symlink_to(SAMPLE)
     monkeypatch.setattr(data, "READ_BYTES", 1000)
@@ -132,5 +132,5 @@ def test_the_probe_is_python_3_9_and_every_finding_is_documented():
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Call) and ast.unparse(node.func) == "finding":
                 names.add(node.args[1].value)
-    page = (ROOT / "docs/doctor.md").read_text()
+    page = (ROOT / "docs/how-to/doctor.md").read_text()
     assert len(names) > 12 and [name for name in names if f"| `{name}` |" not in page] == []

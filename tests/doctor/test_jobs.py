@@ -11,6 +11,7 @@ import pytest
 
 from hvdbook.envs import install
 from hvdbook.envs.specs import FRAMEWORKS
+from tests.support.driver import build_driver
 from tests.support.jobs import (
     SAMPLE,
     alive,
@@ -22,15 +23,6 @@ from tests.support.jobs import (
     write,
 )
 
-# A stand-in for NVIDIA's driver, with one GPU. The probe asks it nothing else on a CPU build.
-DRIVER = """
-#include <string.h>
-int cuInit(unsigned flags) { return 0; }
-int cuDeviceGetCount(int *count) { *count = 1; return 0; }
-int cuDeviceGet(int *device, int number) { *device = number; return 0; }
-int cuDeviceGetName(char *name, int length, int device) { strcpy(name, "Stand-in"); return 0; }
-int cuDeviceGetUuid(char *uuid, int device) { memset(uuid, 7, 16); return 0; }
-"""
 # It starts late. Later, other threads compete with it for the second in which it computes.
 LATE_AND_SLOW = """
 import threading
@@ -91,6 +83,7 @@ def test_a_sound_machine_gets_its_table_and_no_error(framework):
     assert re.search(
         rf"Versions .* {framework} [\d.]+.*horovod 0.28.1\nBuilt with .*Gloo\n", output
     )
+    assert "Gloo to coordinate, shared memory for allreduce\n" in output
     assert "\nHorovod     the Cookbook's build\n" in output
     speed = re.search(r"Allreduce +([\d.]+) ms for one number, (\d+) MB/s", output)
     assert min(float(speed[1]), float(speed[2]), float(rows[1][2])) > 0
@@ -98,15 +91,27 @@ def test_a_sound_machine_gets_its_table_and_no_error(framework):
 
 
 def test_json_stands_alone_on_stdout_and_names_threads_and_gpus(any_framework, tmp_path):
-    command = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", tmp_path / "libcuda.so.1"]
-    subprocess.run(command, input=DRIVER, text=True, check=True)
+    build_driver(tmp_path)
     env = {"LD_LIBRARY_PATH": tmp_path, "OMP_NUM_THREADS": os.cpu_count()}
     run = hvdbook("doctor", any_framework, "--json", env=env, stderr=subprocess.DEVNULL).ok()
     report = json.loads(run.output)
-    assert list(report) == ["ranks", "using", "allreduce", "findings", "ok"]
+    assert list(report) == ["ranks", "using", "shared_memory", "allreduce", "findings", "ok"]
     assert "OMP_NUM_THREADS=" in findings(report, "too-many-threads")[0]["cure"]
     assert "ranks 0, 1" in findings(report, "shared-gpu")[0]["cause"]
     assert "--gpu" in findings(report, "no-nccl")[0]["cure"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "switch", "way"),
+    [
+        ([], 0, "Gloo"),
+        (["-np", 3, "-H", "localhost:2,127.0.0.1:1"], 1, "shared memory within each host and Gloo"),
+    ],
+    ids=["turned-off", "two-hosts"],
+)
+def test_it_tells_what_carries_the_allreduce(any_framework, flags, switch, way):
+    run = hvdbook("doctor", any_framework, *flags, env={"HOROVOD_SHARED_MEMORY": switch}).ok()
+    assert f"Gloo to coordinate, {way} " in run.output
 
 
 def test_a_late_slow_rank_with_another_horovod_is_named(any_framework, tmp_path):
@@ -165,7 +170,7 @@ def test_a_job_in_which_no_rank_speaks_is_ended_too(any_framework, tmp_path):
 def test_data_that_never_answers_is_an_error(any_framework, tmp_path):
     os.mkfifo(tmp_path / "dead mount")
     report = doctor(any_framework, "--data-dir", tmp_path / "dead mount")
-    assert "gave no answer" in findings(report, "data-missing")[0]["cause"]
+    assert "did not respond" in findings(report, "data-missing")[0]["cause"]
 
 
 def test_without_its_framework_the_probe_says_so(probe):

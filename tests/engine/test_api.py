@@ -4,19 +4,24 @@ The cases are in ranks/. Each launch runs pytest on some of those files, in ever
 """
 
 import json
-import re
 
 import pytest
 
 from tests.conftest import set_up
 from tests.support.jobs import ROOT, hvdbook, write
+from tests.support.ranks import assert_cases_pass
 
 PYTORCH = ["pytorch_wrap", "pytorch_gradients", "pytorch_collectives"]
 KERAS = ["keras_optimizers", "keras_state"]
 KERAS_2 = {"TF_USE_LEGACY_KERAS": 1}
+# PyTorch's gradients travel in one of three ways, by the hosts and by the model's size.
+AS_ACROSS_HOSTS = {"HOROVOD_SHARED_MEMORY": 0}
+AS_IF_LARGE = {"EVERY_MODEL_IS_LARGE": 1}
 core, more, cluster = pytest.mark.core, pytest.mark.more, pytest.mark.cluster
 LAUNCHES = [
     pytest.param("pytorch", PYTORCH, 3, "gloo", {}, id="pytorch", marks=core),
+    pytest.param("pytorch", PYTORCH, 3, "gloo", AS_ACROSS_HOSTS, id="pytorch-gloo", marks=more),
+    pytest.param("pytorch", PYTORCH[:2], 2, "gloo", AS_IF_LARGE, id="pytorch-large", marks=more),
     pytest.param("pytorch", PYTORCH, 2, "mpi", {}, id="pytorch-mpi", marks=cluster),
     pytest.param("mxnet", ["mxnet_cases"], 3, "gloo", {}, id="mxnet", marks=core),
     pytest.param(
@@ -28,14 +33,7 @@ LAUNCHES = [
 
 @pytest.mark.parametrize(("name", "files", "ranks", "launcher", "variables"), LAUNCHES)
 def test_every_case_passes_on_every_rank(name, files, ranks, launcher, variables):
-    paths = [ROOT / "tests/engine/ranks" / f"{file}.py" for file in files]
-    # Without -x, a rank whose case has failed would go on, and leave the others waiting.
-    cases = ["python", "-m", "pytest", "-xq", "--noconftest", "-p", "no:cacheprovider", *paths]
-    command = ["horovodrun", "-np", ranks, f"--{launcher}", *cases, "--color=no"]
-    env = {"HOROVOD_DYNAMIC_PROCESS_SETS": 1, "OMP_NUM_THREADS": 1, "CUDA_VISIBLE_DEVICES": ""}
-    run = hvdbook("exec", set_up(name), "--", *command, env=env | variables, timeout=600).ok()
-    for rank in range(ranks):
-        assert re.match(r"\d+ passed", run.lines(rank)[-1]), run.output
+    assert_cases_pass(set_up(name), files, ranks, [f"--{launcher}"], variables)
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,15 @@
 """What each patch to Horovod is for.
 
-test_run.py covers exit-status, signals-reach-mpirun and quiet-stop, and test_builds.py the
-compile fixes. test_api.py covers those that change what a script computes.
+test_run.py covers exit-status and signals-reach-mpirun, test_endings.py the other ways in which
+a job stops, and test_builds.py the compile fixes. test_api.py covers those that change what a
+script computes, test_privacy.py those that keep other users out, and test_shared_memory.py those
+for the allreduce and for process sets across hosts.
 """
 
 import json
 import os
 import re
+import subprocess
 import sys
 
 import pytest
@@ -14,6 +17,7 @@ import pytest
 from hvdbook.envs import install
 from hvdbook.envs.changes import patches
 from hvdbook.envs.specs import FRAMEWORKS
+from tests.support.cxx import compiled
 from tests.support.jobs import ROOT, family, finish, hvdbook, started, wait_until, write
 
 WAIT = """
@@ -47,7 +51,7 @@ def sockets_of(framework, command, folder, **options):
 @pytest.mark.parametrize("patch", patches(), ids=lambda path: path.stem)
 def test_a_patch_gives_its_reason_and_is_documented(patch):
     assert len(patch.read_text().partition("--- a/")[0].split()) > 10
-    assert f"`{patch.stem[3:]}`" in (ROOT / "docs/install.md").read_text()
+    assert f"`{patch.stem[3:]}`" in (ROOT / "docs/how-to/install.md").read_text()
 
 
 def test_a_skipped_collective_names_the_missing_rank(any_framework, tmp_path):
@@ -75,6 +79,25 @@ def test_they_wait_only_as_long_as_they_are_told(any_framework, tmp_path):
     path = write(tmp_path / "never.py", late(any_framework, 600))
     run = hvdbook("run", path, env={"HOROVOD_GLOO_TIMEOUT_SECONDS": 2}, timeout=60)
     assert run.status != 0 and "Rank 1 has not reached hvd.init() after 2 s" in run.output
+
+
+CONNECTING = """
+from horovod.runner.common.util.hosts import get_host_assignments, parse_hosts
+from horovod.runner.http.http_client import _ask
+from horovod.runner.http.http_server import RendezvousServer
+server = RendezvousServer()
+port = server.start()
+server.init(get_host_assignments(parse_hosts("localhost:2"), 2))
+_ask("PUT", "127.0.0.1", port, "/local_localhost/0", b"an address")
+for finished in ("/local_localhost/0", "/cross_0/0", "/local_localhost/1"):
+    _ask("DELETE", "127.0.0.1", port, finished)
+print(server._httpd.cache["local_localhost"])
+"""
+
+
+def test_the_store_keeps_no_address_for_a_second_init_to_find(any_framework):
+    """Here rank 0 is through with its next group before rank 1 has finished the first."""
+    assert hvdbook("exec", any_framework, "--", "python", "-c", CONNECTING).ok().output == "{}\n"
 
 
 @pytest.mark.parametrize(("kind", "servers"), [("static", 1), ("elastic", 3), ("horovod.run", 2)])
@@ -168,3 +191,21 @@ def test_a_waiting_rank_neither_polls_nor_spins(pytorch, tmp_path):
     run = hvdbook("run", write(tmp_path / "waits.py", init("pytorch") + WAITING), timeout=120).ok()
     used = json.loads(run.lines(0)[-1])
     assert used["wakes"] < 1000 and used["busy"] < 0.5
+
+
+DEADLINE = """
+#include "horovod/common/ops/nccl_deadline.h"
+int main() {
+  using namespace std::chrono_literals;
+  { horovod::common::NcclDeadline met(600s); }
+  std::fputs("met\\n", stderr);
+  horovod::common::NcclDeadline missed(0s);
+  std::this_thread::sleep_for(600s);
+}
+"""
+
+
+@pytest.mark.more
+def test_the_deadline_for_nccl_ends_only_a_process_that_misses_it(tmp_path):
+    run = subprocess.run(compiled(DEADLINE, tmp_path), capture_output=True, text=True, timeout=60)
+    assert run.returncode == 1 and run.stderr.startswith("met\nHorovod: NCCL cannot finish")

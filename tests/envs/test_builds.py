@@ -7,9 +7,10 @@ import subprocess
 
 import pytest
 
-from hvdbook.envs import cuda, machine
-from hvdbook.envs.specs import FOR_GPUS, Spec
+from hvdbook.envs import cuda
+from hvdbook.envs.specs import FOR_GPUS, FRAMEWORKS
 from hvdbook.errors import UserError
+from tests.support.environments import python_of
 from tests.support.jobs import CHOSEN, copy_project, hvdbook, train, write
 
 pytestmark = pytest.mark.full
@@ -44,12 +45,18 @@ def assert_builds_and_trains(name, tmp_path, env):
 
 @pytest.mark.parametrize("name", [name for name in CHOSEN if name != "mxnet"])
 def test_python_3_12_and_a_new_gcc(name, home, new_gcc, tmp_path):
-    try:
-        python = machine.find_python(Spec(name, ("3.12",), 0))
-    except UserError as error:
-        pytest.skip(str(error))
-    log = assert_builds_and_trains(name, tmp_path, {"HVDBOOK_PYTHON": python.path, **new_gcc})
-    assert "cp312" in log and new_gcc["CXX"] in log
+    log = assert_builds_and_trains(name, tmp_path, {"HVDBOOK_PYTHON": python_of("3.12"), **new_gcc})
+    assert "python3.12" in log and new_gcc["CXX"] in log
+
+
+NEWER = [(name, version) for name in CHOSEN for version in FRAMEWORKS[name].pythons[2:]]
+
+
+@pytest.mark.parametrize(("name", "version"), NEWER)
+def test_the_readmes_command_on_a_newer_python(name, version, home, tmp_path):
+    command = [python_of(version), "-m", "hvdbook"]
+    run = train(EXAMPLE[name], tmp_path / "run", command=command, timeout=1800).ok()
+    assert f"on Python {version}." in run.output and run.metrics[-1]["val_accuracy"] >= 0.95
 
 
 # What TensorFlow calls before it lists any GPU. Its status is 1 where all is well.
@@ -82,6 +89,7 @@ def test_the_systems_cmake_and_a_new_gcc(home, new_gcc, tmp_path):
     assert f"{env['HOROVOD_CMAKE']} --build" in assert_builds_and_trains(CHOSEN[0], tmp_path, env)
 
 
+@pytest.mark.skipif("mxnet" not in CHOSEN, reason="only MXNet's build is known to need them all")
 @pytest.mark.parametrize(
     ("patch", "error"),
     [
@@ -93,9 +101,9 @@ def test_the_systems_cmake_and_a_new_gcc(home, new_gcc, tmp_path):
 def test_without_a_compile_fix_the_build_fails_clearly(home, new_gcc, tmp_path, patch, error):
     clone = copy_project(tmp_path / "clone")
     (clone / f"hvdbook/engine/patches/{patch}.patch").unlink()
-    run = hvdbook("setup", CHOSEN[0], root=clone, env=new_gcc, timeout=1800)
-    run.fails_with("failed: compile Horovod", error, "CC and CXX", f"Log: {home}/{CHOSEN[0]}.log")
-    assert not any(home.glob(f"{CHOSEN[0]}-*"))
+    run = hvdbook("setup", "mxnet", root=clone, env=new_gcc, timeout=1800)
+    run.fails_with("failed: compile Horovod", error, "CC and CXX", f"Log: {home}/mxnet.log")
+    assert not any(home.glob("mxnet-*"))
 
 
 @pytest.mark.parametrize(

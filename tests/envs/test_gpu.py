@@ -28,8 +28,8 @@ def toolkit(folder, release):
     [
         ("pytorch", None, "needs a CUDA toolkit"),
         ("tensorflow", None, "toolkit for CUDA 12"),
-        ("pytorch", "12.4", "release 12.4, and the wheels need 13"),
-        ("tensorflow", "13.0", "release 13.0, and the wheels need 12"),
+        ("pytorch", "12.4", "release 12.4, but the wheels need 13"),
+        ("tensorflow", "13.0", "release 13.0, but the wheels need 12"),
         ("pytorch mxnet", "13.0", "Its CUDA wheels end at CUDA 11"),
         ("tools", "13.0", "holds no framework"),
     ],
@@ -38,6 +38,20 @@ def test_it_fails_at_once_and_changes_nothing(home, tmp_path, names, release, me
     env = {"CUDA_HOME": toolkit(tmp_path, release) if release else tmp_path}
     hvdbook("setup", *names.split(), "--gpu", env=env, timeout=30).fails_with(message)
     assert not [path for path in home.glob("*") if path.suffix not in (".log", ".lock")]
+
+
+@pytest.mark.parametrize(
+    ("name", "release", "needs"),
+    [
+        ("pytorch", "13.0", "driver 580 or later, and a T4 or a newer GPU, so not a V100"),
+        ("tensorflow", "12.9", "driver 525 or later, and a P100 or a newer GPU"),
+    ],
+)
+def test_the_driver_and_gpus_are_named_before_the_build(home, tmp_path, name, release, needs):
+    no_packages = {"PIP_NO_INDEX": 1, "PIP_FIND_LINKS": tmp_path}  # so that the first step fails
+    env = {"CUDA_HOME": toolkit(tmp_path, release), **no_packages}
+    run = hvdbook("setup", name, "--gpu", env=env, timeout=120)
+    run.fails_with(needs, f"hvdbook setup {name} --gpu --into PATH")
 
 
 def test_a_wrapper_leads_to_the_real_toolkit(home, tmp_path, monkeypatch):

@@ -108,3 +108,14 @@ def test_a_module_of_ours_arrives_with_no_compiler_and_no_index(second_home, tmp
     program = write(tmp_path / "uses_it.py", PROGRAM.format(module=spec.module))
     run = hvdbook("run", program, root=clone, env=bare).ok()
     assert run.lines(0) == run.lines(1) == ["42 [0, 1]"]
+
+
+def test_a_failed_proof_keeps_the_build_for_the_next_try(second_home):
+    second_home.marker.rename(second_home.unproven_marker)
+    fault = write(second_home.site_packages / "sitecustomize.py", "import os; os._exit(1)")
+    hvdbook("setup", second_home.recipe.name).fails_with("test a two-rank", "The build is kept")
+    assert not second_home.ready
+
+    fault.unlink()
+    output = hvdbook("setup", second_home.recipe.name).ok().output
+    assert "[1/1] test" in output and second_home.ready

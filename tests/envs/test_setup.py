@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from hvdbook.envs import changes, install, machine, specs, steps
+from hvdbook.envs import changes, extras, install, machine, specs, steps
 from hvdbook.envs.environments import Environment
 from hvdbook.envs.specs import FRAMEWORKS, SPECS
 from hvdbook.errors import UserError
@@ -47,8 +47,13 @@ def program(path, text):
 
 def test_an_environment_is_fully_pinned(framework):
     freeze = ["pip", "freeze", "--all", "--exclude", "pip", "--exclude", "horovod"]
-    held = hvdbook("exec", framework, "--", *freeze).ok().output.replace("+cpu", "").split()
-    pins = FRAMEWORKS[framework].pins.read_text().split()
+    held = hvdbook("exec", framework, "--", *freeze).ok().output.replace("+cpu", "")
+    held = held.lower().replace("_", "-").split()
+    files = [FRAMEWORKS[framework].pins]
+    if framework in extras.FOR_FRAMEWORKS:  # another test, or the user, may have added some
+        files += [extra.pins for extra in extras.EXTRAS.values()]
+    lines = [line for file in files for line in file.read_text().splitlines()]
+    pins = [line.partition(";")[0] for line in lines]
     assert all(re.fullmatch(r"[\w.-]+==[\w.]+", pin) for pin in pins)
     assert len(held) > 15 and set(held) <= set(pins)
 
@@ -155,14 +160,16 @@ def test_an_unsupported_platform(home, monkeypatch, fact, value):
 
 
 def test_a_suitable_python_is_looked_for(tmp_path, monkeypatch):
-    facts = '"path": "/new", "version": "3.14", "cpython": true, "venv": true, "headers": true'
+    facts = '"path": "/new", "version": "3.99", "cpython": true, "venv": true, "headers": true'
     real, recipe = sys.executable, FRAMEWORKS["tensorflow"]
     monkeypatch.setattr(sys, "executable", str(program(tmp_path / "new", f"echo '{{{facts}}}'")))
     for variable in ("PATH", "HOME", "PYENV_ROOT"):
         monkeypatch.setenv(variable, str(tmp_path))
     monkeypatch.delenv("HVDBOOK_PYTHON", raising=False)
     program(tmp_path / "python3.11", "exit 127")  # as pyenv's shim for a version not selected
-    with pytest.raises(UserError, match=r"3.11 or 3.12, but /new is Python 3.14.*HVDBOOK_PYTHON"):
+    with pytest.raises(
+        UserError, match=r"3.11 to 3.14, but /new is Python 3.99.*uv python install 3.11"
+    ):
         machine.find_python(recipe)
 
     program(tmp_path / "versions/3.12.0/bin/python3.12", f'exec {real} "$@"')

@@ -16,6 +16,8 @@ from tests.support.jobs import hvdbook, write
 
 ELASTIC = "import horovod.torch as hvd\n@hvd.elastic.run\ndef train(state): pass"
 DDP = "import torch.distributed as dist\ndist.init_process_group('gloo')"
+RAY = "import horovod.torch\nfrom horovod.ray import RayExecutor\nRayExecutor(settings)"
+SPARK = "import horovod.spark, torch\nhorovod.spark.run(train)"
 
 
 def line(text, folder, ranks=2, arguments=(), **options):
@@ -53,12 +55,46 @@ def line(text, folder, ranks=2, arguments=(), **options):
         ("import torch\ntype A = int\nif a: pass\nelse: init_process_group()", {}, "torchrun"),
         ("from horovod.torch.elastic import run\n@run\ndef train(): pass", {}, "--max-np 2"),
         (DDP, {"launcher": "horovodrun"}, "horovodrun -np 2 --gloo"),
+        (RAY, {"launcher": "horovodrun"}, "horovodrun -np 2 --gloo"),
+        (
+            f"import torch\nif on_ray:\n{textwrap.indent(RAY, '    ')}",
+            {},
+            "horovodrun -np 2 --gloo",
+        ),
         ("import torch, helpers\nhelpers.join()", {"launcher": "torchrun"}, "torchrun"),
         (DDP + "\nos.environ['OMPI_COMM_WORLD_RANK']", {"mpi": True}, "horovodrun -np 2 --mpi"),
     ],
 )
 def test_the_script_decides_the_launcher(text, options, expected, tmp_path):
     assert expected in line(text, tmp_path, **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "options"), [(RAY, {}), (SPARK, {}), ("import torch", {"launcher": "python"})]
+)
+def test_a_script_that_starts_its_own_ranks_is_given_to_python(text, options, tmp_path):
+    command = line(text, tmp_path, **options)
+    assert "horovodrun" not in command and command.endswith(f"python -- {tmp_path}/mine.py")
+    text += "\nparser.add_argument('--num-proc')"
+    assert line(text, tmp_path, ranks=3, **options).endswith("mine.py --num-proc 3")
+
+
+@pytest.mark.parametrize(
+    ("code", "asks"),
+    [
+        ("if 'HOROVOD_RANK' in os.environ: train()", True),
+        ("print(os.environ['HOROVOD_RANK'])", False),
+    ],
+)
+def test_a_driver_is_no_rank_just_because_its_workers_read_theirs(code, asks, tmp_path):
+    path = write(tmp_path / "mine.py", f"{RAY}\n{code}")
+    assert catalog.find_script(str(path)).asks_if_it_is_a_rank == asks
+
+
+@pytest.mark.parametrize("options", [{"hosts": "a:2"}, {"mpi": True}, {"min_ranks": 1}])
+def test_and_horovodruns_flags_are_refused_for_it(options, tmp_path):
+    with pytest.raises(UserError, match="starts its own ranks"):
+        line(RAY, tmp_path, **options)
 
 
 @pytest.mark.parametrize(

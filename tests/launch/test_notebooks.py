@@ -27,7 +27,7 @@ CASES = [
     for name in NOTEBOOKS
     for ranks in (1, 3)
 ]
-LIVE = [name for name, notebook in NOTEBOOKS.items() if notebook.starts_ranks]
+LIVE = [name for name in NOTEBOOKS if name == "live_ranks"]
 
 
 @pytest.mark.parametrize(("notebook", "ranks"), CASES, indirect=["notebook"])
@@ -35,14 +35,18 @@ def test_any_number_of_ranks(notebook, ranks, tmp_path):
     name, before = notebook.path.stem, notebook.path.read_bytes()
     run = hvdbook("run", name, "-np", ranks, "--no-cuda", cwd=tmp_path).ok()
     (saved,) = tmp_path.glob(f"runs/{name}-*/{name}.ipynb")
-    assert run.output.count(f"running on {ranks} rank(s)") == 1
-    assert f"running on {ranks} rank(s)" in printed(saved)
-    assert (saved.parent / "picture-1.png").read_bytes().startswith(b"\x89PNG")
+    if name == "repair_with_check":  # a check has two ranks, whatever -np says
+        assert printed(saved) == printed(notebook.path)
+    else:
+        assert run.output.count(f"running on {ranks} rank(s)") == 1
+        assert f"running on {ranks} rank(s)" in printed(saved)
+    if b"matplotlib" in before:
+        assert (saved.parent / "picture-1.png").read_bytes().startswith(b"\x89PNG")
     assert notebook.path.read_bytes() == before
     if name.endswith("_tutorial"):
-        assert re.search(r"are equal: +True\nand equal to the twin: True", printed(saved))
+        assert re.search(r"are equal: +True\nand equal to the reference: True", printed(saved))
     if name == "silent_mistakes":
-        padded = re.findall(r"padded \d+ of (\d+)", printed(saved))
+        padded = re.findall(r" padded +\d+ of (\d+)", printed(saved))
         assert padded == {1: ["1001", "11"], 3: ["1002", "12"]}[ranks]
     if name == "learning_rate":
         assert printed(saved).splitlines()[1:] == printed(notebook.path).splitlines()[1:]
@@ -128,6 +132,8 @@ except RuntimeError as error:
         ("run conflict.ipynb", "conflict.ipynb is no notebook"),
         ("run list.ipynb --framework mxnet", "list.ipynb is no notebook"),
         ("lab jax", "invalid choice"),
+        ("lab pytorch -np 0", "-np"),
+        ("lab pytorch -np 17", "at most 16"),
     ],
 )
 def test_bad_input_is_refused_before_any_set_up(words, message, tmp_path):

@@ -16,30 +16,14 @@ from tests.support.jobs import (
     hvdbook,
     started,
     wait_until,
-    write,
 )
 
-RANK = """
-import json, os, signal, subprocess, sys, time
-rank = int(os.environ.get("HOROVOD_RANK") or os.environ["OMPI_COMM_WORLD_RANK"])
-"""
 SLEEP = "open(f'ready{rank}', 'w').close(); time.sleep(600)"
 STUBBORN = f"""
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 subprocess.Popen(["sleep", "600"], start_new_session=True)
 {SLEEP}
 """
-
-
-@pytest.fixture
-def job(any_framework, controller, tmp_path):
-    """The words that run this code on two ranks."""
-
-    def words(code):
-        path = write(tmp_path / "a job's $name.py", RANK + code)
-        return ["run", path, "--framework", any_framework, *["--mpi"] * (controller == "mpi")]
-
-    return words
 
 
 @pytest.mark.parametrize(

@@ -18,10 +18,24 @@ def test_it_records_every_step_and_changes_nothing(script, exact_run, tmp_path, 
     rows = {e["pid"]: e["args"].get("name") for e in events if e.get("name") == "process_name"}
     steps = collections.Counter(rows[e["pid"]] for e in events if e.get("name") == "ALLREDUCE")
     votes = [steps.pop(row) for row in list(steps) if row.startswith("allreduce.gradients.")]
-    assert votes == ([10] if script.framework == "pytorch" else [])
-    assert list(steps.values()).count(10) == 8, "eight gradients, ten steps"
+    with_a_vote = script.framework == "pytorch"  # which carries a small model's gradients
+    assert votes == ([10] if with_a_vote else [])
+    assert list(steps.values()).count(10) == (0 if with_a_vote else 8), "eight gradients, ten steps"
     names = {event.get("name") for event in events}
-    assert names >= {"NEGOTIATE_ALLREDUCE", "CYCLE_START", f"{controller.upper()}_ALLREDUCE"}
+    assert names >= {"NEGOTIATE_ALLREDUCE", "CYCLE_START", "SHARED_MEMORY_ALLREDUCE"}
+    assert f"{controller.upper()}_ALLREDUCE" not in names
+
+
+def test_without_shared_memory_it_shows_each_gradient_and_its_library(
+    pytorch, tmp_path, controller
+):
+    path = tmp_path / "timeline.json"
+    flags = ["--timeline-filename", path, *["--mpi"] * (controller == "mpi")]
+    train_exactly("pytorch_mnist", tmp_path, *flags, env={"HOROVOD_SHARED_MEMORY": 0}).ok()
+    events = json.loads(path.read_text())
+    transfer = f"{controller.upper()}_ALLREDUCE"
+    steps = collections.Counter(event["pid"] for event in events if event.get("name") == transfer)
+    assert list(steps.values()).count(10) == 9, "eight gradients and the vote, ten steps"
 
 
 def test_what_cannot_be_recorded_is_refused(any_framework, tmp_path):

@@ -48,6 +48,21 @@ if os.environ["HOROVOD_RANK"] == "0":
         print('{"images_per_second": %d}' % (40 + 10 * int(os.environ["HOROVOD_SIZE"])), file=file)
     log()
 """
+# MXNet returns from the product at once, and the next batch's copy then waits for it.
+ASYNCHRONOUS = """
+import argparse, mxnet as mx, numpy as np
+parser = argparse.ArgumentParser()
+parser.add_argument("--output-dir")
+args = parser.parse_args()
+weights = mx.nd.ones((1000, 1000))
+for epoch in range(3):
+    for step in range(50):
+        batch = mx.nd.array(np.ones(4))  # mark: data
+        product = mx.nd.dot(weights, weights)
+    with open(f"{args.output_dir}/metrics.jsonl", "a") as file:
+        print('{"images_per_second": 1}', file=file)
+mx.nd.waitall()
+"""
 
 
 @pytest.fixture
@@ -89,7 +104,7 @@ def test_known_speeds_give_known_figures(words, tmp_path, controller):
     assert sorted(seen) == [[1, "1", "a; $b"]] * 8 + [[3, "1", "a; $b"]] * 6
     assert (tmp_path / "out/scaling.png").read_bytes().startswith(b"\x89PNG")
     assert {path.suffix for path in (tmp_path / "out/logs").iterdir()} == {".log"}
-    hvdbook(*words(), cwd=tmp_path).fails_with("holds results already")
+    hvdbook(*words(), cwd=tmp_path).fails_with("already contains results")
 
 
 def test_a_script_without_flags_is_measured_by_the_lines_that_it_adds(words, tmp_path):
@@ -104,8 +119,15 @@ def test_ranks_that_cannot_run_apart_are_measured_all_the_same(words, tmp_path):
     before = "os.environ['HOROVOD_GLOO_RENDEZVOUS_PORT']; args.output_dir /= 'below'\n"
     before += "args.output_dir.mkdir(exist_ok=True)"
     run = hvdbook(*words(before=before), "--ranks", 2, "--rounds", 2, cwd=tmp_path).ok()
-    assert run.output.count("cannot run apart") == 1 and "A dash" in run.output
+    assert run.output.count("cannot run independently") == 1 and "A dash" in run.output
     assert [r["images_per_second"] for r in result_in(tmp_path)["runs"]] == [160, 160]
+
+
+def test_waiting_for_mxnets_previous_step_is_not_time_spent_on_data(mxnet, tmp_path):
+    script = write(tmp_path / "asynchronous.py", ASYNCHRONOUS)
+    hvdbook("scale", script, "--ranks", 1, "--rounds", 1, "--output-dir", "out", cwd=tmp_path).ok()
+    step = result_in(tmp_path)["sizes"][0]["step"]
+    assert step["compute"] > step["data"]
 
 
 @pytest.mark.full
@@ -136,8 +158,13 @@ def test_a_skeleton_is_measured_as_it_is(script, tmp_path):
         (OWN, "size > 1 and sys.exit('out of luck')", "out of luck", 1),
         (OWN, "sys.exit()", "wrote no metrics.jsonl", 0),
         (OWN, "os._exit(0)", "ended before it could be measured", 0),
-        (OWN.replace("images_per_second", "speed"), "", "must give images_per_second", 0),
-        (OWN, "size = float('nan')", "must give images_per_second", 0),
+        (
+            OWN.replace("images_per_second", "speed"),
+            "",
+            "must write a positive images_per_second",
+            0,
+        ),
+        (OWN, "size = float('nan')", "must write a positive images_per_second", 0),
     ],
     ids=["fails", "no file", "vanishes", "no key", "nan"],
 )
@@ -168,12 +195,12 @@ def test_a_stop_leaves_nothing_running(words, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["pytorch_mnist", "--ranks", "1,0"], "whole number from 1"),
-        (["pytorch_mnist", "--ranks", "1,,2"], "whole number from 1"),
-        (["pytorch_mnist", "--rounds", "0"], "whole number from 1"),
+        (["pytorch_mnist", "--ranks", "1,0"], "positive whole number"),
+        (["pytorch_mnist", "--ranks", "1,,2"], "positive whole number"),
+        (["pytorch_mnist", "--rounds", "0"], "positive whole number"),
         (["pytorch_mnist", "--ranks", "4", "-H", "localhost:2"], "slots for only 2"),
         (["pytorch_mnist", "-H", "a;b"], "HOST:SLOTS"),
-        (["collectives"], "a notebook cannot be scaled"),
+        (["collectives"], "cannot measure a notebook"),
         ([], "NAME"),
     ],
 )

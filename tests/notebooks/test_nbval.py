@@ -1,10 +1,15 @@
-"""Every notebook gives its stored outputs, on both ranks. Nothing is sanitised."""
+"""Every notebook gives its stored outputs on both ranks, and its solutions pass their checks.
+
+Nothing is sanitised. The stored outputs include the "Not yet." of each unanswered exercise.
+"""
+
+import re
 
 import nbformat
 import pytest
 from nbformat.v4 import new_output
 
-from tests.support.notebooks import NOTEBOOKS, code_cells, make, nbval, printed
+from tests.support.notebooks import NOTEBOOKS, code_cells, make, nbval, printed, with_solutions
 
 # The libraries' oldest code paths round differently, as another processor would.
 OLD_PROCESSOR = {
@@ -27,13 +32,14 @@ EVERY_NOTEBOOK = [
 
 @pytest.mark.parametrize("processor", PROCESSORS)
 @pytest.mark.parametrize("notebook", EVERY_NOTEBOOK, indirect=True)
-def test_the_stored_outputs_come_again(notebook, processor):
-    assert "This notebook is running on 2 rank(s).\n" in printed(notebook.path)
+def test_the_stored_outputs_come_again_and_the_solutions_pass(notebook, processor, tmp_path):
+    assert re.search(r"running on 2 rank\(s\)|step\(s\) on 2 ranks", printed(notebook.path))
     ranks = None if notebook.starts_ranks else 2
-    run = nbval(notebook.path, notebook.framework, ranks, env=processor).ok()
+    path = with_solutions(notebook, tmp_path)
+    run = nbval(path, notebook.framework, ranks, env=processor).ok()
     reports = [run.lines(0), run.lines(1)] if ranks else [run.output.splitlines()]
     for lines in reports:
-        assert f"= {len(code_cells(notebook.path))} passed" in lines[-1], run.output
+        assert f"= {len(code_cells(path))} passed" in lines[-1], run.output
 
 
 @pytest.mark.parametrize(

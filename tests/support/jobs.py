@@ -109,7 +109,7 @@ def write(path, text):
 
 def copy_project(folder):
     """What a clone holds, uncommitted work included."""
-    for name in ("hvdbook", "examples", "notebooks", "data/mnist-sample"):
+    for name in ("hvdbook", "examples", "notebooks", "data/mnist-sample", "data/text-sample"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, folder)
@@ -120,7 +120,8 @@ def wrapped(script, folder, code):
     """A program that imports the unedited script as `script`, runs this code, and then main()."""
     head = f"import sys\nsys.path.append({str(script.path.parent)!r})\n"
     head += f"import {script.path.stem} as script\n"
-    return write(folder / "wrapped.py", f"{head}{code}\nscript.main()\n")
+    end = "if __name__ == '__main__':\n    script.main()\n"
+    return write(folder / "wrapped.py", f"{head}{code}\n{end}")
 
 
 def wait_until(condition, timeout=120):

@@ -1,10 +1,12 @@
 """Makes small notebooks, reads stored ones, and runs them under nbval."""
 
+import re
+
 import nbformat
 from nbformat.v4 import new_code_cell, new_notebook
 
 from hvdbook.content import catalog
-from tests.support.jobs import CHOSEN, hvdbook
+from tests.support.jobs import CHOSEN, ROOT, hvdbook
 
 ALL_NOTEBOOKS = catalog.notebooks()
 NOTEBOOKS = {name: n for name, n in ALL_NOTEBOOKS.items() if n.framework in CHOSEN}
@@ -27,6 +29,39 @@ def code_cells(path):
 
 def printed(path):
     return "".join(out.get("text", "") for cell in code_cells(path) for out in cell.outputs)
+
+
+def tagged(path, tag):
+    cells = nbformat.read(path, as_version=4).cells
+    return [cell for cell in cells if tag in cell.metadata.get("tags", [])]
+
+
+def with_solutions(notebook, folder):
+    """A copy in which each exercise's solution is run, and must then pass the exercise's check."""
+    copy = nbformat.read(notebook.path, as_version=4)
+    originals, copy.cells = copy.cells, []
+
+    def add(source):
+        copy.cells.append(new_code_cell(source, execution_count=1))
+
+    for cell in originals:
+        copy.cells.append(cell)
+        tags = cell.metadata.get("tags", [])
+        if "check" in tags:
+            check = cell.source
+        if "solution" in tags:
+            (solution,) = re.findall(r"(?s)```python\n(.*?)```", cell.source)
+            add(solution)
+            add(f"%%capture checked\n{check}")
+            add(r"assert checked.stdout.endswith('Correct.\n'), checked.stdout")
+    if not notebook.starts_ranks:  # pytest would kill one rank's kernel while the other needs it
+        add("hvd.allgather_object(0, name='the end')\nhvd.shutdown()")
+    path = folder / "notebooks" / notebook.path.name
+    path.parent.mkdir()
+    (folder / "data").symlink_to(ROOT / "data")
+    (folder / "hvdbook").symlink_to(ROOT / "hvdbook")
+    nbformat.write(copy, path)
+    return path
 
 
 def nbval(path, framework, ranks=2, env=None, **options):

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from typing import NamedTuple
 
 import jupytext
 
@@ -12,17 +13,39 @@ from tests.support.sources import with_functions
 
 PATTERNS = ("*.md", "docs/**/*.md", "examples/*/*.md", "examples/**/*.py", "notebooks/*.[mp][dy]")
 PAGES = [str(path.relative_to(ROOT)) for pattern in PATTERNS for path in sorted(ROOT.glob(pattern))]
-MARK = r"(?ms)^# Not run in CI: \w.*"
+FENCED = re.compile(r"(?ms)^(?:<!-- ([^\n]*) -->\n)?```(\S*)[^\n]*\n(.*?)^```$")
+
+
+class Block(NamedTuple):
+    comment: str  # on the line above the fence
+    language: str
+    text: str
+
+    @property
+    def is_run(self):
+        return not re.match(r"Not run in CI: \w", self.comment)
+
+    @property
+    def status(self):
+        return 1 if self.comment == "Exits with 1" else 0
+
+
+def blocks_in(text):
+    return [Block(*found) for found in FENCED.findall(text)]
 
 
 def blocks(page):
-    """Each fenced block's language and text."""
     text = (ROOT / page).read_text()
     if page.startswith("examples") and page.endswith(".py"):
         text = script_pages.page(ROOT / page, text)
     elif page.endswith(".py"):
         text = "\n".join(cell.source for cell in jupytext.reads(text, "py:percent").cells)
-    return re.findall(r"(?ms)^```(\S*)[^\n]*\n(.*?)^```$", text)
+    return blocks_in(text)
+
+
+def stall_warning():
+    (block,) = blocks("docs/how-to/troubleshooting.md")
+    return block
 
 
 def shortening(words):
@@ -31,13 +54,16 @@ def shortening(words):
         return ["--dry-run"] * (
             words[1] in ("lint", "docs", "examples") or words[1].startswith("test")
         )
-    if "pytest" in words and "--nbval" not in words:
+    if "pytest" in words:
         return ["--collect-only"]
     if "hvdbook" not in words:
         return []
     command, name = [*words[words.index("hvdbook") + 1 :], ""][:2]
     if command == "lab":  # which would serve for ever; test_lab.py talks to it
         return ["--version"]
+    if command == "check":
+        is_short = "--steps" in words or name.startswith("mine/train_")
+        return [] if is_short else ["--steps", "5"]
     if command == "scale":
         return ["--ranks", "1", "--rounds", "1", "--epochs", "1", "--batch-size", "500"]
     if command == "run" and name.endswith(("_mnist", "_mnist.py")):
@@ -57,25 +83,34 @@ def shortening(words):
 
 
 def shortened(block):
-    lines = re.sub(MARK, "", block).replace("\\\n", " ").splitlines()
-    for line in lines:
+    if block.language != "sh" or not block.is_run:
+        return
+    for line in block.text.replace("\\\n", " ").splitlines():
         if words := shlex.split(line, comments=True):
             yield " ".join([re.sub(r"\s+# .*", "", line), *shortening(words)])
 
 
-def follow(language, block, root):
+def without_figures(text):
+    return re.sub(r"\s+", " ", re.sub(r"\d+(\.\d+)?", "0", text)).strip()
+
+
+def assert_was_printed(block, output):
+    """Figures and line breaks may differ, and an ellipsis stands for what the page leaves out."""
+    for piece in re.split(r"\n|…", block.text):
+        assert without_figures(piece) in without_figures(output), f"{piece}\nis not in\n{output}"
+
+
+def follow(block, root, around=()):
     """Returns what the block's commands printed."""
-    if language == "python" and (name := re.match(r"# (In )?(\S+\.py)\n", block)):
+    if block.language == "python" and (name := re.match(r"# (In )?(\S+\.py)\n", block.text)):
         if not name[1]:
-            write(root / name[2], block)
+            write(root / name[2], block.text)
         for path in [*root.glob(name[2])] if name[1] else ():
-            path.write_text(with_functions(path.read_text(), block))
-    if language != "sh":
+            path.write_text(with_functions(path.read_text(), block.text))
+    script = "\n".join(shortened(block))
+    if not script:
         return ""
-    script = "\n".join(['hvdbook() { python3 -m hvdbook "$@"; }', *shortened(block)])
     # timeout passes a signal on to all that the shell has started.
-    return (
-        hvdbook(script, command=["timeout", 600, "bash", "-exc"], root=root, timeout=630)
-        .ok()
-        .output
-    )
+    run = hvdbook(script, command=[*around, "timeout", 600, "bash", "-exc"], root=root, timeout=630)
+    assert run.status == block.status, run.output
+    return run.output

@@ -4,15 +4,28 @@ import dataclasses
 import itertools
 import json
 import pickle
+import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
 from benchmarks.edits import Copy
+from hvdbook.envs import extras, install
+from hvdbook.envs.specs import FRAMEWORKS
 from tests.support.jobs import ROOT, hvdbook, write
 
 # Of the distance that the weights have come. One ReLU that float32 tips the other way costs 1e-4.
 CLOSE = 1e-3
+# The same in float64, and the least that a trap must cost.
+EQUAL, APART = 1e-6, 0.01
+# It has an address besides loopback, for a server to prefer, and no way out.
+OWN_NETWORK = """
+ip link set lo up && ip link add near type veth peer name far && ip link set far up &&
+ip address add 10.77.0.1/24 dev near && ip link set near up && exec "$@"
+"""
+IN_ITS_OWN_NETWORK = ["unshare", "-rn", "sh", "-c", OWN_NETWORK, "-"]
 
 
 def words(program, recipe, folder, *flags, ranks=2):
@@ -68,3 +81,25 @@ def edited(recipe, folder, copy):
 
 def without(recipe, folder, mark):
     return edited(recipe, folder, Copy(recipe.path).remove(mark))
+
+
+def with_its_extras(recipe):
+    """Installed now, so that it does not count against a job's timeout."""
+    environment = install.ensure(FRAMEWORKS[recipe.framework])
+    extras.provide(recipe.source.sure_imports, recipe.path, environment)
+    return recipe
+
+
+def without_a_network(recipe):
+    """Options for a launch. Ray asks the clouds' metadata services where it is."""
+    if "pyspark" in recipe.source.packages and not shutil.which("java"):
+        pytest.skip("needs Java")
+    if subprocess.run([*IN_ITS_OWN_NETWORK, "true"]).returncode:
+        pytest.skip("needs network namespaces")
+    with_its_extras(recipe)
+    return {"command": [*IN_ITS_OWN_NETWORK, sys.executable, "-m", "hvdbook"]}
+
+
+def distances(run):
+    """Of each variant's weights from those of one process, on the rank where that is greatest."""
+    return {name: max(rank["distance"] for rank in ranks) for name, ranks in run.notes.items()}

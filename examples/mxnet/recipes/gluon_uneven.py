@@ -1,15 +1,17 @@
-"""Files of unequal length in Gluon: agree on the steps, and let a rank that has run out add zeros.
+"""Files of unequal length in Gluon: agree on a step count, and pad the ranks that run out of data.
 
-    hvdbook run gluon_uneven --no-cuda
-    hvdbook run gluon_uneven --no-cuda -np 3 --file-sizes 4000 2001  # a rank without a file
+    python3 -m hvdbook run gluon_uneven --no-cuda
+    python3 -m hvdbook run gluon_uneven --no-cuda -np 3 --file-sizes 4000 2001
 
-Expect about 90% on the shipped sample. The pattern is in agree_on_steps and padded.
+The second command leaves one rank without a file. Expect about 90% on the shipped sample. The
+pattern is in agree_on_steps and padded.
 """
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
 import fcntl
 import gzip
 import json
@@ -26,18 +28,31 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 
-def thread_count(local_ranks: int) -> int:
-    """Ranks on one host share its cores. A rank that is bound to some already has its share."""
-    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
-    if chosen:
-        return int(chosen)
-    share = (os.cpu_count() or 1) // local_ranks
+def cpu_quota() -> float:
+    """The CPU limit in cores, as `docker run --cpus` sets it, here or in any parent cgroup."""
+    ours = Path(Path("/proc/self/cgroup").read_text().rpartition(":/")[2].strip())
+    quotas = []
+    for group in [ours, *ours.parents]:
+        with contextlib.suppress(OSError, ValueError):  # the file says "max" if there is no limit
+            quota, period = Path("/sys/fs/cgroup", group, "cpu.max").read_text().split()
+            quotas.append(int(quota) / int(period))
+    return min(quotas, default=math.inf)
+
+
+def share_of_cores(local_ranks: int) -> int:
+    """Divide the host's cores among its ranks. A rank that is bound to cores gets at most those."""
+    share = int(min(os.cpu_count() or 1, cpu_quota())) // local_ranks
     allowed = len(os.sched_getaffinity(0))
     return max(min(share, allowed), 1)
 
 
+def thread_count(local_ranks: int) -> int:
+    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
+    return int(chosen) if chosen else share_of_cores(local_ranks)
+
+
 def ranks_on_this_host() -> int:
-    """As the launcher says it. Slurm writes such as 4(x2)."""
+    """The number of local ranks, from the launcher's variables. Slurm's looks like 4(x2)."""
     names = (
         "HOROVOD_LOCAL_SIZE OMPI_COMM_WORLD_LOCAL_SIZE MPI_LOCALNRANKS SLURM_STEP_TASKS_PER_NODE"
     )
@@ -47,7 +62,7 @@ def ranks_on_this_host() -> int:
     return 1
 
 
-# Horovod: MXNet fixes its threads at import, too early for hvd.local_size().
+# Horovod: MXNet reads its thread count at import, before hvd.local_size() is available.
 os.environ["OMP_NUM_THREADS"] = str(thread_count(ranks_on_this_host()))
 
 # ruff: noqa: E402
@@ -90,7 +105,7 @@ def main() -> None:
 
 
 def agree_on_steps(paths: list[Path], batch_size: int) -> tuple[int, int]:
-    """The steps an epoch of the rank with the most, and the samples of all ranks."""
+    """Return the largest number of steps that any rank needs, and the total number of samples."""
     steps = 0
     samples = 0
     for path in paths:
@@ -104,10 +119,10 @@ def agree_on_steps(paths: list[Path], batch_size: int) -> tuple[int, int]:
 
 
 def padded(batches: Iterator[Split], steps: int, batch_size: int) -> Iterator[tuple]:
-    """Exactly so many full batches, with a weight for each sample: 1, or 0 for padding."""
+    """Yield exactly `steps` full batches, with a weight for each sample: 1, or 0 for padding."""
     nothing = Split(np.zeros((0, 784), np.float32), np.zeros(0, np.int64))
     for _ in range(steps):
-        # Horovod: a rank that has run out still takes the step, and adds a gradient of zeros.
+        # Horovod: a rank that is out of data still takes the step, and contributes zero gradients.
         images, labels = next(batches, nothing)
         weights = np.ones(len(labels), np.float32)
         gap = (0, batch_size - len(labels))  # rows to add before, and after
@@ -115,11 +130,11 @@ def padded(batches: Iterator[Split], steps: int, batch_size: int) -> Iterator[tu
 
 
 def write_files(folder: Path, sizes: list[int]) -> list[Path]:
-    """This rank's files. They are cut from the sample here; yours exist, and you list them."""
+    """Split the sample into files, and return this rank's. With real data, just list your files."""
     folder.mkdir(parents=True, exist_ok=True)
     images, labels = load_digits("train")
     paths = []
-    for number in range(hvd.rank(), len(sizes), hvd.size()):  # Horovod: each goes to one rank
+    for number in range(hvd.rank(), len(sizes), hvd.size()):  # Horovod: one rank per file
         first = sum(sizes[:number])
         part = slice(first, first + sizes[number])
         path = folder / f"part-{number}.npz"
@@ -129,7 +144,7 @@ def write_files(folder: Path, sizes: list[int]) -> list[Path]:
 
 
 def read_batches(paths: list[Path], batch_size: int, epoch: int) -> Iterator[Split]:
-    """One file is read at a time, when its turn comes. Its last batch may be short."""
+    """Read one file at a time. The last batch of each file may be short."""
     rng = np.random.default_rng([epoch, hvd.rank()])
     for number in rng.permutation(len(paths)):
         with np.load(paths[number]) as file:
@@ -154,9 +169,9 @@ def parse_args() -> Namespace:
     parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
     add("--file-sizes", type=int, nargs="+", default=[900, 2600, 1500, 1001], help="in samples")
-    add("--output-dir", type=Path, default=run, help="for the files, metrics.jsonl and the model")
+    add("--output-dir", type=Path, default=run, help="folder for data files, metrics and the model")
     add("--epochs", type=int, default=5, help="passes over the data")
-    add("--batch-size", type=int, default=64, help="per process")
+    add("--batch-size", type=int, default=64, help="samples per process in a batch")
     add("--lr", type=float, default=0.02, help="learning rate for one process")
     add("--no-cuda", action="store_true", help="train on the CPU")
     args = parser.parse_args()
@@ -171,7 +186,7 @@ def parse_args() -> Namespace:
 # In the cookbook, `make examples` writes this block from scripts/support. A copy is yours to edit.
 
 LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-CHECKSUM_LINE = b"\ncrc32 %08x\n"  # follows the framework's own file, whose readers ignore it
+CHECKSUM_LINE = b"\ncrc32 %08x\n"  # appended to a checkpoint; the frameworks' loaders ignore it
 
 
 def new_run_folder() -> str:
@@ -186,12 +201,15 @@ def require_positive(parser: ArgumentParser, args: Namespace, *names: str) -> No
 
 
 def choose_gpu(gpus: int, local_rank: int) -> int | None:
-    """A scheduler may show each rank only its own GPU, which is then number 0 for all."""
+    """This rank's GPU. A scheduler may show each rank only one GPU, which is then number 0."""
     return local_rank % gpus if gpus else None
 
 
 def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") -> Any:
-    """Horovod: one rank does the task, and all get its result or its error. Use a name once."""
+    """Horovod: run the task on rank 0, and send its result or its error to all ranks.
+
+    Each call needs its own `name`.
+    """
     result = None
     message = ""
     if hvd.rank() == 0:
@@ -199,7 +217,7 @@ def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") 
             result = task()
         except SystemExit as stop:
             message = str(stop)
-        except Exception as error:  # a damaged file can raise anything
+        except Exception as error:  # a corrupt file can raise any exception
             message = f"Cannot use {path}: {str(error).rstrip('.')}. {advice}".strip()
     result, message = hvd.broadcast_object((result, message), root_rank=0, name=name)
     if message:
@@ -207,10 +225,37 @@ def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") 
     return result
 
 
+def check_launch(gpu: int | None) -> None:
+    check_size()
+    placement = (os.uname().nodename, None if gpu is None else gpu_uuid(gpu))
+    check_gpus(hvd.allgather_object(placement))
+
+
+def gpu_uuid(gpu: int) -> str:
+    """Identify a GPU by its UUID. Its index depends on which GPUs the rank can see."""
+    driver = ctypes.CDLL("libcuda.so.1")
+    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)  # v2 supports MIG
+    device = ctypes.c_int()
+    uuid = ctypes.create_string_buffer(16)
+    error = driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), gpu)
+    error = error or get_uuid(uuid, device)
+    if error:
+        sys.exit(f"NVIDIA's driver gives error {error} for GPU {gpu}. Check it, or pass --no-cuda.")
+    return uuid.raw.hex()
+
+
 def check_size() -> None:
     started = max(int(os.getenv(name) or 1) for name in LAUNCHER_SIZES)
     if started > 1 and hvd.size() == 1:
         sys.exit(f"{started} processes were started, but Horovod sees 1. Launch with horovodrun.")
+
+
+def check_gpus(seats: list[tuple]) -> None:
+    """Exit if ranks share a GPU. `seats` has each rank's host and GPU (None on the CPU)."""
+    for placement in seats:
+        host, *_, gpu = placement
+        if gpu is not None and seats.count(placement) > 1:
+            sys.exit(f"{host} has more ranks than GPUs. Lower -np, or pass --no-cuda.")
 
 
 def check_replicas(weights: Iterable[np.ndarray]) -> None:
@@ -227,7 +272,7 @@ def compare_weights(weights: Iterable[np.ndarray]) -> None:
 
 
 def lock_folder(folder: Path) -> None:
-    """Keep other jobs out. The system frees the lock when this process ends, even by a kill."""
+    """Keep other jobs out. The lock is freed when this process ends, even if it is killed."""
     folder.mkdir(parents=True, exist_ok=True)
     path = folder.resolve() / "metrics.jsonl"
     held = vars(sys).setdefault("locked_metrics", {})  # a notebook may run this file twice
@@ -235,8 +280,8 @@ def lock_folder(folder: Path) -> None:
         held[path].close()
     file = path.open("ab")
     held[path] = file
-    atexit.register(file.close)  # left open, it would crash Python 3.9 as that ends
-    os.register_at_fork(after_in_child=file.close)  # or a loader's worker could hold it longer
+    atexit.register(file.close)  # if left open, the file would crash Python 3.9 at exit
+    os.register_at_fork(after_in_child=file.close)  # or a forked worker could keep the lock
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -246,11 +291,11 @@ def lock_folder(folder: Path) -> None:
 
 
 def append_metrics(folder: Path, metrics: dict) -> bool:
-    """Add a line to metrics.jsonl unless it is there. Returns whether it was new."""
+    """Append a line to metrics.jsonl unless it is already there. Return whether it was new."""
     path = folder / "metrics.jsonl"
     line = json.dumps(metrics).encode() + b"\n"
     text = path.read_bytes() if path.exists() else b""
-    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have torn the last one
+    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have truncated the last line
     is_new = line not in whole_lines.splitlines(keepends=True)
     try:
         with path.open("ab") as file:
@@ -265,7 +310,7 @@ def append_metrics(folder: Path, metrics: dict) -> bool:
 
 
 def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = False) -> None:
-    """Write aside, then rename. After a kill or a failure, the old file is still whole."""
+    """Write a temporary file, then rename it, so a crash or a kill leaves the old file intact."""
     draft = path.with_name(f"partial-{path.name}")
     try:
         write(draft)
@@ -275,14 +320,14 @@ def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = F
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
-    except Exception as error:  # each framework has its own for a full disk
+    except Exception as error:  # each framework raises a different error when the disk is full
         with contextlib.suppress(OSError):
             draft.unlink()
         sys.exit(f"Cannot write {path}: {first_cause(error)}. Any earlier one is kept.")
 
 
 def first_cause(error: BaseException) -> str:
-    """In one line. A framework often fails a second time as it closes the file."""
+    """The original error, in one line. Frameworks often raise a second one on closing the file."""
     while error.__context__ is not None:
         error = error.__context__
     if isinstance(error, OSError) and error.errno:
@@ -291,7 +336,7 @@ def first_cause(error: BaseException) -> str:
 
 
 def checksum_line(path: Path, length: int) -> bytes:
-    """For the first `length` bytes of the file."""
+    """The checksum line for the first `length` bytes of the file."""
     checksum = 0
     with path.open("rb") as file:
         for start in range(0, length, 2**20):
@@ -306,7 +351,7 @@ class Split(NamedTuple):
 
 
 def find_sample() -> Path:
-    """The shipped digits, beside this script or in a folder above it."""
+    """Find the shipped MNIST sample, next to this script or in a parent folder."""
     for folder in Path(__file__).resolve().parents:
         if (folder / "data/mnist-sample").is_dir():
             return folder / "data/mnist-sample"
@@ -314,28 +359,27 @@ def find_sample() -> Path:
 
 
 def log_epoch(folder: Path, metrics: dict) -> None:
-    """Print the metrics, and add them to metrics.jsonl, unless they are there."""
+    """Print the metrics, and append them to metrics.jsonl unless it already has them."""
     if not all(map(math.isfinite, metrics.values())):
         sys.exit(f"The loss is not finite in epoch {metrics['epoch']}. Lower --lr.")
     folder.mkdir(parents=True, exist_ok=True)
     if append_metrics(folder, metrics):
-        words = [f"{name} {round(value, 4)}" for name, value in metrics.items()]
-        print("  ".join(words), flush=True)
+        print(in_words(metrics), flush=True)
 
 
 def write_mxnet(save: Callable[[str], None], path: Path) -> None:
-    """On a full disk, MXNet may cut the file off and say nothing. So read it back."""
+    """Save the file and read it back, because MXNet may truncate it silently on a full disk."""
     with contextlib.suppress(mx.MXNetError):
         save(str(path))
         mx.nd.load(str(path))
         return
-    with path.open("ab") as file:  # MXNet does not tell the cause, and the system may
+    with path.open("ab") as file:  # MXNet hides the cause, so provoke the system's own error
         file.write(bytes(2**16))
     raise OSError("MXNet wrote only a part of it")
 
 
 def load_digits(split: str) -> Split:
-    """Flat images from 0 to 1, and their labels. The split is train or t10k."""
+    """Flattened images scaled to [0, 1], and their labels. `split` is "train" or "t10k"."""
     folder = find_sample()
     try:
         images = gzip.decompress((folder / f"{split}-images-idx3-ubyte.gz").read_bytes())
@@ -358,7 +402,7 @@ def require_new_folder(parser: ArgumentParser, args: Namespace) -> None:
 
 
 def open_folder(folder: Path) -> Path:
-    """Rank 0 makes and locks its output folder. All get that path, as each has another default."""
+    """Rank 0 creates and locks its folder. All ranks get that path, as their defaults differ."""
 
     def lock() -> Path:
         lock_folder(folder)
@@ -367,18 +411,22 @@ def open_folder(folder: Path) -> Path:
     return on_rank_0("folder", folder, lock, advice="Check --output-dir.")
 
 
+def in_words(metrics: dict) -> str:
+    return "  ".join(f"{name} {round(value, 4)}" for name, value in metrics.items())
+
+
 def start(no_cuda: bool) -> mx.Context:
-    """Init, and pin the device."""
+    """Initialise Horovod, and pin the device."""
     hvd.init()
-    check_size()
-    mx.random.seed(hvd.rank())  # so that it takes the broadcast to make the ranks equal
+    mx.random.seed(hvd.rank())  # ranks start different, until the broadcast
     gpus = mx.context.num_gpus() if hvd.cuda_built() and not no_cuda else 0
     gpu = choose_gpu(gpus, hvd.local_rank())
+    check_launch(gpu)  # exits if the ranks are not connected, or share a GPU
     return mx.cpu() if gpu is None else mx.gpu(gpu)
 
 
 def score(model: Block, device: mx.Context) -> dict:
-    """On all the validation data, as the sample is small. The MNIST scripts share it out."""
+    """Evaluate on the whole validation set, which is small. The MNIST scripts shard it."""
     images, labels = [mx.nd.array(array, device) for array in load_digits("t10k")]
     logits = model(images)
     loss = SoftmaxCrossEntropyLoss()(logits, labels).mean().asscalar()
@@ -396,4 +444,4 @@ if __name__ == "__main__":
     except OSError as error:
         sys.exit(f"{error}. Check --output-dir.")
     finally:
-        mx.nd.waitall()  # MXNet works in the background, and an error at exit leaves the status 0
+        mx.nd.waitall()  # MXNet is asynchronous: without this wait, a late error exits with 0

@@ -1,16 +1,17 @@
-"""The way out of Horovod: pytorch_mnist.py on PyTorch's own DistributedDataParallel.
+"""Moving off Horovod: pytorch_mnist.py on PyTorch's own DistributedDataParallel.
 
-    hvdbook run pytorch_ddp_mnist --no-cuda  # two processes, started by torchrun
+    python3 -m hvdbook run pytorch_ddp_mnist --no-cuda  # two processes, started by torchrun
 
 It has the same flags, metrics and checkpoints as pytorch_mnist.py, and gives the same losses.
 Expect about 96% on the shipped sample. Start with main: the five lessons are the same.
-A `# mark:` comment names a place for a tool, such as `hvdbook scale`. It changes no training.
+The `# mark:` comments label lines for tools such as `hvdbook scale`. They do not affect training.
 """
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
 import fcntl
 import gzip
 import json
@@ -39,7 +40,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-# As torchrun sets them.
+# torchrun sets these variables.
 RANK = int(os.getenv("RANK", "0"))
 SIZE = int(os.getenv("WORLD_SIZE", "1"))
 LOCAL_RANK = int(os.getenv("LOCAL_RANK", "0"))
@@ -49,7 +50,7 @@ LOCAL_SIZE = int(os.getenv("LOCAL_WORLD_SIZE", "1"))
 def main() -> None:
     args = parse_args()
 
-    # DDP 1/5: init. Each process runs this whole file, and meets the others here.
+    # DDP 1/5: init. Every process runs this whole file, and connects to the others here.
     gpus = 0 if args.no_cuda else torch.cuda.device_count()
     backend = "cpu:gloo,cuda:nccl" if gpus else "gloo"
     if "RANK" in os.environ:
@@ -57,13 +58,13 @@ def main() -> None:
     else:  # started with plain python
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
 
-    # DDP 2/5: pin the device. Otherwise every rank on a host would crowd onto GPU 0.
+    # DDP 2/5: pin the device. Otherwise every rank on a host would use GPU 0.
     gpu = choose_gpu(gpus, LOCAL_RANK)
     if gpu is not None:
         torch.cuda.set_device(gpu)
     threads = thread_count(LOCAL_SIZE)
     torch.set_num_threads(threads)
-    check_launch(gpu)  # stops ranks that are each alone, or that share a GPU
+    check_launch(gpu)  # exits if the ranks are not connected, or share a GPU
 
     data = load_mnist(args.data_dir)
     log_start(args, data, gpu, threads)
@@ -71,23 +72,23 @@ def main() -> None:
     model = build_model().to("cpu" if gpu is None else "cuda")
     check_data(data, count_classes(model, data))
 
-    # DDP 3/5: scale the learning rate. N ranks take N times fewer steps an epoch, so each
-    # step must be N times as long. Early training cannot bear that, hence the warm-up.
+    # DDP 3/5: scale the learning rate. N ranks take N times fewer steps per epoch, so each
+    # step must be N times as large. That is unstable early in training, so a warm-up comes first.
     peak = args.lr * SIZE
     schedule = partial(learning_rate, args.lr, peak, args.warmup_epochs)
     optimizer = build_optimizer(model, peak, args)
 
-    # For each step, `rates` scales the optimizer's own rates by schedule / peak.
+    # For each step, `rates` scales the optimizer's learning rates by schedule / peak.
     scheduler = build_scheduler(optimizer, data, args)
     rates = Rates(optimizer, peak, scheduler)
 
-    # With --resume, rank 0 reads the checkpoint. It keeps the weights, and sends all the rest.
+    # With --resume, rank 0 reads the checkpoint and shares it. The weights follow in lesson 5.
     saved = open_run(args.output_dir, args.resume, partial(load_checkpoint, model))
     rates.load_state_dict(saved.get("rates"))
     restore_optimizer(optimizer, saved.get("optimizer"))
 
     # DDP 4/5: average gradients. The model is wrapped, and the optimizer stays as it is.
-    # DDP 5/5: broadcast. The wrapper sends rank 0's weights as it is made, so load them first.
+    # DDP 5/5: broadcast. Creating the wrapper broadcasts rank 0's weights, so load them first.
     model = DistributedDataParallel(model, gradient_as_bucket_view=True)
     if args.fp16_allreduce:
         model.register_comm_hook(None, fp16_compress_hook)
@@ -119,12 +120,12 @@ def build_model() -> nn.Module:
 
 
 def build_optimizer(model: nn.Module, lr: float, args: Namespace) -> Optimizer:
-    """Any optimizer will do, with a rate for each group too. The warm-up rises to these rates."""
+    """Use any optimizer, even with a learning rate per group. The warm-up rises to those values."""
     return SGD(model.parameters(), lr=lr, momentum=args.momentum)
 
 
 def build_scheduler(optimizer: Optimizer, data: Data, args: Namespace) -> LRScheduler | None:
-    """Return one here, such as StepLR or ReduceLROnPlateau. It steps after each epoch."""
+    """Return a scheduler here, such as StepLR or ReduceLROnPlateau. It steps after each epoch."""
     return None
 
 
@@ -135,7 +136,7 @@ class Split(NamedTuple):
 
 
 def load_mnist(folder: Path) -> Data:
-    """For training and for validation. Every rank must get the same samples in the same order."""
+    """The training and validation splits. Every rank must load the same samples, in one order."""
     training = read_split(folder, "train")
     validation = read_split(folder, "t10k")
     mean = training.images.mean()
@@ -151,7 +152,7 @@ def shard(count: int, batch_size: int, seed: int, epoch: int, rank: int, size: i
     steps = count // (size * batch_size)
     if steps == 0:
         sys.exit(f"{size} x {batch_size} is more than all {count} samples. Lower --batch-size.")
-    # DDP: all ranks shuffle alike, and each takes its slice of every global batch.
+    # DDP: all ranks use the same shuffle, and each takes its slice of every global batch.
     order = np.random.default_rng([seed, epoch]).permutation(count)
     global_batches = order[: steps * size * batch_size].reshape(steps, size, batch_size)
     return global_batches[:, rank]  # mark: sharding
@@ -163,7 +164,7 @@ def load_batch(split: tuple, indices: np.ndarray | slice, device: torch.device) 
 
 # ---- Training ----
 def learning_rate(start: float, peak: float, warmup_epochs: float, epoch: float) -> float:
-    """The rate rises from `start` to `peak` over the warm-up, and then stays."""
+    """The learning rate rises from `start` to `peak` during the warm-up, then stays there."""
     if epoch < warmup_epochs:
         return start + (peak - start) * epoch / warmup_epochs
     return peak
@@ -178,7 +179,7 @@ def train(
     args: Namespace,
     rates: Rates | None = None,
 ) -> None:
-    """Train on from the epoch whose metrics are `last`. `lr` is main's schedule."""
+    """Train the remaining epochs. `last` is the last epoch's metrics, and `lr` the schedule."""
     rates = rates or Rates(optimizer)
     device = next(model.parameters()).device
     training, validation = data
@@ -204,7 +205,7 @@ def train(
         seconds = time.perf_counter() - started
 
         average_statistics(model)  # mark: statistics
-        scores = evaluate(model.module, *validation, args.val_batch_size)  # the wrapper might sync
+        scores = evaluate(model.module, *validation, args.val_batch_size)  # unwrapped, so no sync
         last = summarise(last, batches, seconds, rates.used, mean_loss, scores)
         last |= rates.group_metrics()
         rates.step_scheduler(last["val_loss"])
@@ -215,11 +216,11 @@ def train(
 # mark: untimed
 @torch.no_grad()
 def evaluate(model: nn.Module, images: np.ndarray, labels: np.ndarray, batch: int) -> np.ndarray:
-    """This rank's sums: loss, right answers, samples."""
+    """This rank's total loss, number of correct predictions, and number of samples."""
     model.eval()
     device = next(model.parameters()).device
     sums = np.zeros(3)
-    # DDP: the ranks take batches in turn, so each sample counts once, and none is padding.
+    # DDP: the ranks take batches in turn, so each sample counts exactly once, with no padding.
     for start in range(RANK * batch, len(labels), SIZE * batch):
         inputs, targets = load_batch((images, labels), slice(start, start + batch), device)
         logits = model(inputs)
@@ -232,8 +233,8 @@ def evaluate(model: nn.Module, images: np.ndarray, labels: np.ndarray, batch: in
 def summarise(
     last: dict, batches: np.ndarray, seconds: float, lr: float, loss: float, scores: np.ndarray
 ) -> dict:
-    """The metrics of the epoch after `last`, over all ranks."""
-    # DDP: add up first, then divide. A mean of means is wrong when the shares are uneven.
+    """Combine all ranks' results into the metrics of this epoch. `last` is the previous one's."""
+    # DDP: sum first, then divide. A mean of means is wrong when the shards differ in size.
     train_loss, val_loss, correct, samples = sum_over_ranks(np.array([loss, *scores]))
     check_finite(train_loss + val_loss)
     return {
@@ -255,17 +256,17 @@ def parse_args() -> Namespace:
     run = new_run_folder()
     parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
-    add("--data-dir", type=Path, default=sample, help="MNIST, or a look-alike, as IDX files")
-    add("--output-dir", type=Path, default=run, help="for the checkpoint and metrics.jsonl")
-    add("--resume", action="store_true", help="go on from the checkpoint in --output-dir")
-    add("--epochs", "--num-epochs", type=int, default=6, help="in all, with those before a resume")
-    add("--batch-size", type=int, default=64, help="per process")
+    add("--data-dir", type=Path, default=sample, help="folder of IDX files in MNIST's format")
+    add("--output-dir", type=Path, default=run, help="folder for the checkpoint and metrics.jsonl")
+    add("--resume", action="store_true", help="resume from the checkpoint in --output-dir")
+    add("--epochs", "--num-epochs", type=int, default=6, help="total epochs, across resumes")
+    add("--batch-size", type=int, default=64, help="samples per process in a batch")
     add("--val-batch-size", "--test-batch-size", type=int, default=256, help="per process")
     add("--lr", "--base-lr", type=float, default=0.01, help="learning rate for one process")
-    add("--warmup-epochs", type=float, default=1, help="to rise from lr to lr x processes")
-    add("--momentum", type=float, default=0.9, help="of SGD")
-    add("--seed", type=int, default=42, help="for the weights and the order of the data")
-    add("--log-interval", type=int, default=20, help="steps between reports of progress")
+    add("--warmup-epochs", type=float, default=1, help="epochs to go from lr to lr x processes")
+    add("--momentum", type=float, default=0.9, help="SGD momentum")
+    add("--seed", type=int, default=42, help="random seed for the weights and the data order")
+    add("--log-interval", type=int, default=20, help="steps between progress reports")
     add("--fp16-allreduce", action="store_true", help="send gradients in half precision")
     add("--no-cuda", action="store_true", help="train on the CPU")
     args = parser.parse_args()
@@ -276,11 +277,11 @@ def parse_args() -> Namespace:
 # ---- Support: you need not read on ----
 # In the cookbook, `make examples` writes this block from scripts/support. A copy is yours to edit.
 
-Schedule = Callable[[float], float]  # from epochs done to learning rate
+Schedule = Callable[[float], float]  # maps epochs completed to a learning rate
 LAUNCHER_SIZES = ("HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-FORMAT = 2  # of the checkpoint. Format 1 has no checksum and no rates, and still opens
-CHECKSUM_LINE = b"\ncrc32 %08x\n"  # follows the framework's own file, whose readers ignore it
-Data = list[Split]  # for training, and for validation
+FORMAT = 2  # the checkpoint format. Format 1 (no checksum or learning rates) still loads
+CHECKSUM_LINE = b"\ncrc32 %08x\n"  # appended to a checkpoint; the frameworks' loaders ignore it
+Data = list[Split]  # the training split and the validation split
 MAX_SAMPLES = 1_000_000
 QMNIST_ADVICE = (
     "QMNIST keeps its labels in a table, which this script does not read. "
@@ -320,29 +321,45 @@ def check_common_flags(parser: ArgumentParser, args: Namespace) -> None:
         parser.error("--seed must be below 2**31")
 
 
-def thread_count(local_ranks: int) -> int:
-    """Ranks on one host share its cores. A rank that is bound to some already has its share."""
-    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
-    if chosen:
-        return int(chosen)
-    share = (os.cpu_count() or 1) // local_ranks
+def cpu_quota() -> float:
+    """The CPU limit in cores, as `docker run --cpus` sets it, here or in any parent cgroup."""
+    ours = Path(Path("/proc/self/cgroup").read_text().rpartition(":/")[2].strip())
+    quotas = []
+    for group in [ours, *ours.parents]:
+        with contextlib.suppress(OSError, ValueError):  # the file says "max" if there is no limit
+            quota, period = Path("/sys/fs/cgroup", group, "cpu.max").read_text().split()
+            quotas.append(int(quota) / int(period))
+    return min(quotas, default=math.inf)
+
+
+def share_of_cores(local_ranks: int) -> int:
+    """Divide the host's cores among its ranks. A rank that is bound to cores gets at most those."""
+    share = int(min(os.cpu_count() or 1, cpu_quota())) // local_ranks
     allowed = len(os.sched_getaffinity(0))
     return max(min(share, allowed), 1)
 
 
+def thread_count(local_ranks: int) -> int:
+    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
+    return int(chosen) if chosen else share_of_cores(local_ranks)
+
+
 def choose_gpu(gpus: int, local_rank: int) -> int | None:
-    """A scheduler may show each rank only its own GPU, which is then number 0 for all."""
+    """This rank's GPU. A scheduler may show each rank only one GPU, which is then number 0."""
     return local_rank % gpus if gpus else None
 
 
 def rank_seed(seed: int, epoch: int) -> int:
-    """For dropout and the like: another on each rank, and the same after a resume."""
+    """A seed for dropout and augmentation. It differs by rank, and is the same after a resume."""
     rng = np.random.default_rng([seed, epoch, RANK, 2])
     return int(rng.integers(2**31))
 
 
 def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") -> Any:
-    """DDP: one rank does the task, and all get its result or its error. Use a name once."""
+    """DDP: run the task on rank 0, and send its result or its error to all ranks.
+
+    Each call needs its own `name`.
+    """
     result = None
     message = ""
     if RANK == 0:
@@ -350,7 +367,7 @@ def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") 
             result = task()
         except SystemExit as stop:
             message = str(stop)
-        except Exception as error:  # a damaged file can raise anything
+        except Exception as error:  # a corrupt file can raise any exception
             message = f"Cannot use {path}: {str(error).rstrip('.')}. {advice}".strip()
     result, message = broadcast_object((result, message), root_rank=0, name=name)
     if message:
@@ -359,8 +376,8 @@ def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") 
 
 
 def log(text: str, end: str = "\n") -> None:
-    if RANK == 0:  # DDP: one rank speaks for all
-        print(text + end, end="", flush=True)  # one write, as mpirun puts a tag before each
+    if RANK == 0:  # DDP: only one rank prints
+        print(text + end, end="", flush=True)  # a single write, because mpirun tags each one
 
 
 def log_devices(samples: str, gpu: int | None, threads: int, no_cuda: bool) -> None:
@@ -373,7 +390,7 @@ def log_devices(samples: str, gpu: int | None, threads: int, no_cuda: bool) -> N
 def log_step(epoch: int, step: int, steps: int, loss: float) -> None:
     check_finite(loss)
     line = f"epoch {epoch + 1}  step {step}/{steps}  loss {loss:.4f}"
-    if sys.stderr.isatty() or os.getenv("TTY_INTERACTIVE") == "1":  # as `hvdbook run` sets it
+    if sys.stderr.isatty() or os.getenv("TTY_INTERACTIVE") == "1":  # set by `hvdbook run`
         bar = "#" * (20 * step // steps)
         log(f"{line}  [{bar:20}]", end="\r")
     else:
@@ -382,11 +399,21 @@ def log_step(epoch: int, step: int, steps: int, loss: float) -> None:
 
 def check_launch(gpu: int | None) -> None:
     check_size()
-    host = os.uname().nodename
-    shown = os.getenv("CUDA_VISIBLE_DEVICES")
-    task = os.getenv("SLURM_LOCALID") if os.getenv("SLURM_GPUS_PER_TASK") else None
-    seats = gather((host, shown, task, gpu))
-    check_gpus(seats)
+    placement = (os.uname().nodename, None if gpu is None else gpu_uuid(gpu))
+    check_gpus(gather(placement))
+
+
+def gpu_uuid(gpu: int) -> str:
+    """Identify a GPU by its UUID. Its index depends on which GPUs the rank can see."""
+    driver = ctypes.CDLL("libcuda.so.1")
+    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)  # v2 supports MIG
+    device = ctypes.c_int()
+    uuid = ctypes.create_string_buffer(16)
+    error = driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), gpu)
+    error = error or get_uuid(uuid, device)
+    if error:
+        sys.exit(f"NVIDIA's driver gives error {error} for GPU {gpu}. Check it, or pass --no-cuda.")
+    return uuid.raw.hex()
 
 
 def check_size() -> None:
@@ -396,10 +423,10 @@ def check_size() -> None:
 
 
 def check_gpus(seats: list[tuple]) -> None:
-    """A seat is a host, what a rank is shown there, and the GPU that it chose of those."""
-    for seat in seats:
-        host, *_, gpu = seat
-        if gpu is not None and seats.count(seat) > 1:
+    """Exit if ranks share a GPU. `seats` has each rank's host and GPU (None on the CPU)."""
+    for placement in seats:
+        host, *_, gpu = placement
+        if gpu is not None and seats.count(placement) > 1:
             sys.exit(f"{host} has more ranks than GPUs. Lower -np, or pass --no-cuda.")
 
 
@@ -424,7 +451,7 @@ def compare_weights(weights: Iterable[np.ndarray]) -> None:
 
 # mark: untimed
 def record_epoch(folder: Path, metrics: dict, save: Callable[[], None]) -> None:
-    """DDP: the ranks are equal, so rank 0 saves for all. If it cannot, all of them stop."""
+    """DDP: all ranks have the same model, so only rank 0 saves. If that fails, all stop."""
 
     def write() -> None:
         save()
@@ -434,7 +461,7 @@ def record_epoch(folder: Path, metrics: dict, save: Callable[[], None]) -> None:
 
 
 def lock_folder(folder: Path) -> None:
-    """Keep other jobs out. The system frees the lock when this process ends, even by a kill."""
+    """Keep other jobs out. The lock is freed when this process ends, even if it is killed."""
     folder.mkdir(parents=True, exist_ok=True)
     path = folder.resolve() / "metrics.jsonl"
     held = vars(sys).setdefault("locked_metrics", {})  # a notebook may run this file twice
@@ -442,8 +469,8 @@ def lock_folder(folder: Path) -> None:
         held[path].close()
     file = path.open("ab")
     held[path] = file
-    atexit.register(file.close)  # left open, it would crash Python 3.9 as that ends
-    os.register_at_fork(after_in_child=file.close)  # or a loader's worker could hold it longer
+    atexit.register(file.close)  # if left open, the file would crash Python 3.9 at exit
+    os.register_at_fork(after_in_child=file.close)  # or a forked worker could keep the lock
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -453,11 +480,11 @@ def lock_folder(folder: Path) -> None:
 
 
 def append_metrics(folder: Path, metrics: dict) -> bool:
-    """Add a line to metrics.jsonl unless it is there. Returns whether it was new."""
+    """Append a line to metrics.jsonl unless it is already there. Return whether it was new."""
     path = folder / "metrics.jsonl"
     line = json.dumps(metrics).encode() + b"\n"
     text = path.read_bytes() if path.exists() else b""
-    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have torn the last one
+    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have truncated the last line
     is_new = line not in whole_lines.splitlines(keepends=True)
     try:
         with path.open("ab") as file:
@@ -472,7 +499,7 @@ def append_metrics(folder: Path, metrics: dict) -> bool:
 
 
 def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = False) -> None:
-    """Write aside, then rename. After a kill or a failure, the old file is still whole."""
+    """Write a temporary file, then rename it, so a crash or a kill leaves the old file intact."""
     draft = path.with_name(f"partial-{path.name}")
     try:
         write(draft)
@@ -482,14 +509,14 @@ def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = F
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
-    except Exception as error:  # each framework has its own for a full disk
+    except Exception as error:  # each framework raises a different error when the disk is full
         with contextlib.suppress(OSError):
             draft.unlink()
         sys.exit(f"Cannot write {path}: {first_cause(error)}. Any earlier one is kept.")
 
 
 def first_cause(error: BaseException) -> str:
-    """In one line. A framework often fails a second time as it closes the file."""
+    """The original error, in one line. Frameworks often raise a second one on closing the file."""
     while error.__context__ is not None:
         error = error.__context__
     if isinstance(error, OSError) and error.errno:
@@ -498,7 +525,7 @@ def first_cause(error: BaseException) -> str:
 
 
 def checksum_line(path: Path, length: int) -> bytes:
-    """For the first `length` bytes of the file."""
+    """The checksum line for the first `length` bytes of the file."""
     checksum = 0
     with path.open("rb") as file:
         for start in range(0, length, 2**20):
@@ -508,7 +535,7 @@ def checksum_line(path: Path, length: int) -> bytes:
 
 
 def stored_checksum(path: Path) -> bytes:
-    """The line that ends the file, or nothing if it has none."""
+    """The checksum line at the end of the file, or empty bytes if there is none."""
     start = path.stat().st_size - len(CHECKSUM_LINE % 0)
     with path.open("rb") as file:
         file.seek(max(start, 0))
@@ -526,7 +553,7 @@ def check_not_placeholder(path: Path) -> None:
 
 
 def check_file(path: Path) -> None:
-    """Before a framework reads it, as they take some damage for data."""
+    """Check a file before loading it, because the frameworks load some corrupt files silently."""
     check_not_placeholder(path)
     stored = stored_checksum(path)
     if stored and stored != checksum_line(path, path.stat().st_size - len(stored)):
@@ -540,9 +567,9 @@ def check_format(saved: dict) -> dict:
 
 
 def check_same_optimizer(saved: str, ours: str) -> None:
-    """Or one optimizer's state could be taken for another's."""
+    """Refuse to load one kind of optimizer's state into another kind."""
     if saved != ours:
-        sys.exit(f"The checkpoint is of {saved}, which {ours} cannot resume. Change --output-dir.")
+        sys.exit(f"{ours} cannot resume a checkpoint of {saved}. Change --output-dir.")
 
 
 def check_resumable(path: Path, saved: dict) -> None:
@@ -554,7 +581,7 @@ def check_resumable(path: Path, saved: dict) -> None:
 
 
 def find_sample() -> Path:
-    """The shipped digits, beside this script or in a folder above it."""
+    """Find the shipped MNIST sample, next to this script or in a parent folder."""
     for folder in Path(__file__).resolve().parents:
         if (folder / "data/mnist-sample").is_dir():
             return folder / "data/mnist-sample"
@@ -570,14 +597,14 @@ def read_split(folder: Path, name: str) -> Split:
         sys.exit(f"{labels_path} must hold one label for each image in {images_path}.")
     if labels.max() >= CLASSES:
         sys.exit(
-            f"{labels_path} has labels up to {labels.max()}, and the model knows 0 to "
+            f"{labels_path} has labels up to {labels.max()}, but the model's classes are 0 to "
             f"{CLASSES - 1}. Set CLASSES to {int(labels.max()) + 1} in this script."
         )
     return Split(images.astype(np.float32), labels.astype(np.int64))
 
 
 def find_idx(folder: Path, name: str) -> Path:
-    """Either spelling, gzipped or not, in the folder or below it (torchvision's MNIST/raw)."""
+    """Find an IDX file, gzipped or not, in the folder or below it (torchvision's MNIST/raw)."""
     names = [f"{name}[-.]idx[13]-ubyte", f"{name}[-.]idx[13]-ubyte.gz"]
     found = find_files(folder, names)
     homes = sorted({str(path.parent) for path in found})
@@ -594,7 +621,7 @@ def find_idx(folder: Path, name: str) -> Path:
 
 
 def find_files(folder: Path, patterns: list[str]) -> list[Path]:
-    """Those in the folder itself or, if there are none, those up to two folders down."""
+    """The matching files in the folder or, if there are none, up to two levels below it."""
 
     def matches(place: str) -> list[Path]:
         paths = [path for pattern in patterns for path in folder.glob(place + pattern)]
@@ -604,13 +631,13 @@ def find_files(folder: Path, patterns: list[str]) -> list[Path]:
 
 
 def read_idx(path: Path, *shape: int) -> np.ndarray:
-    """The file's samples, which must each have this shape."""
+    """Read an IDX file. Each sample in it must have the given shape."""
     try:
         check_not_placeholder(path)
         with path.open("rb") as raw:
             is_gzipped = raw.peek(2).startswith(b"\x1f\x8b")
             file = gzip.GzipFile(fileobj=raw) if is_gzipped else raw
-            header_words = 2 + len(shape)  # a type code, the count, and each side
+            header_words = 2 + len(shape)  # a type code, the sample count, and each dimension
             code, count, *sides = struct.unpack(f">{header_words}I", file.read(4 * header_words))
             if code == 0xC02:  # rows of 32-bit integers
                 sys.exit(f"{path} is QMNIST's. {QMNIST_ADVICE}")
@@ -621,14 +648,14 @@ def read_idx(path: Path, *shape: int) -> np.ndarray:
             length = count * math.prod(shape)
             content = file.read(length + 1)
             if len(content) != length:
-                raise ValueError(f"its length does not fit its {count} samples")
+                raise ValueError(f"its length does not match its {count} samples")
             return np.frombuffer(content, np.uint8).reshape(count, *shape)
     except (OSError, EOFError, ValueError, struct.error, zlib.error) as error:
-        sys.exit(f"{path} is cut off or otherwise unfit ({error}). Get a new copy.")
+        sys.exit(f"{path} is truncated or corrupt ({error}). Get a new copy.")
 
 
 def check_data(data: Data, classes: int) -> None:
-    """Stop on samples that would train in silence and wrongly, and on ranks whose data differ."""
+    """Exit if the samples would silently spoil training, or if the ranks have different data."""
     faults = []
     prints = []
     for name, (images, labels) in zip(("training", "validation"), data):
@@ -661,7 +688,7 @@ def data_faults(images: np.ndarray, labels: np.ndarray, classes: int) -> Iterato
 
 
 def fingerprint(array: np.ndarray) -> np.ndarray:
-    """A few weighted sums. Unlike a checksum, they bear another processor's rounding."""
+    """A few weighted sums of the data. Unlike a checksum, they tolerate rounding differences."""
     rows = np.asarray(array).reshape(len(array), -1 if len(array) else 1)
     if rows.dtype.kind not in "biuf":  # such as the names of files
         rows = np.array([[zlib.crc32(str(row).encode())] for row in rows.tolist()])
@@ -681,7 +708,7 @@ def log_start(args: Namespace, data: Data, gpu: int | None, threads: int) -> Non
 
 
 def log_epoch(folder: Path, metrics: dict) -> None:
-    """Print the metrics, and add them to metrics.jsonl unless they are there."""
+    """Print the metrics, and append them to metrics.jsonl unless it already has them."""
     append_metrics(folder, metrics)
     text = (
         "epoch {epoch}  loss {train_loss:.4f}  val loss {val_loss:.4f}  "
@@ -691,7 +718,7 @@ def log_epoch(folder: Path, metrics: dict) -> None:
 
 
 def open_run(folder: Path, resume: bool, load: Callable[[Path], dict]) -> dict:
-    """Where training starts. Rank 0 alone looks, and tells the rest: no shared disk is needed."""
+    """Start or resume a run. Only rank 0 reads the folder, so no shared disk is needed."""
     path = folder / CHECKPOINT
 
     def look() -> dict:
@@ -706,7 +733,7 @@ def open_run(folder: Path, resume: bool, load: Callable[[Path], dict]) -> dict:
             raise FileExistsError("it exists, and --resume was not given")
         saved = load(path)
         log(f"Resuming from {path}")
-        if saved["metrics"]["epoch"]:  # a kill may have come between checkpoint and metrics
+        if saved["metrics"]["epoch"]:  # the job may have died before logging these
             log_epoch(folder, saved["metrics"])
         return saved
 
@@ -714,9 +741,10 @@ def open_run(folder: Path, resume: bool, load: Callable[[Path], dict]) -> dict:
 
 
 class Rates:
-    """Lays the script's schedule over the optimizer's own rates, for one step at a time.
+    """Applies the script's learning rate schedule on top of the optimizer's own learning rate.
 
-    Between steps the optimizer holds only what you or a scheduler put there.
+    The schedule is applied for one step at a time. Between steps, the optimizer holds only the
+    learning rate that you, a scheduler or a callback have set.
     """
 
     def __init__(self, optimizer: Optimizer, peak: float | None = None, scheduler: Any = None):
@@ -724,16 +752,16 @@ class Rates:
         self.scheduler = scheduler
         self.scheduler_steps = 0
         self.is_plateau = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
-        self.peak = peak or optimizer.param_groups[0]["lr"]  # here the schedule changes nothing
+        self.peak = peak or optimizer.param_groups[0]["lr"]  # schedule / peak scales each step
         self.first = self.group_rates()
-        self.own: list[float] = []  # while the schedule's rates are in their place
+        self.own: list[float] = []  # the optimizer's own values, saved during a step
         optimizer.register_step_post_hook(lambda *_: self.restore())
 
     def group_rates(self) -> list[float]:
         return [float(group["lr"]) for group in self.optimizer.param_groups]
 
     def apply(self, rate: float) -> None:
-        """Until the optimizer has stepped."""
+        """Set the scheduled learning rate, until the optimizer has taken its step."""
         self.restore()
         self.own = self.group_rates()
         self.by_group = [own / self.peak * rate for own in self.own]
@@ -747,7 +775,7 @@ class Rates:
         self.own = []
 
     def group_metrics(self) -> dict:
-        """The last step's rates, if they were not all the same."""
+        """Each parameter group's learning rate in the last step, if they differ."""
         if len(set(self.by_group)) == 1:
             return {}
         return {"lr_by_group": [float(f"{rate:.7g}") for rate in self.by_group]}
@@ -760,12 +788,12 @@ class Rates:
             self.scheduler.step()
 
     def optimizer_name(self) -> str:
-        """Of PyTorch's own class, below any wrapper."""
+        """The name of the PyTorch optimizer class under any wrapper."""
         classes = type(self.optimizer).__mro__
         return next(each.__name__ for each in classes if each.__module__.startswith("torch."))
 
     def state_dict(self) -> dict:
-        """Nothing in it is an absolute rate, so that new flags count after a resume."""
+        """Save only relative learning rates, so that new flags apply after a resume."""
         rates = zip(self.group_rates(), self.first)
         plateau = ("best", "num_bad_epochs", "cooldown_counter") if self.is_plateau else ()
         was_scheduled = "initial_lr" in self.optimizer.param_groups[0]
@@ -785,10 +813,10 @@ class Rates:
         if state["has_unknown_scheduler"]:
             log("A scheduler that build_scheduler does not return counts from 0 after a resume.")
         if state["scheduler"] != type(self.scheduler).__name__:
-            log("The scheduler is not the checkpoint's, so the rates start afresh.")
+            log("The scheduler differs from the checkpoint's, so the learning rates start afresh.")
         elif self.scheduler and not self.is_plateau:
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore", UserWarning)  # that the optimizer has not stepped
+                warnings.simplefilter("ignore", UserWarning)  # "the optimizer has not stepped"
                 for _ in range(state["scheduler_steps"]):
                     self.step_scheduler()
         else:
@@ -799,13 +827,16 @@ class Rates:
 
 
 def restore_optimizer(optimizer: Optimizer, state: dict | None) -> None:
-    """A stock hvd.broadcast_optimizer_state takes a stray step, so the state comes as an object."""
+    """Load state that was broadcast as an object.
+
+    Stock Horovod's broadcast_optimizer_state is avoided, because it takes an extra optimizer step.
+    """
     if state:
         optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
 
 
 def average_statistics(model: nn.Module) -> None:
-    """DDP: BatchNorm's statistics have no gradients, so nothing else keeps them equal."""
+    """DDP: BatchNorm's running statistics have no gradients, so they need their own average."""
     for name, buffer in model.named_buffers():
         if name.endswith(("running_mean", "running_var")):
             dist.all_reduce(buffer)
@@ -819,7 +850,7 @@ def sum_over_ranks(values: np.ndarray) -> list[float]:
 
 
 def seed_epoch(seed: int, epoch: int) -> None:
-    """So that dropout and augmentation draw the same numbers after a resume."""
+    """Seed dropout and augmentation, so that a resumed run draws the same numbers."""
     epoch_seed = rank_seed(seed, epoch)
     random.seed(epoch_seed)
     np.random.seed(epoch_seed)
@@ -832,7 +863,7 @@ def write_torch(content: dict, path: Path) -> None:
 
 
 def read_torch(path: Path) -> Any:
-    """Tensors and plain values, and the harmless objects that people save beside them."""
+    """Load safely: allow only tensors, plain values and a few common, harmless types."""
     check_file(path)
     if hasattr(torch.serialization, "get_unsafe_globals_in_checkpoint"):  # from PyTorch 2.6
         make_scalar = np.float64(0).__reduce__()[0]
@@ -852,7 +883,7 @@ def read_torch(path: Path) -> Any:
 
 @torch.no_grad()
 def count_classes(model: nn.Module, data: Data) -> int:
-    """The model's outputs for one sample. Lazy layers get their weights here."""
+    """Count the model's outputs. This call also initialises any lazy layers."""
     training, _ = data
     images, _ = load_batch(training, slice(1), next(model.parameters()).device)
     model.eval()
@@ -886,7 +917,7 @@ def gather(item: object) -> list:
 
 
 def broadcast_object(item: Any, root_rank: int, name: str) -> Any:
-    """PyTorch matches calls by their order, so the name is only for the reader."""
+    """PyTorch matches collectives by their order, so it has no use for `name`."""
     box = [item]
     dist.broadcast_object_list(box, src=root_rank)
     return box[0]

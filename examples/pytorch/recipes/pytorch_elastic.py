@@ -1,10 +1,10 @@
-"""An elastic job: workers leave and arrive, and training goes on from the last commit.
+"""An elastic job: workers leave and arrive, and training continues from the last commit.
 
-    hvdbook run pytorch_elastic --no-cuda -np 3
+    python3 -m hvdbook run pytorch_elastic --no-cuda -np 3
 
-Each worker prints its process id: kill one, and the others finish the job. Expect about 92% on the
+Each worker prints its process id. Kill one, and the others finish the job. Expect about 92% on the
 shipped sample. The pattern is in main and train.
-A `# mark:` comment names a place for a tool, such as `hvdbook scale`. It changes no training.
+The `# mark:` comments label lines for tools such as `hvdbook scale`. They do not affect training.
 """
 
 from __future__ import annotations
@@ -12,11 +12,13 @@ from __future__ import annotations
 import atexit
 import contextlib
 import copy
+import ctypes
 import fcntl
 import gzip
 import json
 import math
 import os
+import socket
 import sys
 import time
 import zlib
@@ -37,33 +39,36 @@ from torch.optim import SGD, Optimizer
 
 def main() -> None:
     args = parse_args()
-    device = start(args.no_cuda)
+    device = start(args.no_cuda, guard=claim_gpu)
     data = load_tensors("train", device)
     model = build_model().to(device)
     optimizer = SGD(model.parameters(), lr=args.lr, momentum=0.9, weight_decay=args.wd)
     optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
 
-    # Horovod: the state gets the optimizer's momentum, and not the optimizer itself. To send that,
-    # a stock build takes a stray step on each new worker, which weight decay makes a real one.
+    # Horovod: the state holds the optimizer's momentum, not the optimizer itself. To sync an
+    # optimizer, stock Horovod takes an extra step on each new worker, and with weight decay that
+    # step changes the weights.
     state = hvd.elastic.TorchState(
         model,
         momentum={},
         history=[],  # the metrics of each finished epoch
-        done=0,  # samples of this epoch
-        loss=0.0,  # their sum
+        done=0,  # samples done in this epoch
+        loss=0.0,  # the summed loss of those samples
         folder=args.output_dir,
     )
-    train(state, optimizer, data, args)  # Horovod: no collective before it; new workers would hang
+    # Horovod: call no collective before train, or new workers will deadlock.
+    train(state, optimizer, data, args)
 
 
 @hvd.elastic.run  # Horovod: called again, with rank 0's state, whenever the workers change
 def train(state: hvd.elastic.TorchState, optimizer: Optimizer, data: list, args: Namespace) -> None:
-    # Horovod: only a stock build needs this, or a new worker falls back to its random weights.
+    # Horovod: only stock Horovod needs this. Without it, a new worker can roll back to its random
+    # initial weights.
     # mark: first-save
     state.save()
     optimizer.load_state_dict(optimizer.state_dict() | {"state": copy.deepcopy(state.momentum)})
     for group in optimizer.param_groups:
-        group["lr"] = args.lr * hvd.size()  # Horovod: rank and size have changed
+        group["lr"] = args.lr * hvd.size()  # Horovod: the number of workers may have changed
     images, labels = data
     check_workers(state, images.device)
 
@@ -71,7 +76,8 @@ def train(state: hvd.elastic.TorchState, optimizer: Optimizer, data: list, args:
         epoch = len(state.history)
         loss = 0.0
         for _ in range(args.commit_interval):
-            # Horovod: the state counts samples, not steps, so it holds at any number of workers.
+            # Horovod: the state counts samples, not steps, so it is valid for any number of
+            # workers.
             mine, taken = next_batch(len(labels), args.batch_size, epoch, state.done)
             loss += take_step(state.model, optimizer, [images[mine], labels[mine]], args.batch_size)
             state.done += taken
@@ -83,8 +89,8 @@ def train(state: hvd.elastic.TorchState, optimizer: Optimizer, data: list, args:
             end_epoch(state, images.device)
         state.momentum = momentum_of(optimizer)
         try:
-            state.commit()  # Horovod: where a failure falls back to, and where new workers come in
-        except HostsUpdatedInterrupt:  # always sync: one may come in the place of one that left
+            state.commit()  # Horovod: a failure rolls back to here, and new workers join here
+        except HostsUpdatedInterrupt:  # always sync, as a new worker may have replaced an old one
             raise HostsUpdatedInterrupt(skip_sync=False) from None
         if epoch_has_ended:
             write_results(state)
@@ -104,11 +110,11 @@ def end_epoch(state: hvd.elastic.TorchState, device: torch.device) -> None:
 
 
 def write_results(state: hvd.elastic.TorchState) -> None:
-    """Any worker may become rank 0, so all that it writes comes from the state."""
+    """Any worker may become rank 0, so everything that is written comes from the state."""
     if not state.history:
         return
     if not math.isfinite(state.history[-1]["val_loss"]):
-        sys.exit("The loss is not finite. Lower --lr.")  # on all, or the rest would carry on
+        sys.exit("The loss is not finite. Lower --lr.")  # on every rank, or the others would go on
 
     def write() -> None:
         for metrics in state.history:
@@ -118,35 +124,48 @@ def write_results(state: hvd.elastic.TorchState) -> None:
     on_rank_0("results", state.folder, write)
 
 
+def claim_gpu(gpu: int | None) -> None:
+    """Exit if another worker has this GPU.
+
+    This uses no collective. On a shared GPU, NCCL would fail, and Horovod would retry for ever.
+    """
+    check_size()
+    if gpu is None:
+        return
+    job = os.getenv("HOROVOD_GLOO_RENDEZVOUS_PORT") or os.getppid()
+    claim = socket.socket(socket.AF_UNIX)
+    try:
+        claim.bind(f"\0horovod-{job}-{gpu_uuid(gpu)}")  # only one process per host can bind it
+    except OSError:
+        sys.exit("Another worker has this GPU, so this one leaves. Or pass --no-cuda.")
+    atexit.register(claim.close)
+
+
 def check_workers(state: hvd.elastic.TorchState, device: torch.device) -> None:
-    """A worker that exits alone is simply left out, so all must agree to end the job."""
+    """The job continues when one worker exits, so all workers must agree to end it."""
     is_used = not state.history and has_metrics(state.folder)
     if any(hvd.allgather_object(is_used, name="used")):
-        why = "an earlier job's, or this one's if all who held its state have gone"
+        why = "an earlier job's, or this job's if every worker that held its state has left"
         sys.exit(f"{state.folder} holds a run already: {why}. Change --output-dir.")
-    if not state.history and not state.done:  # later, a rank 0 that is leaving may hold the lock
+    if not state.history and not state.done:  # later, a departing rank 0 may hold the lock
         open_folder(state.folder)
-    seat = (os.uname().nodename, os.getenv("CUDA_VISIBLE_DEVICES"), device.index)
-    seats = hvd.allgather_object(seat, name="seat")
-    if device.type == "cuda" and len(set(seats)) < len(seats):
-        sys.exit("Two workers share a GPU. On one machine, pass --no-cuda.")
     print(f"Process {os.getpid()} is rank {hvd.rank()} of {hvd.size()}.", flush=True)
-    write_results(state)  # the last rank 0 may have left between a commit and its writing
+    write_results(state)  # the previous rank 0 may have left after a commit, before writing
 
 
 def next_batch(count: int, batch_size: int, epoch: int, done: int) -> tuple[np.ndarray, int]:
-    """This rank's next samples, and how many all ranks take. An epoch's last step may be short."""
-    order = np.random.default_rng(epoch).permutation(count)  # Horovod: alike on all ranks
+    """This rank's next samples, and the size of the global batch. The last one may be short."""
+    order = np.random.default_rng(epoch).permutation(count)  # Horovod: same on all ranks
     global_batch = order[done : done + hvd.size() * batch_size]
     return global_batch[hvd.rank() :: hvd.size()], len(global_batch)
 
 
 def take_step(model: nn.Module, optimizer: Optimizer, batch: list, batch_size: int) -> float:
-    """Returns this rank's summed loss."""
+    """Take one optimizer step. Return this rank's summed loss."""
     images, labels = batch
     optimizer.zero_grad()
     loss = cross_entropy(model(images), labels, reduction="sum")
-    (loss / batch_size).backward()  # not the mean: a short batch must count for less
+    (loss / batch_size).backward()  # not the mean, so that a short batch counts for less
     optimizer.step()
     return loss.item()
 
@@ -161,9 +180,9 @@ def parse_args() -> Namespace:
     add = parser.add_argument
     add("--commit-interval", type=int, default=10, help="steps between commits")
     add("--wd", type=float, default=1e-4, help="weight decay")
-    add("--output-dir", type=Path, default=run, help="for metrics.jsonl and the model")
+    add("--output-dir", type=Path, default=run, help="folder for metrics.jsonl and the model")
     add("--epochs", type=int, default=30, help="passes over the data")
-    add("--batch-size", type=int, default=64, help="per process")
+    add("--batch-size", type=int, default=64, help="samples per process in a batch")
     add("--lr", type=float, default=0.02, help="learning rate for one process")
     add("--no-cuda", action="store_true", help="train on the CPU")
     args = parser.parse_args()
@@ -176,7 +195,7 @@ def parse_args() -> Namespace:
 # In the cookbook, `make examples` writes this block from scripts/support. A copy is yours to edit.
 
 LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-CHECKSUM_LINE = b"\ncrc32 %08x\n"  # follows the framework's own file, whose readers ignore it
+CHECKSUM_LINE = b"\ncrc32 %08x\n"  # appended to a checkpoint; the frameworks' loaders ignore it
 
 
 def new_run_folder() -> str:
@@ -196,23 +215,39 @@ def require_not_negative(parser: ArgumentParser, args: Namespace, *names: str) -
             parser.error(f"--{name.replace('_', '-')} must be at least 0")
 
 
-def thread_count(local_ranks: int) -> int:
-    """Ranks on one host share its cores. A rank that is bound to some already has its share."""
-    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
-    if chosen:
-        return int(chosen)
-    share = (os.cpu_count() or 1) // local_ranks
+def cpu_quota() -> float:
+    """The CPU limit in cores, as `docker run --cpus` sets it, here or in any parent cgroup."""
+    ours = Path(Path("/proc/self/cgroup").read_text().rpartition(":/")[2].strip())
+    quotas = []
+    for group in [ours, *ours.parents]:
+        with contextlib.suppress(OSError, ValueError):  # the file says "max" if there is no limit
+            quota, period = Path("/sys/fs/cgroup", group, "cpu.max").read_text().split()
+            quotas.append(int(quota) / int(period))
+    return min(quotas, default=math.inf)
+
+
+def share_of_cores(local_ranks: int) -> int:
+    """Divide the host's cores among its ranks. A rank that is bound to cores gets at most those."""
+    share = int(min(os.cpu_count() or 1, cpu_quota())) // local_ranks
     allowed = len(os.sched_getaffinity(0))
     return max(min(share, allowed), 1)
 
 
+def thread_count(local_ranks: int) -> int:
+    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
+    return int(chosen) if chosen else share_of_cores(local_ranks)
+
+
 def choose_gpu(gpus: int, local_rank: int) -> int | None:
-    """A scheduler may show each rank only its own GPU, which is then number 0 for all."""
+    """This rank's GPU. A scheduler may show each rank only one GPU, which is then number 0."""
     return local_rank % gpus if gpus else None
 
 
 def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") -> Any:
-    """Horovod: one rank does the task, and all get its result or its error. Use a name once."""
+    """Horovod: run the task on rank 0, and send its result or its error to all ranks.
+
+    Each call needs its own `name`.
+    """
     result = None
     message = ""
     if hvd.rank() == 0:
@@ -220,7 +255,7 @@ def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") 
             result = task()
         except SystemExit as stop:
             message = str(stop)
-        except Exception as error:  # a damaged file can raise anything
+        except Exception as error:  # a corrupt file can raise any exception
             message = f"Cannot use {path}: {str(error).rstrip('.')}. {advice}".strip()
     result, message = hvd.broadcast_object((result, message), root_rank=0, name=name)
     if message:
@@ -228,10 +263,37 @@ def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") 
     return result
 
 
+def check_launch(gpu: int | None) -> None:
+    check_size()
+    placement = (os.uname().nodename, None if gpu is None else gpu_uuid(gpu))
+    check_gpus(hvd.allgather_object(placement))
+
+
+def gpu_uuid(gpu: int) -> str:
+    """Identify a GPU by its UUID. Its index depends on which GPUs the rank can see."""
+    driver = ctypes.CDLL("libcuda.so.1")
+    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)  # v2 supports MIG
+    device = ctypes.c_int()
+    uuid = ctypes.create_string_buffer(16)
+    error = driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), gpu)
+    error = error or get_uuid(uuid, device)
+    if error:
+        sys.exit(f"NVIDIA's driver gives error {error} for GPU {gpu}. Check it, or pass --no-cuda.")
+    return uuid.raw.hex()
+
+
 def check_size() -> None:
     started = max(int(os.getenv(name) or 1) for name in LAUNCHER_SIZES)
     if started > 1 and hvd.size() == 1:
         sys.exit(f"{started} processes were started, but Horovod sees 1. Launch with horovodrun.")
+
+
+def check_gpus(seats: list[tuple]) -> None:
+    """Exit if ranks share a GPU. `seats` has each rank's host and GPU (None on the CPU)."""
+    for placement in seats:
+        host, *_, gpu = placement
+        if gpu is not None and seats.count(placement) > 1:
+            sys.exit(f"{host} has more ranks than GPUs. Lower -np, or pass --no-cuda.")
 
 
 def check_replicas(weights: Iterable[np.ndarray]) -> None:
@@ -248,7 +310,7 @@ def compare_weights(weights: Iterable[np.ndarray]) -> None:
 
 
 def lock_folder(folder: Path) -> None:
-    """Keep other jobs out. The system frees the lock when this process ends, even by a kill."""
+    """Keep other jobs out. The lock is freed when this process ends, even if it is killed."""
     folder.mkdir(parents=True, exist_ok=True)
     path = folder.resolve() / "metrics.jsonl"
     held = vars(sys).setdefault("locked_metrics", {})  # a notebook may run this file twice
@@ -256,8 +318,8 @@ def lock_folder(folder: Path) -> None:
         held[path].close()
     file = path.open("ab")
     held[path] = file
-    atexit.register(file.close)  # left open, it would crash Python 3.9 as that ends
-    os.register_at_fork(after_in_child=file.close)  # or a loader's worker could hold it longer
+    atexit.register(file.close)  # if left open, the file would crash Python 3.9 at exit
+    os.register_at_fork(after_in_child=file.close)  # or a forked worker could keep the lock
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -267,11 +329,11 @@ def lock_folder(folder: Path) -> None:
 
 
 def append_metrics(folder: Path, metrics: dict) -> bool:
-    """Add a line to metrics.jsonl unless it is there. Returns whether it was new."""
+    """Append a line to metrics.jsonl unless it is already there. Return whether it was new."""
     path = folder / "metrics.jsonl"
     line = json.dumps(metrics).encode() + b"\n"
     text = path.read_bytes() if path.exists() else b""
-    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have torn the last one
+    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have truncated the last line
     is_new = line not in whole_lines.splitlines(keepends=True)
     try:
         with path.open("ab") as file:
@@ -286,7 +348,7 @@ def append_metrics(folder: Path, metrics: dict) -> bool:
 
 
 def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = False) -> None:
-    """Write aside, then rename. After a kill or a failure, the old file is still whole."""
+    """Write a temporary file, then rename it, so a crash or a kill leaves the old file intact."""
     draft = path.with_name(f"partial-{path.name}")
     try:
         write(draft)
@@ -296,14 +358,14 @@ def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = F
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
-    except Exception as error:  # each framework has its own for a full disk
+    except Exception as error:  # each framework raises a different error when the disk is full
         with contextlib.suppress(OSError):
             draft.unlink()
         sys.exit(f"Cannot write {path}: {first_cause(error)}. Any earlier one is kept.")
 
 
 def first_cause(error: BaseException) -> str:
-    """In one line. A framework often fails a second time as it closes the file."""
+    """The original error, in one line. Frameworks often raise a second one on closing the file."""
     while error.__context__ is not None:
         error = error.__context__
     if isinstance(error, OSError) and error.errno:
@@ -312,7 +374,7 @@ def first_cause(error: BaseException) -> str:
 
 
 def checksum_line(path: Path, length: int) -> bytes:
-    """For the first `length` bytes of the file."""
+    """The checksum line for the first `length` bytes of the file."""
     checksum = 0
     with path.open("rb") as file:
         for start in range(0, length, 2**20):
@@ -327,7 +389,7 @@ class Split(NamedTuple):
 
 
 def find_sample() -> Path:
-    """The shipped digits, beside this script or in a folder above it."""
+    """Find the shipped MNIST sample, next to this script or in a parent folder."""
     for folder in Path(__file__).resolve().parents:
         if (folder / "data/mnist-sample").is_dir():
             return folder / "data/mnist-sample"
@@ -335,13 +397,12 @@ def find_sample() -> Path:
 
 
 def log_epoch(folder: Path, metrics: dict) -> None:
-    """Print the metrics, and add them to metrics.jsonl, unless they are there."""
+    """Print the metrics, and append them to metrics.jsonl unless it already has them."""
     if not all(map(math.isfinite, metrics.values())):
         sys.exit(f"The loss is not finite in epoch {metrics['epoch']}. Lower --lr.")
     folder.mkdir(parents=True, exist_ok=True)
     if append_metrics(folder, metrics):
-        words = [f"{name} {round(value, 4)}" for name, value in metrics.items()]
-        print("  ".join(words), flush=True)
+        print(in_words(metrics), flush=True)
 
 
 def write_torch(content: dict, path: Path) -> None:
@@ -350,7 +411,7 @@ def write_torch(content: dict, path: Path) -> None:
 
 
 def load_digits(split: str) -> Split:
-    """Flat images from 0 to 1, and their labels. The split is train or t10k."""
+    """Flattened images scaled to [0, 1], and their labels. `split` is "train" or "t10k"."""
     folder = find_sample()
     try:
         images = gzip.decompress((folder / f"{split}-images-idx3-ubyte.gz").read_bytes())
@@ -368,7 +429,7 @@ def has_metrics(folder: Path) -> bool:
 
 
 def open_folder(folder: Path) -> Path:
-    """Rank 0 makes and locks its output folder. All get that path, as each has another default."""
+    """Rank 0 creates and locks its folder. All ranks get that path, as their defaults differ."""
 
     def lock() -> Path:
         lock_folder(folder)
@@ -377,14 +438,18 @@ def open_folder(folder: Path) -> Path:
     return on_rank_0("folder", folder, lock, advice="Check --output-dir.")
 
 
-def start(no_cuda: bool) -> torch.device:
-    """Init, share the host's cores, and pin the device."""
+def in_words(metrics: dict) -> str:
+    return "  ".join(f"{name} {round(value, 4)}" for name, value in metrics.items())
+
+
+def start(no_cuda: bool, guard: Callable[[int | None], None] = check_launch) -> torch.device:
+    """Initialise Horovod, divide the host's cores among its ranks, and pin the device."""
     hvd.init()
-    check_size()
     torch.set_num_threads(thread_count(hvd.local_size()))
-    torch.manual_seed(hvd.rank())  # so that it takes the broadcast to make the ranks equal
+    torch.manual_seed(hvd.rank())  # ranks start different, until the broadcast
     gpus = torch.cuda.device_count() if hvd.cuda_built() and not no_cuda else 0
     gpu = choose_gpu(gpus, hvd.local_rank())
+    guard(gpu)  # exits if the ranks are not connected, or share a GPU
     if gpu is None:
         return torch.device("cpu")
     torch.cuda.set_device(gpu)
@@ -404,10 +469,13 @@ def momentum_of(optimizer: Optimizer) -> dict:
     return copies
 
 
-@torch.no_grad()
 def score(model: nn.Module, device: torch.device) -> dict:
-    """On all the validation data, as the sample is small. The MNIST scripts share it out."""
-    images, labels = load_tensors("t10k", device)
+    """Evaluate on the whole validation set, which is small. The MNIST scripts shard it."""
+    return score_on(model, *load_tensors("t10k", device))
+
+
+@torch.no_grad()
+def score_on(model: nn.Module, images: torch.Tensor, labels: torch.Tensor) -> dict:
     model.eval()
     logits = model(images)
     model.train()
@@ -428,5 +496,5 @@ if __name__ == "__main__":
         main()
     except OSError as error:
         sys.exit(f"{error}. Check --output-dir.")
-    except HorovodInternalError as error:  # a traceback from each rank would bury the cause
+    except HorovodInternalError as error:  # a traceback from every rank would hide the cause
         sys.exit(f"Look for another rank's message. {error}")

@@ -1,17 +1,18 @@
 """Horovod in Lightning 2, which dropped it: a strategy and a cluster environment to copy.
 
-    hvdbook run pytorch_lightning_mnist --no-cuda
-    hvdbook run pytorch_lightning_mnist --no-cuda --batches-per-allreduce 2 --clip 1
+    python3 -m hvdbook run pytorch_lightning_mnist --no-cuda
+    python3 -m hvdbook run pytorch_lightning_mnist --no-cuda --batches-per-allreduce 2 --clip 1
 
-Under horovodrun or mpirun it uses Horovod; started with plain python, it is plain Lightning.
-Expect about 90% on the shipped sample. Copy the part "Horovod for Lightning" as it is.
-A `# mark:` comment names a place for a tool, such as `hvdbook scale`. It changes no training.
+Under horovodrun or mpirun it uses Horovod; started with plain python, it is plain Lightning. Expect
+about 90% on the shipped sample. Copy the part "Horovod for Lightning" as it is.
+The `# mark:` comments label lines for tools such as `hvdbook scale`. They do not affect training.
 """
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
 import fcntl
 import gzip
 import itertools
@@ -68,14 +69,15 @@ def main() -> None:
         sys.exit("Several processes were started, but Lightning sees 1. Launch with horovodrun.")
     if launched():
         torch.set_num_threads(thread_count(hvd.local_size()))
+        check_launch(trainer.strategy.root_device.index)  # exits if ranks share a GPU
     if trainer.is_global_zero:
         lock_folder(args.output_dir)
 
     training, validation = build_loaders(args.batch_size, trainer.global_rank, trainer.world_size)
-    torch.manual_seed(trainer.global_rank)  # so that it takes the broadcast to make the ranks equal
+    torch.manual_seed(trainer.global_rank)  # ranks start different, until the broadcast
     model = Classifier(args.lr, args.output_dir)
     path = args.output_dir / CHECKPOINT
-    path = trainer.strategy.broadcast(path if path.exists() else None)  # Horovod: as rank 0 sees it
+    path = trainer.strategy.broadcast(path if path.exists() else None)  # Horovod: rank 0 decides
     if args.resume and not path:
         trainer.print(f"No checkpoint in {args.output_dir}, so starting afresh.")
     try:
@@ -88,7 +90,7 @@ def main() -> None:
 
 # ---- Horovod for Lightning ----
 class HorovodEnvironment(ClusterEnvironment):
-    """Tells Lightning that the processes are there already, and which one this is."""
+    """Tells Lightning that the processes are already running, and which rank this one is."""
 
     creates_processes_externally = True
     main_address = ""  # Horovod makes its own connections
@@ -100,21 +102,21 @@ class HorovodEnvironment(ClusterEnvironment):
 
     def __init__(self) -> None:
         hvd.init()
-        rank_zero_only.rank = hvd.rank()  # or every rank's logger would write
+        rank_zero_only.rank = hvd.rank()  # otherwise every rank's logger would write
 
     @staticmethod
     def detect() -> bool:
         return launched()
 
     def set_world_size(self, size: int) -> None:
-        """The launcher has decided that."""
+        """Do nothing, because the launcher sets the world size."""
 
     def set_global_rank(self, rank: int) -> None:
-        """And that."""
+        """Do nothing, because the launcher sets the rank."""
 
 
 class HorovodStrategy(ParallelStrategy):
-    """For a Trainer with devices=1: each process drives one."""
+    """Use it with Trainer(devices=1), because each process drives one device."""
 
     strategy_name = "horovod"
     is_distributed = True
@@ -139,7 +141,7 @@ class HorovodStrategy(ParallelStrategy):
     def setup(self, trainer: lightning.Trainer) -> None:
         super().setup(trainer)
         copy_from_rank_0([*self.model.parameters(), *self.model.buffers()])
-        # Horovod: torchmetrics looks for torch.distributed, and without it covers one rank.
+        # Horovod: torchmetrics syncs through torch.distributed, and would cover only one rank.
         for metric in self.model.modules():
             if isinstance(metric, Metric):  # mark: metric-sync
                 metric.dist_sync_fn = gather
@@ -150,13 +152,13 @@ class HorovodStrategy(ParallelStrategy):
         module = self.lightning_module
         if module.automatic_optimization and module.trainer.fit_loop._should_accumulate():
             return
-        # Horovod: all must send the same tensors, even where a rank's batch left a layer unused.
+        # Horovod: all ranks must send the same tensors, even if a rank's batch skipped a layer.
         has_gradient = [float(weight.grad is not None) for weight in module.parameters()]
         is_used = hvd.allreduce(torch.tensor(has_gradient), name="used").tolist()
         handles = []
         for name, weight in itertools.compress(module.named_parameters(), is_used):
             gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
-            if gradient.dtype == torch.bfloat16:  # which a stock Horovod cannot reduce
+            if gradient.dtype == torch.bfloat16:  # which stock Horovod cannot reduce
                 gradient = gradient.float()
             handle = hvd.allreduce_async(gradient.contiguous(), name=name)
             handles.append((weight, handle))
@@ -164,22 +166,22 @@ class HorovodStrategy(ParallelStrategy):
             weight.grad = torch.empty_like(weight).copy_(hvd.synchronize(handle))
 
     def on_validation_start(self) -> None:
-        """BatchNorm's statistics differ by rank. Score those that are saved, which are rank 0's."""
+        """BatchNorm's statistics differ by rank. Validate with rank 0's, which are saved."""
         super().on_validation_start()
         copy_from_rank_0(self.model.buffers())
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict:
-        """Rank 0 alone reads it, so no shared disk is needed."""
+        """Only rank 0 reads the checkpoint, so no shared disk is needed."""
         try:
             saved = super().load_checkpoint(path, *args, **kwargs) if self.is_global_zero else None
-        except Exception as error:  # a damaged file can raise anything
+        except Exception as error:  # a corrupt file can raise any exception
             sys.exit(f"Cannot read {path}: {error}")
         return self.broadcast(saved)
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if not isinstance(tensor, torch.Tensor):
             return tensor
-        name = getattr(reduce_op, "name", reduce_op or "sum").lower()  # a word or a ReduceOp
+        name = getattr(reduce_op, "name", reduce_op or "sum").lower()  # a string or a ReduceOp
         each = self.all_gather(tensor)
         if name in ("mean", "avg"):
             return each.sum(0) / self.world_size
@@ -199,7 +201,7 @@ class HorovodStrategy(ParallelStrategy):
 
 
 def copy_from_rank_0(tensors: Iterable[torch.Tensor]) -> None:
-    """As bytes, since a stock Horovod refuses bool, bfloat16 and channels_last."""
+    """Broadcast as bytes, because stock Horovod rejects bool, bfloat16 and channels_last."""
     for number, tensor in enumerate(tensors):
         flat = tensor.detach().reshape(-1).contiguous()
         received = hvd.broadcast(flat.view(torch.uint8), 0, name=f"state.{number}")
@@ -207,13 +209,13 @@ def copy_from_rank_0(tensors: Iterable[torch.Tensor]) -> None:
 
 
 def gather(tensor: torch.Tensor, group: Any = None) -> list[torch.Tensor]:
-    """Each rank's tensor, whatever its type and shape."""
+    """Gather every rank's tensor, of any type and shape."""
     tensors = hvd.allgather_object(tensor.detach().cpu(), "gather")
     return [each.to(tensor.device) for each in tensors]
 
 
 def launched() -> bool:
-    """By horovodrun, by mpirun, or by srun with MPI."""
+    """Whether this process was started by horovodrun, mpirun, or srun with MPI."""
     return any(map(os.getenv, ("HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")))
 
 
@@ -237,7 +239,8 @@ class Classifier(lightning.LightningModule):
         return SGD(self.parameters(), lr=self.lr, momentum=0.9)
 
     def on_train_start(self) -> None:
-        # Horovod: the rate grows with the global batch. Here, as a checkpoint brings its own.
+        # Horovod: scale the learning rate with the global batch. This is done here because a
+        # checkpoint restores its own learning rate.
         for group in self.trainer.optimizers[0].param_groups:
             group["lr"] = self.lr * self.trainer.world_size * self.trainer.accumulate_grad_batches
 
@@ -255,7 +258,7 @@ class Classifier(lightning.LightningModule):
         self.log("val_accuracy", self.accuracy)
 
     def on_train_epoch_end(self) -> None:
-        # Horovod: reading these reduces them, so all ranks must, before the `if`.
+        # Horovod: reading the metrics runs an allreduce, so all ranks must do it, before the `if`.
         logged = {key: value.item() for key, value in self.trainer.callback_metrics.items()}
         if self.trainer.is_global_zero:
             metrics = {"epoch": self.current_epoch + 1, "world_size": self.trainer.world_size}
@@ -263,7 +266,7 @@ class Classifier(lightning.LightningModule):
 
 
 class EachOnce(DistributedSampler):
-    """For validation. The sampler that Lightning would add repeats samples to even the shares."""
+    """Yields each validation sample once. Lightning's own sampler pads shards with repeats."""
 
     def __iter__(self) -> Iterator[int]:
         return iter(range(self.rank, len(self.dataset), self.num_replicas))
@@ -273,12 +276,12 @@ class EachOnce(DistributedSampler):
 
 
 def build_loaders(batch_size: int, rank: int, size: int) -> tuple[DataLoader, DataLoader]:
-    """For training, and for validation."""
+    """The training loader and the validation loader."""
     training = TensorDataset(*load_tensors("train", "cpu"))
     validation = TensorDataset(*load_tensors("t10k", "cpu"))
     if size * batch_size > len(training):
         sys.exit(f"{size} x {batch_size} is more than all samples. Lower --batch-size.")
-    # With a sampler of its own, one process sees the order that many do.
+    # With an explicit sampler, a single process sees the same order as several do.
     sampler = DistributedSampler(training, size, rank, drop_last=True)
     return (
         DataLoader(training, batch_size, sampler=sampler, drop_last=True),
@@ -295,11 +298,11 @@ def parse_args() -> Namespace:
     parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
     add("--batches-per-allreduce", type=int, default=1, help="batches to accumulate for a step")
-    add("--clip", type=float, default=0, help="the greatest norm of the gradient, or 0 for any")
-    add("--resume", action="store_true", help="go on from the checkpoint in --output-dir, if any")
-    add("--output-dir", type=Path, default=run, help="for the checkpoint, metrics.jsonl and logs")
-    add("--epochs", type=int, default=5, help="in all, with those before a resume")
-    add("--batch-size", type=int, default=64, help="per process")
+    add("--clip", type=float, default=0, help="maximum gradient norm, or 0 for no clipping")
+    add("--resume", action="store_true", help="resume from the checkpoint in --output-dir, if any")
+    add("--output-dir", type=Path, default=run, help="folder for the checkpoint, metrics and logs")
+    add("--epochs", type=int, default=5, help="total epochs, across resumes")
+    add("--batch-size", type=int, default=64, help="samples per process in a batch")
     add("--lr", type=float, default=0.02, help="learning rate for one batch of one process")
     add("--no-cuda", action="store_true", help="train on the CPU")
     args = parser.parse_args()
@@ -332,14 +335,60 @@ def require_not_negative(parser: ArgumentParser, args: Namespace, *names: str) -
             parser.error(f"--{name.replace('_', '-')} must be at least 0")
 
 
-def thread_count(local_ranks: int) -> int:
-    """Ranks on one host share its cores. A rank that is bound to some already has its share."""
-    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
-    if chosen:
-        return int(chosen)
-    share = (os.cpu_count() or 1) // local_ranks
+def cpu_quota() -> float:
+    """The CPU limit in cores, as `docker run --cpus` sets it, here or in any parent cgroup."""
+    ours = Path(Path("/proc/self/cgroup").read_text().rpartition(":/")[2].strip())
+    quotas = []
+    for group in [ours, *ours.parents]:
+        with contextlib.suppress(OSError, ValueError):  # the file says "max" if there is no limit
+            quota, period = Path("/sys/fs/cgroup", group, "cpu.max").read_text().split()
+            quotas.append(int(quota) / int(period))
+    return min(quotas, default=math.inf)
+
+
+def share_of_cores(local_ranks: int) -> int:
+    """Divide the host's cores among its ranks. A rank that is bound to cores gets at most those."""
+    share = int(min(os.cpu_count() or 1, cpu_quota())) // local_ranks
     allowed = len(os.sched_getaffinity(0))
     return max(min(share, allowed), 1)
+
+
+def thread_count(local_ranks: int) -> int:
+    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
+    return int(chosen) if chosen else share_of_cores(local_ranks)
+
+
+def check_launch(gpu: int | None) -> None:
+    check_size()
+    placement = (os.uname().nodename, None if gpu is None else gpu_uuid(gpu))
+    check_gpus(hvd.allgather_object(placement))
+
+
+def gpu_uuid(gpu: int) -> str:
+    """Identify a GPU by its UUID. Its index depends on which GPUs the rank can see."""
+    driver = ctypes.CDLL("libcuda.so.1")
+    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)  # v2 supports MIG
+    device = ctypes.c_int()
+    uuid = ctypes.create_string_buffer(16)
+    error = driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), gpu)
+    error = error or get_uuid(uuid, device)
+    if error:
+        sys.exit(f"NVIDIA's driver gives error {error} for GPU {gpu}. Check it, or pass --no-cuda.")
+    return uuid.raw.hex()
+
+
+def check_size() -> None:
+    started = max(int(os.getenv(name) or 1) for name in LAUNCHER_SIZES)
+    if started > 1 and hvd.size() == 1:
+        sys.exit(f"{started} processes were started, but Horovod sees 1. Launch with horovodrun.")
+
+
+def check_gpus(seats: list[tuple]) -> None:
+    """Exit if ranks share a GPU. `seats` has each rank's host and GPU (None on the CPU)."""
+    for placement in seats:
+        host, *_, gpu = placement
+        if gpu is not None and seats.count(placement) > 1:
+            sys.exit(f"{host} has more ranks than GPUs. Lower -np, or pass --no-cuda.")
 
 
 def check_replicas(weights: Iterable[np.ndarray]) -> None:
@@ -356,7 +405,7 @@ def compare_weights(weights: Iterable[np.ndarray]) -> None:
 
 
 def lock_folder(folder: Path) -> None:
-    """Keep other jobs out. The system frees the lock when this process ends, even by a kill."""
+    """Keep other jobs out. The lock is freed when this process ends, even if it is killed."""
     folder.mkdir(parents=True, exist_ok=True)
     path = folder.resolve() / "metrics.jsonl"
     held = vars(sys).setdefault("locked_metrics", {})  # a notebook may run this file twice
@@ -364,8 +413,8 @@ def lock_folder(folder: Path) -> None:
         held[path].close()
     file = path.open("ab")
     held[path] = file
-    atexit.register(file.close)  # left open, it would crash Python 3.9 as that ends
-    os.register_at_fork(after_in_child=file.close)  # or a loader's worker could hold it longer
+    atexit.register(file.close)  # if left open, the file would crash Python 3.9 at exit
+    os.register_at_fork(after_in_child=file.close)  # or a forked worker could keep the lock
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -375,11 +424,11 @@ def lock_folder(folder: Path) -> None:
 
 
 def append_metrics(folder: Path, metrics: dict) -> bool:
-    """Add a line to metrics.jsonl unless it is there. Returns whether it was new."""
+    """Append a line to metrics.jsonl unless it is already there. Return whether it was new."""
     path = folder / "metrics.jsonl"
     line = json.dumps(metrics).encode() + b"\n"
     text = path.read_bytes() if path.exists() else b""
-    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have torn the last one
+    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have truncated the last line
     is_new = line not in whole_lines.splitlines(keepends=True)
     try:
         with path.open("ab") as file:
@@ -394,7 +443,7 @@ def append_metrics(folder: Path, metrics: dict) -> bool:
 
 
 def first_cause(error: BaseException) -> str:
-    """In one line. A framework often fails a second time as it closes the file."""
+    """The original error, in one line. Frameworks often raise a second one on closing the file."""
     while error.__context__ is not None:
         error = error.__context__
     if isinstance(error, OSError) and error.errno:
@@ -408,7 +457,7 @@ class Split(NamedTuple):
 
 
 def find_sample() -> Path:
-    """The shipped digits, beside this script or in a folder above it."""
+    """Find the shipped MNIST sample, next to this script or in a parent folder."""
     for folder in Path(__file__).resolve().parents:
         if (folder / "data/mnist-sample").is_dir():
             return folder / "data/mnist-sample"
@@ -416,17 +465,16 @@ def find_sample() -> Path:
 
 
 def log_epoch(folder: Path, metrics: dict) -> None:
-    """Print the metrics, and add them to metrics.jsonl, unless they are there."""
+    """Print the metrics, and append them to metrics.jsonl unless it already has them."""
     if not all(map(math.isfinite, metrics.values())):
         sys.exit(f"The loss is not finite in epoch {metrics['epoch']}. Lower --lr.")
     folder.mkdir(parents=True, exist_ok=True)
     if append_metrics(folder, metrics):
-        words = [f"{name} {round(value, 4)}" for name, value in metrics.items()]
-        print("  ".join(words), flush=True)
+        print(in_words(metrics), flush=True)
 
 
 def load_digits(split: str) -> Split:
-    """Flat images from 0 to 1, and their labels. The split is train or t10k."""
+    """Flattened images scaled to [0, 1], and their labels. `split` is "train" or "t10k"."""
     folder = find_sample()
     try:
         images = gzip.decompress((folder / f"{split}-images-idx3-ubyte.gz").read_bytes())
@@ -449,6 +497,10 @@ def require_new_folder_or_resume(parser: ArgumentParser, args: Namespace) -> Non
         parser.error(f"{args.output_dir} holds a run already. Add --resume, or change the folder.")
 
 
+def in_words(metrics: dict) -> str:
+    return "  ".join(f"{name} {round(value, 4)}" for name, value in metrics.items())
+
+
 def load_tensors(split: str, device: torch.device | str) -> list[torch.Tensor]:
     """The images and the labels."""
     return [torch.from_numpy(array).to(device) for array in load_digits(split)]
@@ -463,5 +515,5 @@ if __name__ == "__main__":
         main()
     except OSError as error:
         sys.exit(f"{error}. Check --output-dir.")
-    except HorovodInternalError as error:  # a traceback from each rank would bury the cause
+    except HorovodInternalError as error:  # a traceback from every rank would hide the cause
         sys.exit(f"Look for another rank's message. {error}")

@@ -1,15 +1,16 @@
-"""Preemption: on SIGTERM all ranks save at one step, and a resume goes on in mid-epoch.
+"""Preemption: on SIGTERM all ranks save at the same step, and the job resumes in mid-epoch.
 
-    hvdbook run pytorch_preemption --no-cuda --output-dir runs/preempted --resume
+    python3 -m hvdbook run pytorch_preemption --no-cuda --output-dir runs/preempted --resume
 
-Stop it with Ctrl-C or SIGTERM as often as you like, and give the same command again. It ends as an
-unbroken run does, at about 92% on the shipped sample. The pattern is in train.
+Stop it with Ctrl-C or SIGTERM as often as you like, and run the same command again. It ends like an
+uninterrupted run, at about 92% on the shipped sample. The pattern is in train.
 """
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
 import fcntl
 import gzip
 import json
@@ -43,7 +44,7 @@ def main() -> None:
     optimizer = SGD(model.parameters(), lr=args.lr * hvd.size(), momentum=0.9)
     optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
 
-    # Horovod: rank 0 alone reads the checkpoint, so only its host needs the folder.
+    # Horovod: only rank 0 reads the checkpoint, so only its host needs the folder.
     load = partial(load_checkpoint, folder, model)
     advice = "Fix that, or change --output-dir."
     momentum, at = on_rank_0("saved", folder / CHECKPOINT, load, advice)
@@ -55,10 +56,11 @@ def main() -> None:
 
 
 def train(model: nn.Module, optimizer: Optimizer, at: dict, args: Namespace) -> None:
-    """`at` says where the job is: its finished epochs, and the samples and loss of this one."""
+    """`at` holds the progress: the finished epochs, and this epoch's samples and loss."""
     device = next(model.parameters()).device
     images, labels = load_tensors("train", device)
-    # The handler only takes note. It runs at any line, and at another step on each rank.
+    # The handler only records the signal, which can arrive at any line, and at a different step on
+    # each rank.
     signalled: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, frame: signalled.append(number))
 
@@ -66,7 +68,7 @@ def train(model: nn.Module, optimizer: Optimizer, at: dict, args: Namespace) -> 
         while at["done"] < len(labels):
             mine, taken = next_batch(len(labels), args.batch_size, epoch, at["done"])
             loss = take_step(model, optimizer, [images[mine], labels[mine]], args.batch_size)
-            # Horovod: vote at every step. A signal to any one rank stops them all at this one.
+            # Horovod: vote at every step, so that a signal to any rank stops all at the same step.
             votes = torch.tensor([loss, len(signalled)], dtype=torch.float64)
             loss, stop = hvd.allreduce(votes, op=hvd.Sum, name="votes").tolist()
             at["done"] += taken
@@ -74,9 +76,10 @@ def train(model: nn.Module, optimizer: Optimizer, at: dict, args: Namespace) -> 
             if stop:
                 save_checkpoint(args.output_dir, model, optimizer, at)
                 log(f"Saved {at['done']} samples into epoch {epoch + 1}.")
-                hvd.barrier()  # Horovod: when one rank exits, the launcher soon kills the rest
+                hvd.barrier()  # Horovod: once a rank exits, the launcher kills the others
                 sys.exit(128 + signal.SIGTERM)  # not 0, or the job would look finished
-        save_checkpoint(args.output_dir, model, optimizer, at)  # scoring may outlast a warning
+        # Save before validation too, because it may outlast the scheduler's grace period.
+        save_checkpoint(args.output_dir, model, optimizer, at)
         train_loss = at["loss"] / at["done"]
         metrics = {"epoch": epoch + 1, "world_size": hvd.size(), "train_loss": train_loss}
         at["history"].append(metrics | score(model, device))
@@ -87,8 +90,8 @@ def train(model: nn.Module, optimizer: Optimizer, at: dict, args: Namespace) -> 
 
 def save_checkpoint(folder: Path, model: nn.Module, optimizer: Optimizer, at: dict) -> None:
     if not all(weight.isfinite().all() for weight in model.parameters()):
-        sys.exit("The weights are not finite. The last checkpoint stands. Lower --lr.")
-    if hvd.rank() != 0:  # Horovod: the ranks are equal, so one saves for all
+        sys.exit("The weights are not finite. The last checkpoint is kept. Lower --lr.")
+    if hvd.rank() != 0:  # Horovod: all ranks have the same model, so only one saves
         return
     content = {
         "format": FORMAT,
@@ -102,7 +105,7 @@ def save_checkpoint(folder: Path, model: nn.Module, optimizer: Optimizer, at: di
 
 
 def load_checkpoint(folder: Path, model: nn.Module) -> tuple[dict, dict]:
-    """Returns the optimizer's state, and where the job is."""
+    """Load the weights. Return the optimizer's state and the job's progress."""
     path = folder / CHECKPOINT
     if not path.exists():
         log(f"No checkpoint in {folder}, so starting afresh.")
@@ -111,25 +114,25 @@ def load_checkpoint(folder: Path, model: nn.Module) -> tuple[dict, dict]:
     check_resumable(path, saved)
     model.load_state_dict(saved["model"])
     at = saved["at"]
-    for metrics in at["history"]:  # a kill may have come between checkpoint and metrics
+    for metrics in at["history"]:  # the job may have died before logging these
         log_epoch(folder, metrics)
     log(f"Resuming {at['done']} samples into epoch {len(at['history']) + 1}.")
     return saved["optimizer"], at
 
 
 def next_batch(count: int, batch_size: int, epoch: int, done: int) -> tuple[np.ndarray, int]:
-    """This rank's next samples, and how many all ranks take. An epoch's last step may be short."""
-    order = np.random.default_rng(epoch).permutation(count)  # Horovod: alike on all ranks
+    """This rank's next samples, and the size of the global batch. The last one may be short."""
+    order = np.random.default_rng(epoch).permutation(count)  # Horovod: same on all ranks
     global_batch = order[done : done + hvd.size() * batch_size]
     return global_batch[hvd.rank() :: hvd.size()], len(global_batch)
 
 
 def take_step(model: nn.Module, optimizer: Optimizer, batch: list, batch_size: int) -> float:
-    """Returns this rank's summed loss."""
+    """Take one optimizer step. Return this rank's summed loss."""
     images, labels = batch
     optimizer.zero_grad()
     loss = cross_entropy(model(images), labels, reduction="sum")
-    (loss / batch_size).backward()  # not the mean: a short batch must count for less
+    (loss / batch_size).backward()  # not the mean, so that a short batch counts for less
     optimizer.step()
     return loss.item()
 
@@ -142,10 +145,10 @@ def parse_args() -> Namespace:
     run = new_run_folder()
     parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
-    add("--resume", action="store_true", help="go on from the checkpoint in --output-dir, if any")
-    add("--output-dir", type=Path, default=run, help="for the checkpoint and metrics.jsonl")
-    add("--epochs", type=int, default=30, help="in all, with those before a resume")
-    add("--batch-size", type=int, default=64, help="per process")
+    add("--resume", action="store_true", help="resume from the checkpoint in --output-dir, if any")
+    add("--output-dir", type=Path, default=run, help="folder for the checkpoint and metrics.jsonl")
+    add("--epochs", type=int, default=30, help="total epochs, across resumes")
+    add("--batch-size", type=int, default=64, help="samples per process in a batch")
     add("--lr", type=float, default=0.02, help="learning rate for one process")
     add("--no-cuda", action="store_true", help="train on the CPU")
     args = parser.parse_args()
@@ -158,8 +161,8 @@ def parse_args() -> Namespace:
 # In the cookbook, `make examples` writes this block from scripts/support. A copy is yours to edit.
 
 LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-FORMAT = 2  # of the checkpoint. Format 1 has no checksum and no rates, and still opens
-CHECKSUM_LINE = b"\ncrc32 %08x\n"  # follows the framework's own file, whose readers ignore it
+FORMAT = 2  # the checkpoint format. Format 1 (no checksum or learning rates) still loads
+CHECKSUM_LINE = b"\ncrc32 %08x\n"  # appended to a checkpoint; the frameworks' loaders ignore it
 CHECKPOINT = "checkpoint.pt"
 
 
@@ -174,23 +177,39 @@ def require_positive(parser: ArgumentParser, args: Namespace, *names: str) -> No
             parser.error(f"--{name.replace('_', '-')} must be above 0")
 
 
-def thread_count(local_ranks: int) -> int:
-    """Ranks on one host share its cores. A rank that is bound to some already has its share."""
-    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
-    if chosen:
-        return int(chosen)
-    share = (os.cpu_count() or 1) // local_ranks
+def cpu_quota() -> float:
+    """The CPU limit in cores, as `docker run --cpus` sets it, here or in any parent cgroup."""
+    ours = Path(Path("/proc/self/cgroup").read_text().rpartition(":/")[2].strip())
+    quotas = []
+    for group in [ours, *ours.parents]:
+        with contextlib.suppress(OSError, ValueError):  # the file says "max" if there is no limit
+            quota, period = Path("/sys/fs/cgroup", group, "cpu.max").read_text().split()
+            quotas.append(int(quota) / int(period))
+    return min(quotas, default=math.inf)
+
+
+def share_of_cores(local_ranks: int) -> int:
+    """Divide the host's cores among its ranks. A rank that is bound to cores gets at most those."""
+    share = int(min(os.cpu_count() or 1, cpu_quota())) // local_ranks
     allowed = len(os.sched_getaffinity(0))
     return max(min(share, allowed), 1)
 
 
+def thread_count(local_ranks: int) -> int:
+    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
+    return int(chosen) if chosen else share_of_cores(local_ranks)
+
+
 def choose_gpu(gpus: int, local_rank: int) -> int | None:
-    """A scheduler may show each rank only its own GPU, which is then number 0 for all."""
+    """This rank's GPU. A scheduler may show each rank only one GPU, which is then number 0."""
     return local_rank % gpus if gpus else None
 
 
 def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") -> Any:
-    """Horovod: one rank does the task, and all get its result or its error. Use a name once."""
+    """Horovod: run the task on rank 0, and send its result or its error to all ranks.
+
+    Each call needs its own `name`.
+    """
     result = None
     message = ""
     if hvd.rank() == 0:
@@ -198,7 +217,7 @@ def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") 
             result = task()
         except SystemExit as stop:
             message = str(stop)
-        except Exception as error:  # a damaged file can raise anything
+        except Exception as error:  # a corrupt file can raise any exception
             message = f"Cannot use {path}: {str(error).rstrip('.')}. {advice}".strip()
     result, message = hvd.broadcast_object((result, message), root_rank=0, name=name)
     if message:
@@ -207,14 +226,41 @@ def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") 
 
 
 def log(text: str, end: str = "\n") -> None:
-    if hvd.rank() == 0:  # Horovod: one rank speaks for all
-        print(text + end, end="", flush=True)  # one write, as mpirun puts a tag before each
+    if hvd.rank() == 0:  # Horovod: only one rank prints
+        print(text + end, end="", flush=True)  # a single write, because mpirun tags each one
+
+
+def check_launch(gpu: int | None) -> None:
+    check_size()
+    placement = (os.uname().nodename, None if gpu is None else gpu_uuid(gpu))
+    check_gpus(hvd.allgather_object(placement))
+
+
+def gpu_uuid(gpu: int) -> str:
+    """Identify a GPU by its UUID. Its index depends on which GPUs the rank can see."""
+    driver = ctypes.CDLL("libcuda.so.1")
+    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)  # v2 supports MIG
+    device = ctypes.c_int()
+    uuid = ctypes.create_string_buffer(16)
+    error = driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), gpu)
+    error = error or get_uuid(uuid, device)
+    if error:
+        sys.exit(f"NVIDIA's driver gives error {error} for GPU {gpu}. Check it, or pass --no-cuda.")
+    return uuid.raw.hex()
 
 
 def check_size() -> None:
     started = max(int(os.getenv(name) or 1) for name in LAUNCHER_SIZES)
     if started > 1 and hvd.size() == 1:
         sys.exit(f"{started} processes were started, but Horovod sees 1. Launch with horovodrun.")
+
+
+def check_gpus(seats: list[tuple]) -> None:
+    """Exit if ranks share a GPU. `seats` has each rank's host and GPU (None on the CPU)."""
+    for placement in seats:
+        host, *_, gpu = placement
+        if gpu is not None and seats.count(placement) > 1:
+            sys.exit(f"{host} has more ranks than GPUs. Lower -np, or pass --no-cuda.")
 
 
 def check_replicas(weights: Iterable[np.ndarray]) -> None:
@@ -231,7 +277,7 @@ def compare_weights(weights: Iterable[np.ndarray]) -> None:
 
 
 def lock_folder(folder: Path) -> None:
-    """Keep other jobs out. The system frees the lock when this process ends, even by a kill."""
+    """Keep other jobs out. The lock is freed when this process ends, even if it is killed."""
     folder.mkdir(parents=True, exist_ok=True)
     path = folder.resolve() / "metrics.jsonl"
     held = vars(sys).setdefault("locked_metrics", {})  # a notebook may run this file twice
@@ -239,8 +285,8 @@ def lock_folder(folder: Path) -> None:
         held[path].close()
     file = path.open("ab")
     held[path] = file
-    atexit.register(file.close)  # left open, it would crash Python 3.9 as that ends
-    os.register_at_fork(after_in_child=file.close)  # or a loader's worker could hold it longer
+    atexit.register(file.close)  # if left open, the file would crash Python 3.9 at exit
+    os.register_at_fork(after_in_child=file.close)  # or a forked worker could keep the lock
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -250,11 +296,11 @@ def lock_folder(folder: Path) -> None:
 
 
 def append_metrics(folder: Path, metrics: dict) -> bool:
-    """Add a line to metrics.jsonl unless it is there. Returns whether it was new."""
+    """Append a line to metrics.jsonl unless it is already there. Return whether it was new."""
     path = folder / "metrics.jsonl"
     line = json.dumps(metrics).encode() + b"\n"
     text = path.read_bytes() if path.exists() else b""
-    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have torn the last one
+    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have truncated the last line
     is_new = line not in whole_lines.splitlines(keepends=True)
     try:
         with path.open("ab") as file:
@@ -269,7 +315,7 @@ def append_metrics(folder: Path, metrics: dict) -> bool:
 
 
 def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = False) -> None:
-    """Write aside, then rename. After a kill or a failure, the old file is still whole."""
+    """Write a temporary file, then rename it, so a crash or a kill leaves the old file intact."""
     draft = path.with_name(f"partial-{path.name}")
     try:
         write(draft)
@@ -279,14 +325,14 @@ def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = F
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
-    except Exception as error:  # each framework has its own for a full disk
+    except Exception as error:  # each framework raises a different error when the disk is full
         with contextlib.suppress(OSError):
             draft.unlink()
         sys.exit(f"Cannot write {path}: {first_cause(error)}. Any earlier one is kept.")
 
 
 def first_cause(error: BaseException) -> str:
-    """In one line. A framework often fails a second time as it closes the file."""
+    """The original error, in one line. Frameworks often raise a second one on closing the file."""
     while error.__context__ is not None:
         error = error.__context__
     if isinstance(error, OSError) and error.errno:
@@ -295,7 +341,7 @@ def first_cause(error: BaseException) -> str:
 
 
 def checksum_line(path: Path, length: int) -> bytes:
-    """For the first `length` bytes of the file."""
+    """The checksum line for the first `length` bytes of the file."""
     checksum = 0
     with path.open("rb") as file:
         for start in range(0, length, 2**20):
@@ -305,7 +351,7 @@ def checksum_line(path: Path, length: int) -> bytes:
 
 
 def stored_checksum(path: Path) -> bytes:
-    """The line that ends the file, or nothing if it has none."""
+    """The checksum line at the end of the file, or empty bytes if there is none."""
     start = path.stat().st_size - len(CHECKSUM_LINE % 0)
     with path.open("rb") as file:
         file.seek(max(start, 0))
@@ -323,7 +369,7 @@ def check_not_placeholder(path: Path) -> None:
 
 
 def check_file(path: Path) -> None:
-    """Before a framework reads it, as they take some damage for data."""
+    """Check a file before loading it, because the frameworks load some corrupt files silently."""
     check_not_placeholder(path)
     stored = stored_checksum(path)
     if stored and stored != checksum_line(path, path.stat().st_size - len(stored)):
@@ -350,7 +396,7 @@ class Split(NamedTuple):
 
 
 def find_sample() -> Path:
-    """The shipped digits, beside this script or in a folder above it."""
+    """Find the shipped MNIST sample, next to this script or in a parent folder."""
     for folder in Path(__file__).resolve().parents:
         if (folder / "data/mnist-sample").is_dir():
             return folder / "data/mnist-sample"
@@ -358,17 +404,19 @@ def find_sample() -> Path:
 
 
 def log_epoch(folder: Path, metrics: dict) -> None:
-    """Print the metrics, and add them to metrics.jsonl, unless they are there."""
+    """Print the metrics, and append them to metrics.jsonl unless it already has them."""
     if not all(map(math.isfinite, metrics.values())):
         sys.exit(f"The loss is not finite in epoch {metrics['epoch']}. Lower --lr.")
     folder.mkdir(parents=True, exist_ok=True)
     if append_metrics(folder, metrics):
-        words = [f"{name} {round(value, 4)}" for name, value in metrics.items()]
-        print("  ".join(words), flush=True)
+        print(in_words(metrics), flush=True)
 
 
 def restore_optimizer(optimizer: Optimizer, state: dict | None) -> None:
-    """A stock hvd.broadcast_optimizer_state takes a stray step, so the state comes as an object."""
+    """Load state that was broadcast as an object.
+
+    Stock Horovod's broadcast_optimizer_state is avoided, because it takes an extra optimizer step.
+    """
     if state:
         optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
 
@@ -379,7 +427,7 @@ def write_torch(content: dict, path: Path) -> None:
 
 
 def read_torch(path: Path) -> Any:
-    """Tensors and plain values, and the harmless objects that people save beside them."""
+    """Load safely: allow only tensors, plain values and a few common, harmless types."""
     check_file(path)
     if hasattr(torch.serialization, "get_unsafe_globals_in_checkpoint"):  # from PyTorch 2.6
         make_scalar = np.float64(0).__reduce__()[0]
@@ -398,7 +446,7 @@ def read_torch(path: Path) -> Any:
 
 
 def load_digits(split: str) -> Split:
-    """Flat images from 0 to 1, and their labels. The split is train or t10k."""
+    """Flattened images scaled to [0, 1], and their labels. `split` is "train" or "t10k"."""
     folder = find_sample()
     try:
         images = gzip.decompress((folder / f"{split}-images-idx3-ubyte.gz").read_bytes())
@@ -422,7 +470,7 @@ def require_new_folder_or_resume(parser: ArgumentParser, args: Namespace) -> Non
 
 
 def open_folder(folder: Path) -> Path:
-    """Rank 0 makes and locks its output folder. All get that path, as each has another default."""
+    """Rank 0 creates and locks its folder. All ranks get that path, as their defaults differ."""
 
     def lock() -> Path:
         lock_folder(folder)
@@ -431,14 +479,18 @@ def open_folder(folder: Path) -> Path:
     return on_rank_0("folder", folder, lock, advice="Check --output-dir.")
 
 
-def start(no_cuda: bool) -> torch.device:
-    """Init, share the host's cores, and pin the device."""
+def in_words(metrics: dict) -> str:
+    return "  ".join(f"{name} {round(value, 4)}" for name, value in metrics.items())
+
+
+def start(no_cuda: bool, guard: Callable[[int | None], None] = check_launch) -> torch.device:
+    """Initialise Horovod, divide the host's cores among its ranks, and pin the device."""
     hvd.init()
-    check_size()
     torch.set_num_threads(thread_count(hvd.local_size()))
-    torch.manual_seed(hvd.rank())  # so that it takes the broadcast to make the ranks equal
+    torch.manual_seed(hvd.rank())  # ranks start different, until the broadcast
     gpus = torch.cuda.device_count() if hvd.cuda_built() and not no_cuda else 0
     gpu = choose_gpu(gpus, hvd.local_rank())
+    guard(gpu)  # exits if the ranks are not connected, or share a GPU
     if gpu is None:
         return torch.device("cpu")
     torch.cuda.set_device(gpu)
@@ -458,10 +510,13 @@ def momentum_of(optimizer: Optimizer) -> dict:
     return copies
 
 
-@torch.no_grad()
 def score(model: nn.Module, device: torch.device) -> dict:
-    """On all the validation data, as the sample is small. The MNIST scripts share it out."""
-    images, labels = load_tensors("t10k", device)
+    """Evaluate on the whole validation set, which is small. The MNIST scripts shard it."""
+    return score_on(model, *load_tensors("t10k", device))
+
+
+@torch.no_grad()
+def score_on(model: nn.Module, images: torch.Tensor, labels: torch.Tensor) -> dict:
     model.eval()
     logits = model(images)
     model.train()
@@ -478,5 +533,5 @@ if __name__ == "__main__":
         main()
     except OSError as error:
         sys.exit(f"{error}. Check --output-dir.")
-    except HorovodInternalError as error:  # a traceback from each rank would bury the cause
+    except HorovodInternalError as error:  # a traceback from every rank would hide the cause
         sys.exit(f"Look for another rank's message. {error}")

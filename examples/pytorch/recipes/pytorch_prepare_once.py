@@ -1,16 +1,18 @@
-"""Preparing data once a host, while the other ranks wait at a barrier.
+r"""Preparing data once per host, while the other ranks wait at a barrier.
 
-    hvdbook run pytorch_prepare_once --no-cuda
-    HOROVOD_STALL_CHECK_TIME_SECONDS=2 hvdbook run pytorch_prepare_once --no-cuda --delay 6
+    python3 -m hvdbook run pytorch_prepare_once --no-cuda
+    HOROVOD_STALL_CHECK_TIME_SECONDS=2 \
+        python3 -m hvdbook run pytorch_prepare_once --no-cuda --delay 6
 
-The second shows a stall warning for a rank that is merely slow, and then trains as the first
-does. Expect about 90% on the shipped sample. The pattern is in prepare_once.
+The second command shows a stall warning for a rank that is only slow, and then trains like the
+first. Expect about 90% on the shipped sample. The pattern is in prepare_once.
 """
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
 import fcntl
 import gzip
 import json
@@ -58,7 +60,7 @@ def main() -> None:
 def prepare_once(path: Path, delay: float) -> dict[str, torch.Tensor]:
     # Horovod: local rank 0, not rank 0. Each host may have a disk of its own.
     if hvd.local_rank() == 0 and not path.exists():
-        # Hosts that do share a disk must not write into each other's draft.
+        # Hosts may share a disk, so each one writes its own temporary file.
         draft = path.with_name(f"partial-{os.uname().nodename}-{os.getpid()}")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -66,21 +68,21 @@ def prepare_once(path: Path, delay: float) -> dict[str, torch.Tensor]:
                 torch.save(prepare(delay), file)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(path)  # the name appears only when the file is whole
-        except Exception as error:  # Horovod: exit, and the job ends. Never go on without it.
+            draft.replace(path)  # the final name appears only when the file is complete
+        except Exception as error:  # Horovod: exit to end the job. Never continue without data.
             sys.exit(f"Rank {hvd.rank()} could not prepare {path}: {first_cause(error)}")
         finally:
             if draft.exists():
                 draft.unlink()
-    hvd.barrier()  # Horovod: outside the `if`. All ranks call it, also when the file was there.
+    hvd.barrier()  # Horovod: outside the `if`, as all ranks must call it, even on a cache hit
     try:
-        return torch.load(str(path), weights_only=True, mmap=True)  # one copy in memory a host
-    except Exception as error:  # a damaged file can raise anything
-        sys.exit(f"Cannot read {path}: {error}. Delete it, and it is prepared again.")
+        return torch.load(str(path), weights_only=True, mmap=True)  # one copy in memory per host
+    except Exception as error:  # a corrupt file can raise any exception
+        sys.exit(f"Cannot read {path}: {error}. Delete it to have it prepared again.")
 
 
 def prepare(delay: float) -> dict[str, torch.Tensor]:
-    """The slow work: yours may download, decode or tokenise. It must call no collective."""
+    """The slow work, such as downloading, decoding or tokenising. It must call no collective."""
     print(f"Rank {hvd.rank()} prepares the data for {os.uname().nodename}.", flush=True)
     time.sleep(delay)
     images, labels = load_tensors("train", "cpu")
@@ -94,7 +96,7 @@ def build_model() -> nn.Module:
 def train_on_shard(
     model: nn.Module, optimizer: Optimizer, data: list, batch_size: int, epoch: int
 ) -> float:
-    """One epoch. Returns the mean loss of all ranks."""
+    """Train for one epoch. Return the mean loss over all ranks."""
     device = next(model.parameters()).device
     images, labels = data
     losses = []
@@ -111,11 +113,11 @@ def parse_args() -> Namespace:
     run = new_run_folder()
     parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
-    add("--cache-dir", type=Path, help="keeps the prepared data between runs; else --output-dir")
-    add("--delay", type=float, default=0, help="seconds that preparing takes longer")
-    add("--output-dir", type=Path, default=run, help="for metrics.jsonl and the model")
+    add("--cache-dir", type=Path, help="folder for the prepared data; None uses --output-dir")
+    add("--delay", type=float, default=0, help="extra seconds to spend preparing the data")
+    add("--output-dir", type=Path, default=run, help="folder for metrics.jsonl and the model")
     add("--epochs", type=int, default=5, help="passes over the data")
-    add("--batch-size", type=int, default=64, help="per process")
+    add("--batch-size", type=int, default=64, help="samples per process in a batch")
     add("--lr", type=float, default=0.02, help="learning rate for one process")
     add("--no-cuda", action="store_true", help="train on the CPU")
     args = parser.parse_args()
@@ -130,7 +132,7 @@ def parse_args() -> Namespace:
 # In the cookbook, `make examples` writes this block from scripts/support. A copy is yours to edit.
 
 LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-CHECKSUM_LINE = b"\ncrc32 %08x\n"  # follows the framework's own file, whose readers ignore it
+CHECKSUM_LINE = b"\ncrc32 %08x\n"  # appended to a checkpoint; the frameworks' loaders ignore it
 
 
 def shard(count: int, batch_size: int, epoch: int) -> np.ndarray:
@@ -139,7 +141,7 @@ def shard(count: int, batch_size: int, epoch: int) -> np.ndarray:
     steps = count // whole
     if steps == 0:
         sys.exit(f"A global batch of {whole} is more than all {count} samples. Lower --batch-size.")
-    order = np.random.default_rng(epoch).permutation(count)  # Horovod: alike on all ranks
+    order = np.random.default_rng(epoch).permutation(count)  # Horovod: same on all ranks
     global_batches = order[: steps * whole].reshape(steps, hvd.size(), batch_size)
     return global_batches[:, hvd.rank()]
 
@@ -155,23 +157,39 @@ def require_positive(parser: ArgumentParser, args: Namespace, *names: str) -> No
             parser.error(f"--{name.replace('_', '-')} must be above 0")
 
 
-def thread_count(local_ranks: int) -> int:
-    """Ranks on one host share its cores. A rank that is bound to some already has its share."""
-    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
-    if chosen:
-        return int(chosen)
-    share = (os.cpu_count() or 1) // local_ranks
+def cpu_quota() -> float:
+    """The CPU limit in cores, as `docker run --cpus` sets it, here or in any parent cgroup."""
+    ours = Path(Path("/proc/self/cgroup").read_text().rpartition(":/")[2].strip())
+    quotas = []
+    for group in [ours, *ours.parents]:
+        with contextlib.suppress(OSError, ValueError):  # the file says "max" if there is no limit
+            quota, period = Path("/sys/fs/cgroup", group, "cpu.max").read_text().split()
+            quotas.append(int(quota) / int(period))
+    return min(quotas, default=math.inf)
+
+
+def share_of_cores(local_ranks: int) -> int:
+    """Divide the host's cores among its ranks. A rank that is bound to cores gets at most those."""
+    share = int(min(os.cpu_count() or 1, cpu_quota())) // local_ranks
     allowed = len(os.sched_getaffinity(0))
     return max(min(share, allowed), 1)
 
 
+def thread_count(local_ranks: int) -> int:
+    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
+    return int(chosen) if chosen else share_of_cores(local_ranks)
+
+
 def choose_gpu(gpus: int, local_rank: int) -> int | None:
-    """A scheduler may show each rank only its own GPU, which is then number 0 for all."""
+    """This rank's GPU. A scheduler may show each rank only one GPU, which is then number 0."""
     return local_rank % gpus if gpus else None
 
 
 def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") -> Any:
-    """Horovod: one rank does the task, and all get its result or its error. Use a name once."""
+    """Horovod: run the task on rank 0, and send its result or its error to all ranks.
+
+    Each call needs its own `name`.
+    """
     result = None
     message = ""
     if hvd.rank() == 0:
@@ -179,7 +197,7 @@ def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") 
             result = task()
         except SystemExit as stop:
             message = str(stop)
-        except Exception as error:  # a damaged file can raise anything
+        except Exception as error:  # a corrupt file can raise any exception
             message = f"Cannot use {path}: {str(error).rstrip('.')}. {advice}".strip()
     result, message = hvd.broadcast_object((result, message), root_rank=0, name=name)
     if message:
@@ -187,10 +205,37 @@ def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") 
     return result
 
 
+def check_launch(gpu: int | None) -> None:
+    check_size()
+    placement = (os.uname().nodename, None if gpu is None else gpu_uuid(gpu))
+    check_gpus(hvd.allgather_object(placement))
+
+
+def gpu_uuid(gpu: int) -> str:
+    """Identify a GPU by its UUID. Its index depends on which GPUs the rank can see."""
+    driver = ctypes.CDLL("libcuda.so.1")
+    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)  # v2 supports MIG
+    device = ctypes.c_int()
+    uuid = ctypes.create_string_buffer(16)
+    error = driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), gpu)
+    error = error or get_uuid(uuid, device)
+    if error:
+        sys.exit(f"NVIDIA's driver gives error {error} for GPU {gpu}. Check it, or pass --no-cuda.")
+    return uuid.raw.hex()
+
+
 def check_size() -> None:
     started = max(int(os.getenv(name) or 1) for name in LAUNCHER_SIZES)
     if started > 1 and hvd.size() == 1:
         sys.exit(f"{started} processes were started, but Horovod sees 1. Launch with horovodrun.")
+
+
+def check_gpus(seats: list[tuple]) -> None:
+    """Exit if ranks share a GPU. `seats` has each rank's host and GPU (None on the CPU)."""
+    for placement in seats:
+        host, *_, gpu = placement
+        if gpu is not None and seats.count(placement) > 1:
+            sys.exit(f"{host} has more ranks than GPUs. Lower -np, or pass --no-cuda.")
 
 
 def check_replicas(weights: Iterable[np.ndarray]) -> None:
@@ -207,7 +252,7 @@ def compare_weights(weights: Iterable[np.ndarray]) -> None:
 
 
 def lock_folder(folder: Path) -> None:
-    """Keep other jobs out. The system frees the lock when this process ends, even by a kill."""
+    """Keep other jobs out. The lock is freed when this process ends, even if it is killed."""
     folder.mkdir(parents=True, exist_ok=True)
     path = folder.resolve() / "metrics.jsonl"
     held = vars(sys).setdefault("locked_metrics", {})  # a notebook may run this file twice
@@ -215,8 +260,8 @@ def lock_folder(folder: Path) -> None:
         held[path].close()
     file = path.open("ab")
     held[path] = file
-    atexit.register(file.close)  # left open, it would crash Python 3.9 as that ends
-    os.register_at_fork(after_in_child=file.close)  # or a loader's worker could hold it longer
+    atexit.register(file.close)  # if left open, the file would crash Python 3.9 at exit
+    os.register_at_fork(after_in_child=file.close)  # or a forked worker could keep the lock
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -226,11 +271,11 @@ def lock_folder(folder: Path) -> None:
 
 
 def append_metrics(folder: Path, metrics: dict) -> bool:
-    """Add a line to metrics.jsonl unless it is there. Returns whether it was new."""
+    """Append a line to metrics.jsonl unless it is already there. Return whether it was new."""
     path = folder / "metrics.jsonl"
     line = json.dumps(metrics).encode() + b"\n"
     text = path.read_bytes() if path.exists() else b""
-    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have torn the last one
+    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have truncated the last line
     is_new = line not in whole_lines.splitlines(keepends=True)
     try:
         with path.open("ab") as file:
@@ -245,7 +290,7 @@ def append_metrics(folder: Path, metrics: dict) -> bool:
 
 
 def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = False) -> None:
-    """Write aside, then rename. After a kill or a failure, the old file is still whole."""
+    """Write a temporary file, then rename it, so a crash or a kill leaves the old file intact."""
     draft = path.with_name(f"partial-{path.name}")
     try:
         write(draft)
@@ -255,14 +300,14 @@ def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = F
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
-    except Exception as error:  # each framework has its own for a full disk
+    except Exception as error:  # each framework raises a different error when the disk is full
         with contextlib.suppress(OSError):
             draft.unlink()
         sys.exit(f"Cannot write {path}: {first_cause(error)}. Any earlier one is kept.")
 
 
 def first_cause(error: BaseException) -> str:
-    """In one line. A framework often fails a second time as it closes the file."""
+    """The original error, in one line. Frameworks often raise a second one on closing the file."""
     while error.__context__ is not None:
         error = error.__context__
     if isinstance(error, OSError) and error.errno:
@@ -271,7 +316,7 @@ def first_cause(error: BaseException) -> str:
 
 
 def checksum_line(path: Path, length: int) -> bytes:
-    """For the first `length` bytes of the file."""
+    """The checksum line for the first `length` bytes of the file."""
     checksum = 0
     with path.open("rb") as file:
         for start in range(0, length, 2**20):
@@ -286,7 +331,7 @@ class Split(NamedTuple):
 
 
 def find_sample() -> Path:
-    """The shipped digits, beside this script or in a folder above it."""
+    """Find the shipped MNIST sample, next to this script or in a parent folder."""
     for folder in Path(__file__).resolve().parents:
         if (folder / "data/mnist-sample").is_dir():
             return folder / "data/mnist-sample"
@@ -294,13 +339,12 @@ def find_sample() -> Path:
 
 
 def log_epoch(folder: Path, metrics: dict) -> None:
-    """Print the metrics, and add them to metrics.jsonl, unless they are there."""
+    """Print the metrics, and append them to metrics.jsonl unless it already has them."""
     if not all(map(math.isfinite, metrics.values())):
         sys.exit(f"The loss is not finite in epoch {metrics['epoch']}. Lower --lr.")
     folder.mkdir(parents=True, exist_ok=True)
     if append_metrics(folder, metrics):
-        words = [f"{name} {round(value, 4)}" for name, value in metrics.items()]
-        print("  ".join(words), flush=True)
+        print(in_words(metrics), flush=True)
 
 
 def write_torch(content: dict, path: Path) -> None:
@@ -309,7 +353,7 @@ def write_torch(content: dict, path: Path) -> None:
 
 
 def load_digits(split: str) -> Split:
-    """Flat images from 0 to 1, and their labels. The split is train or t10k."""
+    """Flattened images scaled to [0, 1], and their labels. `split` is "train" or "t10k"."""
     folder = find_sample()
     try:
         images = gzip.decompress((folder / f"{split}-images-idx3-ubyte.gz").read_bytes())
@@ -332,7 +376,7 @@ def require_new_folder(parser: ArgumentParser, args: Namespace) -> None:
 
 
 def open_folder(folder: Path) -> Path:
-    """Rank 0 makes and locks its output folder. All get that path, as each has another default."""
+    """Rank 0 creates and locks its folder. All ranks get that path, as their defaults differ."""
 
     def lock() -> Path:
         lock_folder(folder)
@@ -341,14 +385,18 @@ def open_folder(folder: Path) -> Path:
     return on_rank_0("folder", folder, lock, advice="Check --output-dir.")
 
 
-def start(no_cuda: bool) -> torch.device:
-    """Init, share the host's cores, and pin the device."""
+def in_words(metrics: dict) -> str:
+    return "  ".join(f"{name} {round(value, 4)}" for name, value in metrics.items())
+
+
+def start(no_cuda: bool, guard: Callable[[int | None], None] = check_launch) -> torch.device:
+    """Initialise Horovod, divide the host's cores among its ranks, and pin the device."""
     hvd.init()
-    check_size()
     torch.set_num_threads(thread_count(hvd.local_size()))
-    torch.manual_seed(hvd.rank())  # so that it takes the broadcast to make the ranks equal
+    torch.manual_seed(hvd.rank())  # ranks start different, until the broadcast
     gpus = torch.cuda.device_count() if hvd.cuda_built() and not no_cuda else 0
     gpu = choose_gpu(gpus, hvd.local_rank())
+    guard(gpu)  # exits if the ranks are not connected, or share a GPU
     if gpu is None:
         return torch.device("cpu")
     torch.cuda.set_device(gpu)
@@ -360,10 +408,13 @@ def load_tensors(split: str, device: torch.device | str) -> list[torch.Tensor]:
     return [torch.from_numpy(array).to(device) for array in load_digits(split)]
 
 
-@torch.no_grad()
 def score(model: nn.Module, device: torch.device) -> dict:
-    """On all the validation data, as the sample is small. The MNIST scripts share it out."""
-    images, labels = load_tensors("t10k", device)
+    """Evaluate on the whole validation set, which is small. The MNIST scripts shard it."""
+    return score_on(model, *load_tensors("t10k", device))
+
+
+@torch.no_grad()
+def score_on(model: nn.Module, images: torch.Tensor, labels: torch.Tensor) -> dict:
     model.eval()
     logits = model(images)
     model.train()
@@ -384,5 +435,5 @@ if __name__ == "__main__":
         main()
     except OSError as error:
         sys.exit(f"{error}. Check --output-dir.")
-    except HorovodInternalError as error:  # a traceback from each rank would bury the cause
+    except HorovodInternalError as error:  # a traceback from every rank would hide the cause
         sys.exit(f"Look for another rank's message. {error}")

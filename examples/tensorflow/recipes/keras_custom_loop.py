@@ -1,7 +1,7 @@
 """A gradient tape loop on Keras 3, with early stopping that the ranks decide together.
 
-    hvdbook run keras_custom_loop --no-cuda
-    hvdbook run keras_custom_loop --no-cuda -np 3 --patience 1
+    python3 -m hvdbook run keras_custom_loop --no-cuda
+    python3 -m hvdbook run keras_custom_loop --no-cuda -np 3 --patience 1
 
 Expect it to stop before epoch 40, at about 92% on the shipped sample. The pattern is in make_step
 and train.
@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
 import fcntl
 import gzip
 import io
@@ -25,8 +26,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-os.environ["KERAS_BACKEND"] = "tensorflow"  # whatever ~/.keras says: Horovod's ops are TensorFlow's
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")  # or every rank prints TensorFlow's notices
+os.environ["KERAS_BACKEND"] = "tensorflow"  # override ~/.keras: Horovod needs TensorFlow
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")  # hide TensorFlow's notices on every rank
 
 import horovod.tensorflow as hvd
 import keras
@@ -45,7 +46,7 @@ def main() -> None:
     open_folder(args.output_dir)
     model = build_model()
     optimizer = keras.optimizers.SGD(args.lr * hvd.size(), momentum=0.9)
-    optimizer.build(model.trainable_variables)  # so that its state is there before the first step
+    optimizer.build(model.trainable_variables)  # create its state before the first step
     variables = [variable.value for variable in model.weights + optimizer.variables]
     hvd.broadcast_variables(variables, root_rank=0)
     train(model, make_step(model, optimizer), args)
@@ -53,14 +54,14 @@ def main() -> None:
 
 
 def make_step(model: keras.Model, optimizer: keras.Optimizer) -> Callable:
-    # Horovod: a stock tape wants TensorFlow's variables, which Keras 3 keeps in .value.
+    # Horovod: stock Horovod's tape needs TensorFlow variables, which Keras 3 keeps in .value.
     weights = [variable.value for variable in model.trainable_variables]
 
     @tf.function  # without jit_compile: XLA cannot compile Horovod's ops
     def step(images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean(cross_entropy(labels, model(images, training=True)))
-            loss += sum(model.losses)  # of regularizers, which fit would add
+            loss += sum(model.losses)  # regularisation losses, which fit() would add
         # Horovod: this tape averages the gradients, so the optimizer is a plain one.
         gradients = hvd.DistributedGradientTape(tape).gradient(loss, weights)
         optimizer.apply(gradients, model.trainable_variables)
@@ -79,8 +80,8 @@ def train(model: keras.Model, step: Callable, args: Namespace) -> None:
         batches = shard(len(labels), args.batch_size, epoch - 1)
         loss = np.mean([step(images[batch], labels[batch]) for batch in batches])
 
-        # Horovod: decide on sums that all ranks share. One that stopped on its own loss would
-        # leave the others waiting in their next step.
+        # Horovod: decide on sums that all ranks share. A rank that stopped on its own loss would
+        # leave the others deadlocked in their next step.
         sums = tf.constant([loss, *evaluate(model, *validation)], tf.float64)
         loss, val_loss, correct, samples = hvd.allreduce(sums, op=hvd.Sum).numpy().tolist()
         if val_loss < best_loss:
@@ -101,7 +102,7 @@ def train(model: keras.Model, step: Callable, args: Namespace) -> None:
 
 
 def evaluate(model: keras.Model, images: np.ndarray, labels: np.ndarray) -> list[float]:
-    """This rank's sums: loss, right answers, samples."""
+    """This rank's total loss, number of correct predictions, and number of samples."""
     mine = slice(hvd.rank(), None, hvd.size())  # Horovod: the ranks take samples in turn
     targets = labels[mine]
     logits = model(images[mine]).numpy()
@@ -124,10 +125,10 @@ def parse_args() -> Namespace:
     run = new_run_folder()
     parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
-    add("--patience", type=int, default=3, help="epochs without a lower validation loss to bear")
-    add("--output-dir", type=Path, default=run, help="for metrics.jsonl and the model")
-    add("--epochs", type=int, default=40, help="at most")
-    add("--batch-size", type=int, default=64, help="per process")
+    add("--patience", type=int, default=3, help="stop after this many epochs without improvement")
+    add("--output-dir", type=Path, default=run, help="folder for metrics.jsonl and the model")
+    add("--epochs", type=int, default=40, help="maximum number of epochs")
+    add("--batch-size", type=int, default=64, help="samples per process in a batch")
     add("--lr", type=float, default=0.05, help="learning rate for one process")
     add("--no-cuda", action="store_true", help="train on the CPU")
     args = parser.parse_args()
@@ -140,7 +141,7 @@ def parse_args() -> Namespace:
 # In the cookbook, `make examples` writes this block from scripts/support. A copy is yours to edit.
 
 LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-CHECKSUM_LINE = b"\ncrc32 %08x\n"  # follows the framework's own file, whose readers ignore it
+CHECKSUM_LINE = b"\ncrc32 %08x\n"  # appended to a checkpoint; the frameworks' loaders ignore it
 
 
 def shard(count: int, batch_size: int, epoch: int) -> np.ndarray:
@@ -149,7 +150,7 @@ def shard(count: int, batch_size: int, epoch: int) -> np.ndarray:
     steps = count // whole
     if steps == 0:
         sys.exit(f"A global batch of {whole} is more than all {count} samples. Lower --batch-size.")
-    order = np.random.default_rng(epoch).permutation(count)  # Horovod: alike on all ranks
+    order = np.random.default_rng(epoch).permutation(count)  # Horovod: same on all ranks
     global_batches = order[: steps * whole].reshape(steps, hvd.size(), batch_size)
     return global_batches[:, hvd.rank()]
 
@@ -165,23 +166,39 @@ def require_positive(parser: ArgumentParser, args: Namespace, *names: str) -> No
             parser.error(f"--{name.replace('_', '-')} must be above 0")
 
 
-def thread_count(local_ranks: int) -> int:
-    """Ranks on one host share its cores. A rank that is bound to some already has its share."""
-    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
-    if chosen:
-        return int(chosen)
-    share = (os.cpu_count() or 1) // local_ranks
+def cpu_quota() -> float:
+    """The CPU limit in cores, as `docker run --cpus` sets it, here or in any parent cgroup."""
+    ours = Path(Path("/proc/self/cgroup").read_text().rpartition(":/")[2].strip())
+    quotas = []
+    for group in [ours, *ours.parents]:
+        with contextlib.suppress(OSError, ValueError):  # the file says "max" if there is no limit
+            quota, period = Path("/sys/fs/cgroup", group, "cpu.max").read_text().split()
+            quotas.append(int(quota) / int(period))
+    return min(quotas, default=math.inf)
+
+
+def share_of_cores(local_ranks: int) -> int:
+    """Divide the host's cores among its ranks. A rank that is bound to cores gets at most those."""
+    share = int(min(os.cpu_count() or 1, cpu_quota())) // local_ranks
     allowed = len(os.sched_getaffinity(0))
     return max(min(share, allowed), 1)
 
 
+def thread_count(local_ranks: int) -> int:
+    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
+    return int(chosen) if chosen else share_of_cores(local_ranks)
+
+
 def choose_gpu(gpus: int, local_rank: int) -> int | None:
-    """A scheduler may show each rank only its own GPU, which is then number 0 for all."""
+    """This rank's GPU. A scheduler may show each rank only one GPU, which is then number 0."""
     return local_rank % gpus if gpus else None
 
 
 def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") -> Any:
-    """Horovod: one rank does the task, and all get its result or its error. Use a name once."""
+    """Horovod: run the task on rank 0, and send its result or its error to all ranks.
+
+    Each call needs its own `name`.
+    """
     result = None
     message = ""
     if hvd.rank() == 0:
@@ -189,7 +206,7 @@ def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") 
             result = task()
         except SystemExit as stop:
             message = str(stop)
-        except Exception as error:  # a damaged file can raise anything
+        except Exception as error:  # a corrupt file can raise any exception
             message = f"Cannot use {path}: {str(error).rstrip('.')}. {advice}".strip()
     result, message = hvd.broadcast_object((result, message), root_rank=0, name=name)
     if message:
@@ -197,10 +214,37 @@ def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") 
     return result
 
 
+def check_launch(gpu: int | None) -> None:
+    check_size()
+    placement = (os.uname().nodename, None if gpu is None else gpu_uuid(gpu))
+    check_gpus(hvd.allgather_object(placement))
+
+
+def gpu_uuid(gpu: int) -> str:
+    """Identify a GPU by its UUID. Its index depends on which GPUs the rank can see."""
+    driver = ctypes.CDLL("libcuda.so.1")
+    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)  # v2 supports MIG
+    device = ctypes.c_int()
+    uuid = ctypes.create_string_buffer(16)
+    error = driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), gpu)
+    error = error or get_uuid(uuid, device)
+    if error:
+        sys.exit(f"NVIDIA's driver gives error {error} for GPU {gpu}. Check it, or pass --no-cuda.")
+    return uuid.raw.hex()
+
+
 def check_size() -> None:
     started = max(int(os.getenv(name) or 1) for name in LAUNCHER_SIZES)
     if started > 1 and hvd.size() == 1:
         sys.exit(f"{started} processes were started, but Horovod sees 1. Launch with horovodrun.")
+
+
+def check_gpus(seats: list[tuple]) -> None:
+    """Exit if ranks share a GPU. `seats` has each rank's host and GPU (None on the CPU)."""
+    for placement in seats:
+        host, *_, gpu = placement
+        if gpu is not None and seats.count(placement) > 1:
+            sys.exit(f"{host} has more ranks than GPUs. Lower -np, or pass --no-cuda.")
 
 
 def check_replicas(weights: Iterable[np.ndarray]) -> None:
@@ -217,7 +261,7 @@ def compare_weights(weights: Iterable[np.ndarray]) -> None:
 
 
 def lock_folder(folder: Path) -> None:
-    """Keep other jobs out. The system frees the lock when this process ends, even by a kill."""
+    """Keep other jobs out. The lock is freed when this process ends, even if it is killed."""
     folder.mkdir(parents=True, exist_ok=True)
     path = folder.resolve() / "metrics.jsonl"
     held = vars(sys).setdefault("locked_metrics", {})  # a notebook may run this file twice
@@ -225,8 +269,8 @@ def lock_folder(folder: Path) -> None:
         held[path].close()
     file = path.open("ab")
     held[path] = file
-    atexit.register(file.close)  # left open, it would crash Python 3.9 as that ends
-    os.register_at_fork(after_in_child=file.close)  # or a loader's worker could hold it longer
+    atexit.register(file.close)  # if left open, the file would crash Python 3.9 at exit
+    os.register_at_fork(after_in_child=file.close)  # or a forked worker could keep the lock
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -236,11 +280,11 @@ def lock_folder(folder: Path) -> None:
 
 
 def append_metrics(folder: Path, metrics: dict) -> bool:
-    """Add a line to metrics.jsonl unless it is there. Returns whether it was new."""
+    """Append a line to metrics.jsonl unless it is already there. Return whether it was new."""
     path = folder / "metrics.jsonl"
     line = json.dumps(metrics).encode() + b"\n"
     text = path.read_bytes() if path.exists() else b""
-    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have torn the last one
+    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have truncated the last line
     is_new = line not in whole_lines.splitlines(keepends=True)
     try:
         with path.open("ab") as file:
@@ -255,7 +299,7 @@ def append_metrics(folder: Path, metrics: dict) -> bool:
 
 
 def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = False) -> None:
-    """Write aside, then rename. After a kill or a failure, the old file is still whole."""
+    """Write a temporary file, then rename it, so a crash or a kill leaves the old file intact."""
     draft = path.with_name(f"partial-{path.name}")
     try:
         write(draft)
@@ -265,14 +309,14 @@ def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = F
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
-    except Exception as error:  # each framework has its own for a full disk
+    except Exception as error:  # each framework raises a different error when the disk is full
         with contextlib.suppress(OSError):
             draft.unlink()
         sys.exit(f"Cannot write {path}: {first_cause(error)}. Any earlier one is kept.")
 
 
 def first_cause(error: BaseException) -> str:
-    """In one line. A framework often fails a second time as it closes the file."""
+    """The original error, in one line. Frameworks often raise a second one on closing the file."""
     while error.__context__ is not None:
         error = error.__context__
     if isinstance(error, OSError) and error.errno:
@@ -281,7 +325,7 @@ def first_cause(error: BaseException) -> str:
 
 
 def checksum_line(path: Path, length: int) -> bytes:
-    """For the first `length` bytes of the file."""
+    """The checksum line for the first `length` bytes of the file."""
     checksum = 0
     with path.open("rb") as file:
         for start in range(0, length, 2**20):
@@ -296,7 +340,7 @@ class Split(NamedTuple):
 
 
 def find_sample() -> Path:
-    """The shipped digits, beside this script or in a folder above it."""
+    """Find the shipped MNIST sample, next to this script or in a parent folder."""
     for folder in Path(__file__).resolve().parents:
         if (folder / "data/mnist-sample").is_dir():
             return folder / "data/mnist-sample"
@@ -304,17 +348,16 @@ def find_sample() -> Path:
 
 
 def log_epoch(folder: Path, metrics: dict) -> None:
-    """Print the metrics, and add them to metrics.jsonl, unless they are there."""
+    """Print the metrics, and append them to metrics.jsonl unless it already has them."""
     if not all(map(math.isfinite, metrics.values())):
         sys.exit(f"The loss is not finite in epoch {metrics['epoch']}. Lower --lr.")
     folder.mkdir(parents=True, exist_ok=True)
     if append_metrics(folder, metrics):
-        words = [f"{name} {round(value, 4)}" for name, value in metrics.items()]
-        print("  ".join(words), flush=True)
+        print(in_words(metrics), flush=True)
 
 
 def pin_device(no_cuda: bool) -> int | None:
-    """Show TensorFlow only this rank's GPU. Returns its number, or None for the CPU."""
+    """Make only this rank's GPU visible to TensorFlow. Return its index, or None for the CPU."""
     gpus = tf.config.list_physical_devices("GPU") if hvd.cuda_built() and not no_cuda else []
     gpu = choose_gpu(len(gpus), hvd.local_rank())
     if gpu is None:
@@ -326,17 +369,17 @@ def pin_device(no_cuda: bool) -> int | None:
 
 
 class WeightsInMemory(io.BytesIO):
-    """On a full disk, HDF5 prints tracebacks and may crash. So it writes here, and Python saves."""
+    """An in-memory weights file. HDF5 prints tracebacks and may crash if it meets a full disk."""
 
     def __init__(self, model: keras.Model):
         model.save_weights(self)
 
     def __str__(self) -> str:
-        return "memory.weights.h5"  # Keras goes by the name
+        return "memory.weights.h5"  # Keras picks the format from the file name
 
 
 def load_digits(split: str) -> Split:
-    """Flat images from 0 to 1, and their labels. The split is train or t10k."""
+    """Flattened images scaled to [0, 1], and their labels. `split` is "train" or "t10k"."""
     folder = find_sample()
     try:
         images = gzip.decompress((folder / f"{split}-images-idx3-ubyte.gz").read_bytes())
@@ -359,7 +402,7 @@ def require_new_folder(parser: ArgumentParser, args: Namespace) -> None:
 
 
 def open_folder(folder: Path) -> Path:
-    """Rank 0 makes and locks its output folder. All get that path, as each has another default."""
+    """Rank 0 creates and locks its folder. All ranks get that path, as their defaults differ."""
 
     def lock() -> Path:
         lock_folder(folder)
@@ -368,15 +411,20 @@ def open_folder(folder: Path) -> Path:
     return on_rank_0("folder", folder, lock, advice="Check --output-dir.")
 
 
-def start(no_cuda: bool) -> None:
-    """Init, share the host's cores, and pin the device."""
+def in_words(metrics: dict) -> str:
+    return "  ".join(f"{name} {round(value, 4)}" for name, value in metrics.items())
+
+
+def start(no_cuda: bool, guard: Callable[[int | None], None] = check_launch) -> None:
+    """Initialise Horovod, divide the host's cores among its ranks, and pin the device."""
     hvd.init()
-    check_size()
     threads = thread_count(hvd.local_size())
     tf.config.threading.set_intra_op_parallelism_threads(threads)
     tf.config.threading.set_inter_op_parallelism_threads(threads)
-    pin_device(no_cuda)
-    keras.utils.set_random_seed(hvd.rank())  # so that it takes the broadcast to make ranks equal
+    gpu = pin_device(no_cuda)
+    with tf.device("CPU"):  # on a shared GPU, NCCL would fail before the check could explain
+        guard(gpu)  # exits if the ranks are not connected, or share a GPU
+    keras.utils.set_random_seed(hvd.rank())  # ranks start different, until the broadcast
 
 
 def save_model(model: keras.Model, path: Path) -> None:

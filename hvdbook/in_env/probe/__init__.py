@@ -1,1 +1,1 @@
-"""The doctor's probe: a module for each thing that it looks at and judges."""
+"""The doctor's probe, with one module for each thing that it checks."""

@@ -6,12 +6,13 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from hvdbook.envs.cores import cores_in_the_quota
 from hvdbook.findings import Finding, finding, listed
 from hvdbook.in_env.probe.ranks import grouped, named
 
 
 def physical_cores(cpus: Iterable[int]) -> int:
-    """The two threads of a core are two CPUs to Linux."""
+    """Counts physical cores. Linux lists the two hardware threads of a core as two CPUs."""
     siblings = set()
     for cpu in cpus:
         path = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
@@ -27,12 +28,14 @@ def threads_asked_for() -> int | None:
 def core_facts(asked: int | None, local_ranks: int) -> dict:
     usable = sorted(os.sched_getaffinity(0))
     host_cores = os.cpu_count() or 1
-    share = max(min(host_cores // local_ranks, len(usable)), 1)
+    quota = cores_in_the_quota()
+    share = max(min(min(host_cores, quota or host_cores) // local_ranks, len(usable)), 1)
     return {
         "threads": share if asked is None else asked,
         "threads_set": asked is not None,
         "usable_cores": usable,
         "host_cores": host_cores,
+        "quota_cores": quota,
         "on_one_core": physical_cores(usable) == 1 < physical_cores(range(host_cores)),
     }
 
@@ -41,6 +44,7 @@ def check_cores(ranks: list[dict]) -> Iterator[Finding]:
     crowded, unset = [], []
     for host, group in grouped((rank["host"], rank) for rank in ranks).items():
         cores = len({core for rank in group for core in rank["usable_cores"]})
+        cores = min(cores, group[0].get("quota_cores") or cores)
         if (threads := sum(rank["threads"] for rank in group)) > cores:
             crowded.append(((threads, cores, cores // len(group)), host))
         elif sum(len(r["usable_cores"]) * (not r["threads_set"]) for r in group) > cores:
@@ -50,11 +54,11 @@ def check_cores(ranks: list[dict]) -> Iterator[Finding]:
         cure = f"Set OMP_NUM_THREADS={share or 1}{'' if share else ', and start fewer ranks'}."
         yield finding("warning", "too-many-threads", cause, cure)
     if unset:
-        cause = "OMP_NUM_THREADS is not set. The cookbook's scripts share out the cores; in others "
-        cause += "each rank starts a thread on every core."
-        cure = f"For those, set OMP_NUM_THREADS={min(unset)}."
+        cause = "OMP_NUM_THREADS is not set. The Cookbook's scripts divide the cores among the "
+        cause += "ranks, but in other scripts each rank starts a thread on every core."
+        cure = f"For other scripts, set OMP_NUM_THREADS={min(unset)}."
         yield finding("note", "threads-unset", cause, cure)
     if bound := [r for r in ranks if r["on_one_core"]]:
-        cause = f"One core is all that {named(bound)} may use, for the model, the data and Horovod."
-        cure = "Give mpirun --bind-to none, or give srun --cpus-per-task."
+        cause = f"Only one core is available to {named(bound)}, for the model, data and Horovod."
+        cure = "Pass --bind-to none to mpirun, or --cpus-per-task to srun."
         yield finding("warning", "bound", cause, cure)

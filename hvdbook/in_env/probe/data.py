@@ -48,7 +48,7 @@ def read_some(top: Path, result: dict) -> None:
 
 
 def measure_reading(top: Path) -> dict:
-    """In a thread, as a dead mount never answers."""
+    """Reads in a thread, because a dead mount would block forever."""
     result: dict = {"bytes": 0, "error": None}
     reader = threading.Thread(target=read_some, args=(top, result), daemon=True)
     started = time.perf_counter()
@@ -56,9 +56,9 @@ def measure_reading(top: Path) -> dict:
     reader.join(READ_SECONDS + LATE_SECONDS)
     seconds = time.perf_counter() - started
     if reader.is_alive():
-        result["error"] = f"{top} gave no answer in {seconds:.0f} s"
+        result["error"] = f"{top} did not respond within {seconds:.0f} s"
     elif not (result["bytes"] or result["error"]):
-        result["error"] = f"{top} holds no data"
+        result["error"] = f"{top} contains no data"
     return {**result, "seconds": seconds, "mb_per_second": result["bytes"] / seconds / 1e6}
 
 
@@ -66,4 +66,5 @@ def check_data(ranks: list[dict]) -> Iterator[Finding]:
     for error, group in grouped((r["data"]["error"], r) for r in ranks if r["data"]).items():
         if error:
             cause = f"The data cannot be read by {named(group)}: {error}."
-            yield finding("error", "data-missing", cause, "Copy or mount it there, at that path.")
+            cure = "Copy or mount the data at that path on every host."
+            yield finding("error", "data-missing", cause, cure)

@@ -1,4 +1,4 @@
-"""The GPUs: which one a rank would take, and whether it has it to itself."""
+"""Which GPU a rank would use, and whether another rank shares it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from hvdbook.in_env.probe.ranks import grouped, named
 
 
 def visible_gpus() -> tuple[list[dict[str, str]], str]:
-    """From the driver, whatever the framework was built for; and why there are none, if so."""
+    """The driver's GPUs, regardless of the framework's build, and the reason if there are none."""
     try:
         cuda = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -36,7 +36,7 @@ def framework_has_gpus(name: str, framework: Any) -> bool:
 
 
 def choose_device(name: str, framework: Any, hvd: Any, no_cuda: bool) -> tuple[int | None, dict]:
-    """The GPU that a skeleton would train on, or None for the CPU; and the facts to report."""
+    """Returns the GPU that an example would use (None for the CPU), and the facts to report."""
     gpus, trouble = ([], "") if no_cuda else visible_gpus()
     if gpus and hvd.cuda_built() and not framework_has_gpus(name, framework):
         gpus, trouble = [], f"the driver shows {len(gpus)}, but {name} can use none"

@@ -1,6 +1,6 @@
-"""Checks a job's ranks before a long run: where they sit, how they talk, and what is amiss.
+"""Checks a job's ranks before a long run: their hosts and devices, communication, and problems.
 
-This one file is all that it takes, under any launcher and on any Horovod:
+This file needs nothing else, and works under any launcher and with any Horovod:
 
     srun --mpi=pmix python doctor.py pytorch --data-dir /data/imagenet
     mpirun -np 8 python doctor.py tensorflow
@@ -27,7 +27,7 @@ from hvdbook.in_env.probe.cores import check_cores, core_facts, threads_asked_fo
 from hvdbook.in_env.probe.data import check_data, measure_reading
 from hvdbook.in_env.probe.gpus import check_gpus, choose_device
 from hvdbook.in_env.probe.ranks import HOST, check_launch, processes_started
-from hvdbook.in_env.probe.speed import summing, time_allreduce, transports
+from hvdbook.in_env.probe.speed import shared_memory, summing, time_allreduce, transports
 from hvdbook.in_env.probe.stragglers import check_stragglers, work_rate
 from hvdbook.in_env.probe.versions import check_build, check_versions, version_facts
 
@@ -71,14 +71,15 @@ def examine(args: argparse.Namespace, stage: list[str], report: dict) -> bool:
     prepare = summing(name, framework, hvd, gpu)
 
     stage.append("exchanging tensors with the other ranks")
-    # TensorFlow would send this through NCCL, which is yet to be judged.
+    # TensorFlow would send this through NCCL, which has not been checked yet.
     with framework.device("CPU") if name == "tensorflow" else contextlib.nullcontext():
         ranks = hvd.allgather_object(facts, name="ranks")
     report.update(ranks=ranks, findings=diagnose(ranks), using=transports(hvd, gpu))
+    report["shared_memory"] = shared_memory(hvd, gpu)
 
     stage.append("timing the allreduce")
     errors = {found["name"] for found in report["findings"] if found["level"] == "error"}
-    if hvd.size() > 1 and not errors & {"shared-gpu", "no-gpu"}:  # on those it could only fail
+    if hvd.size() > 1 and not errors & {"shared-gpu", "no-gpu"}:  # with those errors, it would fail
         report["allreduce"] = time_allreduce(prepare, hvd.size())
     return hvd.rank() == 0
 
@@ -89,7 +90,7 @@ def diagnose(ranks: list[dict]) -> list[Finding]:
 
 
 def show(report: dict, as_json: bool) -> None:
-    """Past sys.stdout, which is turned aside while the frameworks chatter."""
+    """Bypasses sys.stdout, which is redirected to keep the frameworks' messages out."""
     with open(1, "w", closefd=False) as stdout:
         stdout.write((json.dumps(report) if as_json else render(report)) + "\n")
 
@@ -98,9 +99,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     add = parser.add_argument
     add("framework", choices=MODULES)
-    add("--data-dir", type=Path, help="a folder or a file that each rank reads some of")
+    add("--data-dir", type=Path, help="a folder or file to test each rank's read speed on")
     add("--no-cuda", action="store_true", help="ignore the GPUs")
-    add("--timeout", type=int, default=120, help="seconds after which it gives up (120)")
+    add("--timeout", type=int, default=120, help="timeout in seconds (default: 120)")
     add("--json", action="store_true", help="print the report as one line of JSON")
     args = parser.parse_args()
     if not 0 < args.timeout <= 86400:
@@ -124,7 +125,7 @@ def main() -> None:
     except Exception as error:  # whatever it is, it is a finding
         text = " ".join(f"{type(error).__name__}: {error}".split())[:400]
         cause = f"A process on {HOST} failed while {stage[-1]}: {text}"
-        cure = "If another finding names a cause, this is its echo. Else check that host's set-up."
+        cure = "Fix other findings first, as they may cause this one. Then check the host's set-up."
         report["findings"].append(finding("error", "failed", cause, cure))
         speaks = True
     if speaks:

@@ -1,4 +1,4 @@
-"""The allreduce: what carries it, and how fast it is."""
+"""Which library the allreduce uses, and how fast it is."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ def summing(name: str, framework: Any, hvd: Any, gpu: int | None) -> Callable[[i
     if name == "tensorflow":
         gpus = framework.config.list_physical_devices("GPU")
         framework.config.set_visible_devices([] if gpu is None else gpus[gpu], "GPU")
+        if gpu is not None:
+            framework.config.experimental.set_memory_growth(gpus[gpu], True)
     elif name == "pytorch" and gpu is not None:
         framework.cuda.set_device(gpu)
 
@@ -51,6 +53,14 @@ def transports(hvd: Any, gpu: int | None) -> dict[str, str]:
     on_cpu = os.getenv("HOROVOD_CPU_OPERATIONS", controller).upper().replace("GLOO", "Gloo")
     allreduce = "NCCL" if gpu is not None and hvd.nccl_built() else on_cpu
     return {"controller": controller, "allreduce": allreduce}
+
+
+def shared_memory(hvd: Any, gpu: int | None) -> str | None:
+    """Which ranks the allreduce reaches through shared memory. Stock Horovod cannot do this."""
+    reach = getattr(hvd.mpi_ops._basics.MPI_LIB_CTYPES, "horovod_shared_memory_reach", None)
+    if reach is None or (gpu is not None and hvd.nccl_built()):
+        return None
+    return (None, "each host", "all ranks")[reach(hvd.global_process_set.process_set_id)]
 
 
 def time_allreduce(prepare: Callable[[int], Callable], size: int) -> dict[str, float]:

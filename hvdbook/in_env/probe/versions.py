@@ -23,7 +23,7 @@ def built_for(name: str) -> str | None:
 
 
 def release(version: str) -> list[str]:
-    """Without what a packager adds, as in 2.1.0.post102 or 2.14.1+cu130."""
+    """The release number, without a packager's suffix as in 2.1.0.post102 or 2.14.1+cu130."""
     return re.findall(r"\d+", version)[:3]
 
 
@@ -43,10 +43,10 @@ def version_facts(name: str, framework: Any, hvd: Any) -> dict:
 
 
 def check_build(name: str, installed: str) -> Iterator[Finding]:
-    """For one rank to call before it loads a Horovod that might crash it."""
+    """Each rank calls this before importing Horovod, because a mismatched build may crash."""
     built = built_for(name)
     if built and release(built) != release(installed):
-        cause = f"On {HOST}, Horovod was built for {name} {built}, and {installed} is installed."
+        cause = f"On {HOST}, Horovod was built for {name} {built}, but {installed} is installed."
         cure = f"Go back to {built}, or build Horovod again: hvdbook setup {name} --force"
         yield finding("error", "framework-version", cause, cure)
 
@@ -55,12 +55,12 @@ def check_versions(ranks: list[dict]) -> Iterator[Finding]:
     builds = grouped((rank.get("build"), rank) for rank in ranks)
     if len(builds) > 1:
         where = "; ".join(f"{build} for {named(group)}" for build, group in builds.items())
-        cure = "They cannot work together. Use one environment on all hosts."
+        cure = "These builds cannot work together. Use one environment on all hosts."
         yield finding("error", "versions-differ", f"Horovod's build is {where}.", cure)
     for name in ranks[0]["versions"]:
         groups = grouped((rank["versions"].get(name), rank) for rank in ranks)
         if len(groups) > 1:
             where = "; ".join(f"{version} for {named(group)}" for version, group in groups.items())
-            cure = "Use one environment on all hosts: on a shared disk, or set up alike on each."
+            cure = "Use the same environment on all hosts: share it, or set it up identically."
             level = "warning" if name == "python" else "error"
             yield finding(level, "versions-differ", f"The version of {name} is {where}.", cure)

@@ -48,7 +48,8 @@ def as_one_process(optimizer, model=None, **options):
 
 
 def assert_equal_weights(model, expected, tolerance=1e-5):
-    for ours, theirs in zip(model.get_weights(), expected.get_weights(), strict=True):
+    assert len(model.weights) == len(expected.weights)
+    for ours, theirs in zip(model.get_weights(), expected.get_weights()):
         np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance)
     everyones = allgather_object([weight.tolist() for weight in model.get_weights()])
     assert everyones == [everyones[0]] * SIZE

@@ -17,6 +17,14 @@ def horovod():
     return hvd
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_a_sum_of_bytes(dtype):
+    """PyTorch, in which the other types are tested, has no allreduce for these."""
+    numbers = mx.nd.arange(1_500_000) % 11
+    total = hvd.allreduce((numbers * (hvd.rank() + 1)).astype(dtype), op=hvd.Sum, name=dtype)
+    assert (total.asnumpy() == numbers.asnumpy() * MEAN * hvd.size()).all()
+
+
 def sgd():
     return mx.optimizer.SGD(learning_rate=1)
 

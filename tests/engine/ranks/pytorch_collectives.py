@@ -1,5 +1,8 @@
 """Collectives take any type and layout, and SyncBatchNorm equals BatchNorm on all the data."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import horovod.torch as hvd
 import pytest
 import torch
@@ -90,6 +93,36 @@ def test_a_gradient_flows_back_from_a_sum(collective):
     tensor = torch.ones(SIZE, 2, requires_grad=True)
     collective(tensor, op=hvd.Sum).sum().backward()
     assert tensor.grad.unique().tolist() == [SIZE]
+
+
+WITH_A_GRADIENT = {
+    "allreduce": hvd.allreduce,
+    "allgather": hvd.allgather,
+    "reducescatter": hvd.reducescatter,
+    "alltoall": hvd.alltoall,
+    "broadcast": lambda tensor, name: hvd.broadcast(tensor, 0, name),
+    "grouped_allreduce": lambda tensor, name: hvd.grouped_allreduce([tensor], name=name)[0],
+    "grouped_allgather": lambda tensor, name: hvd.grouped_allgather([tensor], name=name)[0],
+    "grouped_reducescatter": lambda tensor, name: hvd.grouped_reducescatter([tensor], name=name)[0],
+}
+
+
+@pytest.mark.parametrize("kind", WITH_A_GRADIENT)
+def test_the_gradients_of_named_collectives_find_each_other_in_any_order(kind):
+    """Unnamed ones would be paired by their order, and so mixed up."""
+    tensors = {name: torch.ones(SIZE, 2, requires_grad=True) for name in (1, 10)}
+    results = {
+        name: WITH_A_GRADIENT[kind](tensors[name], name=f"{kind}.{name}") for name in tensors
+    }
+    with ThreadPoolExecutor() as pool:
+        passes = []
+        for name in sorted(results, reverse=RANK == 0):
+            passes.append(pool.submit((name * results[name]).sum().backward))
+            time.sleep(0.05)
+        for each in passes:
+            each.result()
+    torch.testing.assert_close(tensors[10].grad, 10 * tensors[1].grad)
+    assert RANK or tensors[1].grad.all()
 
 
 @pytest.mark.parametrize(

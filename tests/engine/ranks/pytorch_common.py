@@ -1,8 +1,14 @@
 """A small model, each rank's data, and the comparison with one process."""
 
+import os
+
 import horovod.torch as hvd
 import torch
+from horovod.torch import _parcel
 from torch import nn
+
+if "EVERY_MODEL_IS_LARGE" in os.environ:
+    _parcel.MOST_BYTES = 0
 
 hvd.init()
 RANK, SIZE = hvd.rank(), hvd.size()

@@ -24,9 +24,20 @@ from tests.engine.ranks.pytorch_common import (
     take_steps,
 )
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings(
+    "error",
+    "ignore:`torch.cpu.amp.autocast",  # PyTorch 2.4's own checkpoint() calls it
+    "ignore:Sparse invariant checks",  # PyTorch 2.11 says so even with check_invariants=False
+)
 OPTIONS = [{}, {"groups": 2}, {"op": hvd.Sum}, {"gradient_predivide_factor": 2.0}]
 each_option = pytest.mark.parametrize("options", OPTIONS, ids=str)
+
+
+def finish_what_was_sent(optimizer):
+    """After an error, or it would meet the next test's gradients. A rank answers by joining."""
+    for finish in optimizer._horovod.averager.under_way.values():
+        finish()
+    hvd.join()
 
 
 def skipping(model, rank, step):
@@ -159,7 +170,7 @@ def test_clipping_while_another_rank_runs_a_further_pass_raises_on_all():
             model.extra(batch_of(RANK)).sum().backward()
         nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         optimizer.step()
-    hvd.join()  # which waits for what was under way
+    finish_what_was_sent(optimizer)
 
 
 def test_a_scaler_skips_on_all_ranks_for_an_overflow_on_one():
@@ -258,7 +269,7 @@ def test_ranks_that_fall_out_of_step_all_raise():
         optimizer.step()
     with pytest.raises(RuntimeError, match="out of step"):
         plain_loss(model, RANK, 1).backward()
-    hvd.join()  # which waits for what was under way
+    finish_what_was_sent(optimizer)
 
 
 @pytest.mark.parametrize("options", [{}, {"groups": 1}, {"sparse_as_dense": True}], ids=str)
@@ -281,6 +292,19 @@ def test_sparse_gradients_of_different_rows_or_of_none(kind, options):
             optimizer.step()
 
     assert_as_one_process(train, make_table, **options)
+
+
+@pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
+def test_two_gradients_in_the_same_memory(op):
+    """Autograd gives both terms of a sum the same numbers, and here only on rank 0."""
+    first, second = nn.Parameter(torch.zeros(4)), nn.Parameter(torch.zeros(4))
+    optimizer = hvd.DistributedOptimizer(SGD([first, second], 1), op=op)
+    other_term = second.view(2, 2) * 2 if RANK else second.view(2, 2)
+    ((first.view(2, 2) + other_term) * torch.ones(2, 2)).sum().backward()
+    optimizer.step()
+    divisor = SIZE if op == hvd.Average else 1
+    assert first.tolist() == pytest.approx([-SIZE / divisor] * 4)
+    assert second.tolist() == pytest.approx([-(2 * SIZE - 1) / divisor] * 4)
 
 
 def test_fp16_compression_where_only_the_mean_fits():

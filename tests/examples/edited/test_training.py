@@ -111,7 +111,7 @@ def test_a_group_keeps_its_own_rate(script, launched):
 
 def test_another_optimizer_does_not_take_the_checkpoints_state_for_its_own(two):
     for note in two.notes("other-optimizer"):
-        assert re.match(r"The checkpoint is of SGD, which Ada[gG]rad cannot resume", note["error"])
+        assert re.match(r"Ada[gG]rad cannot resume a checkpoint of SGD", note["error"])
 
 
 @only("pytorch")

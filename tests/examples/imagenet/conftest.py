@@ -41,9 +41,14 @@ def train_and_keep(script, folder, flags, epochs, ranks=2):
     return run
 
 
+def rate_to_learn(script):
+    """Gluon's MobileNet starts slowly. At the others' rate, it is still far from done."""
+    return 0.03 if script.path.stem == "gluon_imagenet" else 0.01
+
+
 @pytest.fixture(scope="session")
 def learned(script, digits, tmp_path_factory):
-    flags = [*photos.small(script, digits), "--lr", 0.01, "--warmup-epochs", 1]
+    flags = [*photos.small(script, digits), "--lr", rate_to_learn(script), "--warmup-epochs", 1]
     flags += ["--lr-mode", "cosine", "--log-interval", 5]
     return train_and_keep(script, tmp_path_factory.mktemp("learned"), flags, EPOCHS)
 
@@ -58,6 +63,8 @@ def two_steps(digits, tmp_path_factory):
         flags += ["--epochs", 1, "--steps-per-epoch", 2, "--warmup-epochs", 0, "--lr", 1e-3]
         # One rank would take more threads, which round differently; BatchNorm blows that up.
         folder, env = tmp_path_factory.mktemp("two"), {"OMP_NUM_THREADS": 1}
-        return train(script.path, folder, *flags, *more, ranks=ranks, env=env).ok()
+        result = train(script.path, folder, *flags, *more, ranks=ranks, env=env).ok()
+        result.flags = [*flags, *more]
+        return result
 
     return run

@@ -1,4 +1,4 @@
-"""The commands in docs/imagenet.md that prepare data."""
+"""The commands in docs/how-to/imagenet.md that prepare data."""
 
 import re
 import shutil
@@ -9,7 +9,7 @@ import pytest
 from tests.support import photos
 from tests.support.jobs import IMAGENET, ROOT, hvdbook, train, write
 
-BLOCKS = re.findall(r"(?s)```sh\n(.*?)```", (ROOT / "docs/imagenet.md").read_text())
+BLOCKS = re.findall(r"(?s)```sh\n(.*?)```", (ROOT / "docs/how-to/imagenet.md").read_text())
 MXNET = [name for name, script in IMAGENET.items() if script.framework == "mxnet"]
 
 
@@ -33,7 +33,7 @@ def test_sorting_a_flat_validation_folder(tmp_path):
 def test_packing_record_io_that_three_ranks_share_equally(script, tmp_path):
     photos.write_digits(tmp_path, train=100)
     shutil.copytree(tmp_path / "train/four", tmp_path / "val/four")
-    commands = block("im2rec").replace("hvdbook exec mxnet -- ", "")
+    commands = block("im2rec").replace("python3 -m hvdbook exec mxnet -- ", "")
     hvdbook("exec", "mxnet", "--", "sh", "-ec", commands, cwd=tmp_path).ok()
     flags = [*photos.small(script), "--batch-size", 17, "--epochs", 2]  # 34, 33 and 33 photos
     flags += ["--rec-train", "packed/train.rec", "--rec-val", "packed/val.rec"]

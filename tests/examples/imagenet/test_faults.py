@@ -52,7 +52,8 @@ def test_a_checkpoint_of_other_classes_is_neither_resumed_nor_overwritten(
     before = checkpoint(shutil.copytree(learned.folder, folder)).read_bytes()
     flags = photos.small(script, data)
     train(script.path, folder, *flags).fails_with("--resume was not given")
-    run = train(script.path, folder, *flags, "--resume").fails_with("other classes", "--weights")
+    run = train(script.path, folder, *flags, "--resume")
+    run.fails_with("different classes", "--weights")
     assert "[0]<stderr>:Cannot use" in run.output and "[1]<stderr>:Cannot use" in run.output
     assert checkpoint(folder).read_bytes() == before
 

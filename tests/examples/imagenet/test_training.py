@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from tests.examples.imagenet.conftest import EPOCHS, train_and_keep
+from tests.examples.imagenet.conftest import EPOCHS, rate_to_learn, train_and_keep
 from tests.support import photos
 from tests.support.jobs import hvdbook, train
 from tests.support.weights import checkpoint, differing, is_statistic, weights
@@ -33,9 +33,10 @@ def test_metrics(learned):
     assert counts == [(STEPS * epoch, 2, photos.VAL, 1) for epoch in range(1, EPOCHS + 1)]
 
 
-def test_the_optimizer_follows_the_schedule(learned):
-    falling = [0.01 * (1 + math.cos(math.pi * (epoch - 0.1) / 9)) for epoch in range(1, EPOCHS)]
-    assert [line["lr"] for line in learned.metrics] == pytest.approx([0.019, *falling], rel=1e-6)
+def test_the_optimizer_follows_the_schedule(script, learned):
+    falling = [1 + math.cos(math.pi * (epoch - 0.1) / 9) for epoch in range(1, EPOCHS)]
+    factors = [line["lr"] / rate_to_learn(script) for line in learned.metrics]
+    assert factors == pytest.approx([1.9, *falling], rel=1e-6)
 
 
 def test_rank_0_alone_prints_the_same_lines_in_every_api(learned, digits):
@@ -95,9 +96,8 @@ def test_fine_tuning_on_noise_with_weight_decay_alone(script, learned, tmp_path)
     factor, velocity = 1, 0
     for step in range(4):
         rate = 1e-12 * 2 * 2 * (1 - step / 4) ** 2
-        inside, outside = (1, rate) if script.framework == "pytorch" else (rate, 1)
-        velocity = 0.9 * velocity + inside * 2.5e9 * factor
-        factor -= outside * velocity
+        velocity = 0.9 * velocity + 2.5e9 * factor  # in all APIs, with momentum correction
+        factor -= rate * velocity
     before, after = weights(script, learned.folder), weights(script, run.folder)
     body = [name for name in before if before[name].shape == after[name].shape]
     assert 1 <= len(before) - len(body) <= 2 and len(body) > 100

@@ -1,4 +1,4 @@
-"""The loader of docs/your-own.md, on tables as people save them."""
+"""The loader of docs/tutorials/your-own.md, on tables as people save them."""
 
 import re
 
@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.jobs import ROOT
 
-PAGE = (ROOT / "docs/your-own.md").read_text()
+PAGE = (ROOT / "docs/tutorials/your-own.md").read_text()
 (LOADER,) = re.findall(r"(?s)```python\n(# In \S+\ndef load_mnist.*?)```", PAGE)
 TABLE = "x,y,class\n1.5,-2,0\n2.5,4,2\n"
 ORDINARY = {

@@ -10,24 +10,21 @@ from tests.support.jobs import hvdbook, train, write
 pytestmark = pytest.mark.core
 # Tries the script's own device code on two ranks, with the GPUs that a host might show them.
 GPU_CASES = """
-import json, os, runpy, sys
+import json, runpy, sys
 script = runpy.run_path(sys.argv[1])
 hvd = script["hvd"]
 hvd.init()
-mine = str(hvd.rank())
-cases = {
-    "one a rank": (2, {}),
-    "none": (0, {}),
-    "too few": (1, {}),
-    "too few shown": (1, {"CUDA_VISIBLE_DEVICES": "3"}),
-    "each shown its own": (1, {"CUDA_VISIBLE_DEVICES": mine}),
-    "each confined": (1, {"SLURM_GPUS_PER_TASK": "1", "SLURM_LOCALID": mine}),
-    "one task's for two": (1, {"SLURM_GPUS_PER_TASK": "1", "SLURM_LOCALID": "0"}),
+cards = {  # that the driver shows this rank
+    "one a rank": ["a", "b"],
+    "none": [],
+    "too few": ["a"],
+    "each shown its own": ["ab"[hvd.rank()]],
+    "the same in another order": ["a", "b"] if hvd.rank() else ["b", "a"],
 }
 results = {}
-for name, (gpus, variables) in cases.items():
-    os.environ.update({"CUDA_VISIBLE_DEVICES": "0", **variables})
-    results[name] = script["choose_gpu"](gpus, hvd.local_rank())
+for name, shown in cards.items():
+    script["check_launch"].__globals__["gpu_uuid"] = shown.__getitem__
+    results[name] = script["choose_gpu"](len(shown), hvd.local_rank())
     try:
         script["check_launch"](results[name])
     except SystemExit as stop:
@@ -45,10 +42,8 @@ def test_ranks_never_share_a_gpu(script, tmp_path):
             "one a rank": rank,
             "none": None,
             "too few": "refused",
-            "too few shown": "refused",
             "each shown its own": 0,
-            "each confined": 0,
-            "one task's for two": "refused",
+            "the same in another order": "refused",
         }
 
 

@@ -5,12 +5,13 @@ import re
 import pytest
 
 from tests.support.jobs import RECIPES, ROOT, train
+from tests.support.recipes import without_a_network
 
 each = pytest.mark.parametrize("recipe", RECIPES, indirect=True)
 
 
-def test_there_are_thirteen():
-    assert len(RECIPES) == 13
+def test_the_readme_counts_them():
+    assert f"{len(RECIPES)} [recipes]" in (ROOT / "README.md").read_text()
 
 
 @pytest.mark.parametrize("name", RECIPES)
@@ -24,6 +25,8 @@ def test_it_has_a_page(name):
 
 def launch(recipe, folder, *flags, **options):
     mpi = ["--mpi"] * (recipe.path.stem == "pytorch_adasum")
+    if recipe.starts_ranks:
+        options |= without_a_network(recipe)
     return train(recipe.path.stem, folder, *mpi, *flags, **options)
 
 
@@ -33,6 +36,9 @@ def test_its_defaults_give_what_its_docstring_promises(recipe, tmp_path):
     last = launch(recipe, tmp_path, timeout=600).ok().metrics[-1]
     if recipe.path.stem == "pytorch_gan":  # neither has won: a coin gives 1.39 and 0.69
         assert 0.7 < last["d_loss"] < 1.5 and 0.6 < last["g_loss"] < 2.5
+    elif recipe.path.stem == "pytorch_transformer":
+        promised = float(re.search(r"loss of about ([\d.]+\d)", recipe.path.read_text())[1])
+        assert last["val_loss"] == pytest.approx(promised, abs=0.05)
     else:
         promised = int(re.search(r"about (\d+)%", recipe.path.read_text())[1]) / 100
         assert last["val_accuracy"] == pytest.approx(promised, abs=0.015)

@@ -1,18 +1,16 @@
 """Batches of 200 a worker, a commit every three steps, and a weight decay that would show."""
 
-import contextlib
 import itertools
-import json
 import os
-import pickle
 import re
 import signal
 
 import pytest
 
 from tests.support import mlp
-from tests.support.jobs import alive, family, finish, hvdbook, started, train, wait_until, write
-from tests.support.recipes import CLOSE, assert_identical, assert_metrics, metrics, without, words
+from tests.support.elastic import committed_steps, follow, of_kind
+from tests.support.jobs import alive, family, finish, started, train, wait_until, write
+from tests.support.recipes import CLOSE, assert_identical, assert_metrics, metrics, without
 
 RECIPE = "pytorch_elastic"
 FLAGS = "--epochs", 2, "--batch-size", 200, "--commit-interval", 3, "--wd", 0.05
@@ -22,45 +20,13 @@ PLAN = {"0:1600:2": 0, "0:2400:1": "127.0.0.01", "0:3400:2": 0, "0:4200:1": "127
 PLAN |= {"1:1600:2": 1}
 
 
-def read(path):
-    with path.open("rb") as file, contextlib.suppress(EOFError):
-        while True:
-            yield pickle.load(file)
-
-
 @pytest.fixture(scope="module")
 def run(recipe, tmp_path_factory):
     return follow_the_plan(recipe, tmp_path_factory.mktemp("elastic"))
 
 
 def follow_the_plan(recipe, folder, *flags, plan=PLAN):
-    file = write(folder / "my hosts; $x", "\ufefflocalhost:1\r\n\r\n127.0.0.1:1 # gpu9:4\r\n")
-    launch = words(
-        "elastic", recipe, folder, json.dumps(plan), *FLAGS, *flags, "--hosts-from", file
-    )
-    run = hvdbook(*launch, cwd=folder).ok()
-    events = [event for path in folder.glob("*.log") for event in read(path)]
-    run.folder, run.events = folder, sorted(events, key=lambda event: event["time"])
-    return run
-
-
-def of_kind(run, kind):
-    return [event for event in run.events if event["event"] == kind]
-
-
-def committed_steps(run):
-    """The steps that stand: a (re)start at some place undoes all that was done from there on."""
-    steps = {}
-    for event in run.events:
-        if event["event"] == "begin" and event["rank"] == 0:
-            began = event
-        elif event["event"] == "step":
-            size = event["size"]
-            steps = {key: v for key, v in steps.items() if key[0] < began["at"] or key[1] == size}
-            steps.setdefault((event["at"], size), {})[event["rank"]] = event["samples"]
-    return [
-        (at, size, list(itertools.chain(*v.values()))) for (at, size), v in sorted(steps.items())
-    ]
+    return follow("elastic", recipe, folder, plan, *FLAGS, *flags)
 
 
 def test_each_change_of_workers_goes_on_from_the_last_commit(run):

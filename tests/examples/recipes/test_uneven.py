@@ -82,7 +82,7 @@ def test_without_the_join_the_job_ends_and_names_the_missing_rank(recipe, tmp_pa
     run = train(cut.path, tmp_path / "run", "--file-sizes", 64, 128, env=env, timeout=120)
     run.fails_with("Look for another rank's message")
     # Rank 0 has gone on, and is missed in the step. Rank 1 is in turn missed where rank 0 waits.
-    assert re.search(r":0!?: \[allreduce.0.bias", run.output), run.output
+    assert re.search(r":0!?: \[allreduce.gradients", run.output), run.output
     assert re.search(r":1!: \[allgather.counts", run.output), run.output
 
 

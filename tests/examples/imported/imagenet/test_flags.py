@@ -1,6 +1,6 @@
-import os
-
 import pytest
+
+from hvdbook.envs.cores import usable_cores
 
 
 def test_the_defaults_are_the_papers_recipe(example, call):
@@ -20,7 +20,7 @@ def test_the_defaults_are_the_papers_recipe(example, call):
         "momentum": 0.9,
         "wd": 1e-4,
         "seed": 42,
-        "workers": min(4, len(os.sched_getaffinity(0))),
+        "workers": min(usable_cores(), 32),
         "log_interval": 20,
     }
 

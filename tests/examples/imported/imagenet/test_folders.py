@@ -29,7 +29,7 @@ def test_litter_is_neither_photo_nor_class(example, tmp_path, capsys):
     for name in ["a/1.jpg", "b/1.jpg", "__pycache__/x.pyc", ".Trash-1000/files/1.jpg", *litter]:
         save(tmp_path / name)
     assert listing(example, tmp_path) == (["a", "b"], {"a/1.jpg": "a", "b/1.jpg": "b"})
-    assert "Leaving out 1 photo(s)" in capsys.readouterr().out
+    assert "Leaving out 1 image(s)" in capsys.readouterr().out
 
 
 def test_links_are_followed_but_not_in_circles(example, tmp_path):
@@ -64,7 +64,7 @@ def test_a_class_from_a_mac_matches_its_usual_spelling(example, tmp_path):
         (["val/a/1.jpg", "val/c/1.jpg"], "val: training has no class 'c'. Rename or remove"),
         (
             ["val/ILSVRC2012_val_00000001.JPEG"],
-            "val: it has no class folders.*Move each photo into",
+            "val: it has no class folders.*Move each image into",
         ),
         (["val/n01440764.tar"], "val: it has no class folders.*Unpack"),
         ([], "No such file or directory: .*val"),
@@ -85,7 +85,7 @@ def test_listing_opens_no_photo(example, tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "fault"),
-    [([], "is empty"), ([".DS_Store"], "is empty"), (["1.cr2", "2.dng"], "only such as 1.cr2")],
+    [([], "is empty"), ([".DS_Store"], "is empty"), (["1.cr2", "2.dng"], "only files like 1.cr2")],
 )
 def test_a_class_without_photos_does_not_shift_the_labels(
     example, tmp_path, capsys, content, fault
@@ -103,7 +103,7 @@ def test_a_class_without_photos_does_not_shift_the_labels(
 def test_a_class_on_a_disk_that_has_gone_is_named(example, tmp_path):
     save(tmp_path / "b/1.jpg")
     (tmp_path / "a").symlink_to("unmounted/a")
-    with pytest.raises(ValueError, match="'a' is a link to nothing"):
+    with pytest.raises(ValueError, match="'a' is a broken link"):
         listing(example, tmp_path)
 
 

@@ -44,7 +44,7 @@ def test_a_file_gives_the_batches_of_its_folder(photos_in, tmp_path):
 @pytest.mark.parametrize("size", [0, 3, 20, 90, 135, 260])
 def test_a_cut_off_file_is_refused(example, tmp_path, size):
     os.truncate(path := pack(tmp_path / "a.rec", [(0, bytes(100))] * 2), size)
-    with pytest.raises(ValueError, match=f"at byte {132 * (size > 132)}: .*Make it anew"):
+    with pytest.raises(ValueError, match=f"at byte {132 * (size > 132)}: .*Rebuild the file"):
         example.list_records(path, [])
 
 
@@ -76,5 +76,5 @@ def test_a_damaged_photo_is_named_by_its_position(example, tmp_path):
 @pytest.mark.parametrize("pair", [("--train-dir", "--rec-val"), ("--val-dir", "--rec-train")])
 def test_numbers_are_not_matched_with_names(example, flags, tmp_path, pair):
     args = flags(pair[0], tmp_path, pair[1], pack(tmp_path / "a.rec", [(0, b"")]))
-    with pytest.raises(SystemExit, match="RecordIO for both or neither"):
+    with pytest.raises(SystemExit, match="must both be RecordIO files, or neither"):
         example.load_data(args)

@@ -93,7 +93,7 @@ def test_a_head_for_other_classes_is_not_scored(evaluate):
 
 
 def test_another_model_is_refused(evaluate, files):
-    with pytest.raises(SystemExit, match=rf"{KINDS[0]}: it is no {OTHER_MODEL}.*--model"):
+    with pytest.raises(SystemExit, match=rf"{KINDS[0]}: it is not a {OTHER_MODEL}.*--model"):
         evaluate(KINDS[0], "--model", OTHER_MODEL, "--train-dir", files / "all")
 
 

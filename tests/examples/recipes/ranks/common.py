@@ -8,6 +8,7 @@ import pickle
 import sys
 from pathlib import Path
 
+from benchmarks.edits import Copy
 from tests.support.mlp import identify
 
 PATH, FOLDER, REST = Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:]
@@ -38,6 +39,21 @@ def after(name, then):
 
     watched.original = function
     setattr(script, name, watched)
+
+
+def load(edit=None):
+    """The recipe afresh, or a copy with a line changed. Its guard would stop some of those."""
+    copy = Copy(PATH)
+    exec(compile((edit(copy) if edit else copy).text, PATH, "exec"), vars(script))
+    if edit:
+        script.check_replicas = lambda weights: None
+
+
+def built_by(name):
+    """A list that gets what one of the recipe's functions returns."""
+    results = []
+    after(name, lambda result, *_, **__: results.append(result))
+    return results
 
 
 def arrays(tensors):

@@ -7,6 +7,9 @@ An exchange has three parts:
    what it has sent.
 3. Each rank sends what the others expect of it, with zeros for a layer that it skipped.
 
+On one host's CPUs, part 1 is left out: it would only interrupt backward(), on the same cores. There
+a small model's gradients travel with the vote, and a large one's are averaged in place after it.
+
 If every rank's backward pass reached every parameter, step() has nothing left to do. Otherwise a
 rank may yet run another pass, and so step() votes again, until all ranks have finished.
 
@@ -27,7 +30,7 @@ from collections.abc import Iterable
 
 import torch
 from horovod.common.exceptions import HorovodInternalError
-from horovod.torch import _backward, _ballot, _transfers, _wire, mpi_ops
+from horovod.torch import _backward, _ballot, _parcel, _transfers, _wire, mpi_ops
 from horovod.torch._settings import Settings
 from horovod.torch._slot import Slot, Stamp
 from horovod.torch._transfers import Bucket, Transfer
@@ -110,6 +113,7 @@ class Averager:
         self.plan: dict[Slot, Bucket] = {}  # the groups of the last exchange
         self.under_way: dict[Bucket, Transfer] = {}
         self.vote: int | None = None  # its handle
+        self.parcel: _parcel.Parcel | None = None  # if the gradients travel with it
         self.failure: HorovodInternalError | None = None
         self.exchanges = 0  # since the last step
         self.in_backward = False
@@ -161,13 +165,19 @@ class Averager:
     def others(self) -> list[Averager]:
         return [other for other in living if other is not self and other.slots]
 
+    def is_in_shared_memory(self) -> bool:
+        return self.by_name[0].parameter.is_cpu and _transfers.share_memory(self.settings)
+
+    def has_its_own_names(self) -> bool:
+        """Two collectives of one name cannot be under way together."""
+        return all(self.names.isdisjoint(other.names) for other in self.others())
+
     def on_gradient(self, slot: Slot) -> None:
         if not self.in_backward or self.generation != _wire.generation:
             if not self.is_active():
                 return
             self.in_backward = True
-            # Two collectives of one name cannot be under way together.
-            self.may_send_early = all(self.names.isdisjoint(o.names) for o in self.others())
+            self.may_send_early = not self.is_in_shared_memory() and self.has_its_own_names()
         gradient = slot.parameter.grad
         if gradient is None:
             return
@@ -267,7 +277,8 @@ class Averager:
             if not final and not mpi_ops.mpi_lib.horovod_torch_wait_unless_stalemate(self.vote):
                 return None
             handle, self.vote = self.vote, None
-            head, rows = _ballot.unpack(mpi_ops.synchronize(handle))
+            sums = mpi_ops.synchronize(handle)
+            head, rows = _ballot.unpack(self.parcel.tally() if self.parcel else sums)
             if not head.stale and stalemates() == self.stalemates_seen:
                 return head, rows
 
@@ -285,7 +296,14 @@ class Averager:
         )
         self.stalemates_seen = stalemates()
         rows = [self.vote_on(slot, final) for slot in self.by_name]
-        ballot = _ballot.pack(head, rows, self.by_name[0].parameter.device)
+        numbers = _ballot.pack(head, rows)
+        if self.is_in_shared_memory() and _parcel.can_carry(self.by_name, self.settings):
+            self.parcel = _parcel.Parcel(numbers, self.by_name)
+            ballot = self.parcel.tensor
+        else:
+            self.parcel = None
+            # On the gradients' device, where a rank that has joined makes its zeros.
+            ballot = self.by_name[0].parameter.new_tensor(numbers, dtype=torch.int32)
         members = self.settings.process_set
         return mpi_ops.allreduce_async_(ballot, None, self.label, mpi_ops.Sum, process_set=members)
 
@@ -326,6 +344,8 @@ class Averager:
                 self.send(self.plan.get(slot, (slot,)))
         started, self.under_way = list(self.under_way.values()), {}
         early = _transfers.finish_all(started)
+        if self.parcel:
+            early |= self.parcel.averages(self.settings.process_set.size())
         for slot in votes:
             slot.sent = slot.spoiled = False
 
@@ -339,7 +359,7 @@ class Averager:
 
         left = [slot for slot in dense if slot not in averages]
         transfers = [
-            _transfers.start_dense(bucket, self.settings)
+            _transfers.start_dense(bucket, self.settings, may_overwrite=True)
             for bucket in _transfers.buckets(left, self.settings)
         ]
         for slot in wanted:

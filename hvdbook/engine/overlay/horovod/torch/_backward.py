@@ -38,7 +38,10 @@ def end_of_task(task: int) -> None:
 
     # Re-entrant checkpointing runs a backward pass inside a node of the user's pass.
     def pass_on(*_: Any) -> None:
-        hook.remove()
+        for hook in hooks:
+            hook.remove()
         tell_at_the_end(listeners)
 
-    hook = outer_node.register_hook(pass_on)
+    hooks = [outer_node.register_hook(pass_on)]
+    # PyTorch 2.4 skips a hook that a node gets while it runs, so the nodes after it get one too.
+    hooks += [node.register_prehook(pass_on) for node, _ in outer_node.next_functions if node]

@@ -53,13 +53,13 @@ class OfAParameter(NamedTuple):
 Tally = tuple[OfTheRank, list[OfAParameter]]
 
 
-def pack(head: OfTheRank, rows: list[OfAParameter], device: torch.device) -> torch.Tensor:
-    """On the gradients' device, where a rank that has joined makes its zeros."""
-    numbers = [int(number) for row in (head, *rows) for number in row]
-    return torch.tensor(numbers, dtype=torch.int32, device=device)
+def pack(head: OfTheRank, rows: list[OfAParameter]) -> list[int]:
+    return [int(number) for row in (head, *rows) for number in row]
 
 
 def unpack(tally: torch.Tensor) -> Tally:
-    head, rows = tally[: len(OfTheRank._fields)], tally[len(OfTheRank._fields) :]
-    parameters = rows.view(-1, len(OfAParameter._fields)).tolist()
-    return OfTheRank(*head.tolist()), [OfAParameter(*row) for row in parameters]
+    numbers = list(map(int, tally.tolist()))
+    head_length, row_length = len(OfTheRank._fields), len(OfAParameter._fields)
+    starts = range(head_length, len(numbers), row_length)
+    rows = [OfAParameter(*numbers[start : start + row_length]) for start in starts]
+    return OfTheRank(*numbers[:head_length]), rows

@@ -86,7 +86,7 @@ class Slot:
 
     def receive(self, average: torch.Tensor) -> None:
         gradient = self.parameter.grad
-        if average.is_sparse:
+        if average.is_sparse or average is gradient:
             self.parameter.grad = average
         elif gradient is None or gradient.is_sparse:
             self.parameter.grad = torch.empty_like(self.parameter).copy_(average)

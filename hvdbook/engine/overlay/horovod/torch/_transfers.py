@@ -1,4 +1,4 @@
-"""The collectives that carry gradients. None writes to a gradient, so backward() can go on."""
+"""The collectives that carry gradients."""
 
 from __future__ import annotations
 
@@ -13,6 +13,18 @@ from horovod.torch.compression import Compression
 
 Bucket = tuple[Slot, ...]  # gradients that travel together
 Transfer = Callable[[], dict[Slot, torch.Tensor]]  # waits, and returns the results
+ALL_RANKS = 2  # as in Reach, in horovod/common/shared_memory/team.h
+
+
+def share_memory(settings: Settings) -> bool:
+    reach_of = mpi_ops._basics.MPI_LIB_CTYPES.horovod_shared_memory_reach
+    return reach_of(settings.process_set.process_set_id) == ALL_RANKS
+
+
+def has_its_memory_to_itself(tensor: torch.Tensor) -> bool:
+    """Autograd may give two parameters views of one gradient."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) == 2  # the tensor, and `storage`
 
 
 def buckets(slots: list[Slot], settings: Settings) -> list[Bucket]:
@@ -33,7 +45,8 @@ def own_part(slot: Slot, settings: Settings) -> Slot:
     return slot
 
 
-def start_dense(bucket: Bucket, settings: Settings) -> Transfer:
+def start_dense(bucket: Bucket, settings: Settings, may_overwrite: bool = False) -> Transfer:
+    """Until the ranks have voted, the gradients must stay as they are: backward() may go on."""
     gradients = [own_part(slot, settings).dense_gradient() for slot in bucket]
     options = {
         "name": bucket[0].name,
@@ -48,10 +61,13 @@ def start_dense(bucket: Bucket, settings: Settings) -> Transfer:
         gradients = [gradient / settings.process_set.size() for gradient in gradients]
         options["op"] = mpi_ops.Sum
     tensors, contexts = zip(*map(settings.compression.compress, gradients))
+    in_place = may_overwrite and all(map(has_its_memory_to_itself, tensors))
     if settings.groups is None:
-        handle = mpi_ops.allreduce_async(tensors[0], **options)
+        start = mpi_ops.allreduce_async_ if in_place else mpi_ops.allreduce_async
+        handle = start(tensors[0], **options)
     else:
-        handle = mpi_ops.grouped_allreduce_async(tensors, **options)
+        start = mpi_ops.grouped_allreduce_async_ if in_place else mpi_ops.grouped_allreduce_async
+        handle = start(tensors, **options)
 
     def finish() -> dict[Slot, torch.Tensor]:
         outputs = mpi_ops.synchronize(handle)

@@ -11,6 +11,7 @@
 #include "../common.h"
 #include "../logging.h"
 #include "../utils/env_parser.h"
+#include "failed_start.h"
 #include "gloo_store.h"
 
 namespace horovod {
@@ -34,6 +35,9 @@ inline void WaitForLateRanks(GlooStore& store, int rank, int size) {
       const std::string notice = "Rank " + std::to_string(other) +
                                  " has not reached hvd.init() after " +
                                  std::to_string(waited.count()) + " s.";
+      if (StartIsAbandoned()) {
+        throw std::runtime_error(notice + " A worker has ended meanwhile.");
+      }
       if (waited >= limit) {
         throw std::runtime_error(notice + " To wait longer, set HOROVOD_GLOO_TIMEOUT_SECONDS.");
       }

@@ -1,0 +1,568 @@
+"""A sharded embedding: the table is split over the ranks, and the dense layers are replicated.
+
+    python3 -m hvdbook run pytorch_sharded_embedding --no-cuda
+
+Expect about 78% at telling three authors apart, by their words and pairs of words. For your own
+texts, pass --data FILE.csv. The pattern is in ShardedEmbedding and main.
+The `# mark:` comments label lines for tools such as `hvdbook scale`. They do not affect training.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import csv
+import ctypes
+import fcntl
+import io
+import json
+import math
+import os
+import re
+import sys
+import time
+import zlib
+from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import horovod.torch as hvd
+import numpy as np
+import torch
+from horovod.common.exceptions import HorovodInternalError
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torch.optim import SGD, Optimizer
+
+WIDTH = 16  # the embedding dimension
+FEATURES = 128  # the maximum number of ids per text
+NO_ID = -1  # pads shorter texts
+MOST_TEXTS = 1_000_000  # their ids are sent as one object, which must stay below 2 GiB
+
+
+def main() -> None:
+    args = parse_args()
+    device = start(args.no_cuda)
+    folder = open_folder(args.output_dir)
+    path = args.data or find_text("authors.csv")
+    advice = "--data takes a CSV file in UTF-8, with the columns text and label."
+    data = on_rank_0("table", path, partial(load_data, path, args.rows), advice)
+    training, validation = hold_out(len(data.targets))
+    model = Classifier(args.rows, len(data.classes)).to(device)
+
+    # Horovod: only the dense layers are replicated. Broadcasting or averaging the table would mix
+    # unrelated rows.
+    hvd.broadcast_parameters(model.dense.state_dict(), root_rank=0)
+    dense_optimizer = SGD(model.dense.parameters(), lr=args.lr * hvd.size(), momentum=0.9)
+    # mark: averaging
+    dense_optimizer = hvd.DistributedOptimizer(dense_optimizer, model.dense.named_parameters())
+    table_optimizer = SGD(model.table.parameters(), lr=args.table_lr * hvd.size())
+    optimizers = [dense_optimizer, table_optimizer]
+
+    for epoch in range(args.epochs):
+        losses = []
+        for batch in shard(len(training), args.batch_size, epoch):
+            losses.append(take_step(model, optimizers, *data.batch(training[batch], device)))
+        train_loss = hvd.allreduce(torch.stack(losses).mean(), name="loss").item()
+        scores = evaluate(model, data, validation, args.batch_size)
+        if hvd.rank() == 0:
+            metrics = {"epoch": epoch + 1, "world_size": hvd.size(), "train_loss": train_loss}
+            megabytes = model.table.shard.weight.nbytes / 1e6
+            log_epoch(folder, metrics | scores | {"table_megabytes": megabytes})
+    check_replicas(weights_of(model.dense))
+    save_shards(model, data.classes, folder)
+
+
+class ShardedEmbedding(nn.Module):
+    """With N ranks, rank i % N holds row i, so neighbouring ids go to different ranks."""
+
+    def __init__(self, rows: int):
+        super().__init__()
+        my_rows = len(range(hvd.rank(), rows, hvd.size()))
+        zeros = torch.zeros(my_rows, WIDTH)  # so a word that training never saw adds nothing
+        self.shard = nn.Embedding.from_pretrained(zeros, freeze=False, sparse=True)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        """Look up a row for each id. Horovod: every rank must call this, even with no ids."""
+        wanted, places = ids.unique(return_inverse=True)  # ask for each row once
+        owners = wanted % hvd.size()
+        by_owner = owners.argsort()
+        counts = owners.bincount(minlength=hvd.size()).tolist()
+
+        # Horovod: send each id to the rank that owns it. The counts differ, so splits are uneven.
+        asked, asked_counts = hvd.alltoall(wanted[by_owner], counts, name="ids")
+        rows = self.shard(asked // hvd.size())
+        # Horovod: return the rows with the splits just received. Gradients flow the opposite way.
+        answers, _ = hvd.alltoall(rows, asked_counts, name="rows")
+
+        # Horovod: a row receives the sum of all ranks' gradients. Divide, to get their mean.
+        if rows.requires_grad:
+            rows.register_hook(lambda gradient: gradient / hvd.size())  # mark: mean
+        in_order = answers[by_owner.argsort()]
+        return in_order[places]
+
+
+class Classifier(nn.Module):
+    """Adds up a text's rows, and classifies the sum."""
+
+    def __init__(self, rows: int, classes: int):
+        super().__init__()
+        self.table = ShardedEmbedding(rows)
+        self.dense = nn.Sequential(nn.Linear(WIDTH, 32), nn.Tanh(), nn.Linear(32, classes))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        texts, positions = (ids != NO_ID).nonzero(as_tuple=True)
+        rows = self.table(ids[texts, positions])
+        sums = rows.new_zeros(len(ids), WIDTH).index_add(0, texts, rows)
+        return self.dense(sums)
+
+
+def take_step(
+    model: nn.Module, optimizers: list[Optimizer], ids: Tensor, targets: Tensor
+) -> Tensor:
+    for optimizer in optimizers:
+        optimizer.zero_grad()
+    loss = cross_entropy(model(ids), targets)
+    loss.backward()
+    for optimizer in optimizers:
+        optimizer.step()
+    return loss.detach()
+
+
+@torch.no_grad()
+def evaluate(model: nn.Module, data: Data, validation: np.ndarray, batch_size: int) -> dict:
+    """Horovod: a lookup is a collective, so all ranks run equally many batches, even empty ones."""
+    device = next(model.parameters()).device
+    batches = math.ceil(len(validation) / (hvd.size() * batch_size))
+    sums = np.zeros(2)
+    for batch in np.array_split(validation[hvd.rank() :: hvd.size()], batches):
+        ids, targets = data.batch(batch, device)
+        logits = model(ids)
+        correct = (logits.argmax(1) == targets).sum()
+        sums += cross_entropy(logits, targets, reduction="sum").item(), correct.item()
+    loss, correct = sum_over_ranks(sums)
+    return {"val_loss": loss / len(validation), "val_accuracy": correct / len(validation)}
+
+
+def save_shards(model: Classifier, classes: list[str], folder: Path) -> None:
+    """Horovod: the table may not fit on one rank, so each rank saves its shard to its own file."""
+    folder.mkdir(parents=True, exist_ok=True)  # on each host
+    save_model(model.table.shard, folder / f"table-{hvd.rank()}-of-{hvd.size()}.pt")
+    hvd.barrier()  # model.pt is written last, so it shows that all shards are saved
+    if hvd.rank() == 0:
+        content = {"dense": model.dense.state_dict(), "classes": classes, "shards": hvd.size()}
+        write_safely(folder / "model.pt", partial(write_torch, content))
+
+
+class Data(NamedTuple):
+    ids: np.ndarray  # a row for each text
+    targets: np.ndarray
+    classes: list[str]
+
+    def batch(self, texts: np.ndarray, device: torch.device) -> list[Tensor]:
+        return [torch.from_numpy(array[texts]).to(device) for array in (self.ids, self.targets)]
+
+
+def load_data(path: Path, rows: int) -> Data:
+    texts, labels = read_table(path)
+    if len(texts) > MOST_TEXTS:
+        raise ValueError(f"it has more than {MOST_TEXTS:,} rows")
+    ids = np.full((len(texts), FEATURES), NO_ID)
+    for number, text in enumerate(texts):
+        words = re.findall(r"\w+", text.lower())[: FEATURES // 2]
+        features = words + [f"{first} {second}" for first, second in zip(words, words[1:])]
+        # Horovod: do not use hash(), whose result differs between processes.
+        ids[number, : len(features)] = [zlib.crc32(each.encode()) % rows for each in features]
+    classes, targets = np.unique(labels, return_inverse=True)
+    return Data(ids, targets, classes.tolist())
+
+
+def parse_args() -> Namespace:
+    run = new_run_folder()
+    parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
+    add = parser.add_argument
+    add("--data", type=Path, help="a CSV file with text and label columns; None uses the sample")
+    add("--rows", type=int, default=1_000_003, help="rows in the whole embedding table")
+    add("--table-lr", type=float, default=0.5, help="the table's learning rate for one process")
+    add("--output-dir", type=Path, default=run, help="folder for metrics, the model and its table")
+    add("--epochs", type=int, default=8, help="passes over the data")
+    add("--batch-size", type=int, default=16, help="samples per process in a batch")
+    add("--lr", type=float, default=0.005, help="the dense layers' learning rate for one process")
+    add("--no-cuda", action="store_true", help="train on the CPU")
+    args = parser.parse_args()
+    require_positive(parser, args, "epochs", "batch_size", "lr", "table_lr", "rows")
+    require_new_folder(parser, args)
+    return args
+
+
+# ---- Support: you need not read on ----
+# In the cookbook, `make examples` writes this block from scripts/support. A copy is yours to edit.
+
+LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+CHECKSUM_LINE = b"\ncrc32 %08x\n"  # appended to a checkpoint; the frameworks' loaders ignore it
+LARGEST_FILE = 2**28  # in bytes. Every rank holds the whole text in memory
+
+
+def shard(count: int, batch_size: int, epoch: int) -> np.ndarray:
+    """The indices of this rank's samples in one epoch, with a row for each step."""
+    whole = hvd.size() * batch_size
+    steps = count // whole
+    if steps == 0:
+        sys.exit(f"A global batch of {whole} is more than all {count} samples. Lower --batch-size.")
+    order = np.random.default_rng(epoch).permutation(count)  # Horovod: same on all ranks
+    global_batches = order[: steps * whole].reshape(steps, hvd.size(), batch_size)
+    return global_batches[:, hvd.rank()]
+
+
+def new_run_folder() -> str:
+    now = time.strftime("%Y%m%d-%H%M%S")
+    return f"runs/{Path(__file__).stem}-{now}-{os.getpid()}"
+
+
+def require_positive(parser: ArgumentParser, args: Namespace, *names: str) -> None:
+    for name in names:
+        if not getattr(args, name) > 0:
+            parser.error(f"--{name.replace('_', '-')} must be above 0")
+
+
+def cpu_quota() -> float:
+    """The CPU limit in cores, as `docker run --cpus` sets it, here or in any parent cgroup."""
+    ours = Path(Path("/proc/self/cgroup").read_text().rpartition(":/")[2].strip())
+    quotas = []
+    for group in [ours, *ours.parents]:
+        with contextlib.suppress(OSError, ValueError):  # the file says "max" if there is no limit
+            quota, period = Path("/sys/fs/cgroup", group, "cpu.max").read_text().split()
+            quotas.append(int(quota) / int(period))
+    return min(quotas, default=math.inf)
+
+
+def share_of_cores(local_ranks: int) -> int:
+    """Divide the host's cores among its ranks. A rank that is bound to cores gets at most those."""
+    share = int(min(os.cpu_count() or 1, cpu_quota())) // local_ranks
+    allowed = len(os.sched_getaffinity(0))
+    return max(min(share, allowed), 1)
+
+
+def thread_count(local_ranks: int) -> int:
+    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
+    return int(chosen) if chosen else share_of_cores(local_ranks)
+
+
+def choose_gpu(gpus: int, local_rank: int) -> int | None:
+    """This rank's GPU. A scheduler may show each rank only one GPU, which is then number 0."""
+    return local_rank % gpus if gpus else None
+
+
+def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") -> Any:
+    """Horovod: run the task on rank 0, and send its result or its error to all ranks.
+
+    Each call needs its own `name`.
+    """
+    result = None
+    message = ""
+    if hvd.rank() == 0:
+        try:
+            result = task()
+        except SystemExit as stop:
+            message = str(stop)
+        except Exception as error:  # a corrupt file can raise any exception
+            message = f"Cannot use {path}: {str(error).rstrip('.')}. {advice}".strip()
+    result, message = hvd.broadcast_object((result, message), root_rank=0, name=name)
+    if message:
+        sys.exit(message)
+    return result
+
+
+def check_launch(gpu: int | None) -> None:
+    check_size()
+    placement = (os.uname().nodename, None if gpu is None else gpu_uuid(gpu))
+    check_gpus(hvd.allgather_object(placement))
+
+
+def gpu_uuid(gpu: int) -> str:
+    """Identify a GPU by its UUID. Its index depends on which GPUs the rank can see."""
+    driver = ctypes.CDLL("libcuda.so.1")
+    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)  # v2 supports MIG
+    device = ctypes.c_int()
+    uuid = ctypes.create_string_buffer(16)
+    error = driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), gpu)
+    error = error or get_uuid(uuid, device)
+    if error:
+        sys.exit(f"NVIDIA's driver gives error {error} for GPU {gpu}. Check it, or pass --no-cuda.")
+    return uuid.raw.hex()
+
+
+def check_size() -> None:
+    started = max(int(os.getenv(name) or 1) for name in LAUNCHER_SIZES)
+    if started > 1 and hvd.size() == 1:
+        sys.exit(f"{started} processes were started, but Horovod sees 1. Launch with horovodrun.")
+
+
+def check_gpus(seats: list[tuple]) -> None:
+    """Exit if ranks share a GPU. `seats` has each rank's host and GPU (None on the CPU)."""
+    for placement in seats:
+        host, *_, gpu = placement
+        if gpu is not None and seats.count(placement) > 1:
+            sys.exit(f"{host} has more ranks than GPUs. Lower -np, or pass --no-cuda.")
+
+
+def check_replicas(weights: Iterable[np.ndarray]) -> None:
+    compare_weights(weights)
+
+
+def compare_weights(weights: Iterable[np.ndarray]) -> None:
+    checksum = 0
+    for array in weights:
+        checksum = zlib.crc32(array.tobytes(), checksum)
+    checksums = hvd.allgather_object(checksum)
+    if len(set(checksums)) > 1:
+        sys.exit("The ranks' weights differ. Check the broadcast and the averaging of gradients.")
+
+
+def lock_folder(folder: Path) -> None:
+    """Keep other jobs out. The lock is freed when this process ends, even if it is killed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder.resolve() / "metrics.jsonl"
+    held = vars(sys).setdefault("locked_metrics", {})  # a notebook may run this file twice
+    if path in held:
+        held[path].close()
+    file = path.open("ab")
+    held[path] = file
+    atexit.register(file.close)  # if left open, the file would crash Python 3.9 at exit
+    os.register_at_fork(after_in_child=file.close)  # or a forked worker could keep the lock
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        sys.exit(f"Another job is writing to {folder}. Wait for it, or change --output-dir.")
+    except OSError as error:  # some cluster file systems have no locks
+        print(f"Cannot lock {folder} ({error.strerror}). Start no other job there.", flush=True)
+
+
+def append_metrics(folder: Path, metrics: dict) -> bool:
+    """Append a line to metrics.jsonl unless it is already there. Return whether it was new."""
+    path = folder / "metrics.jsonl"
+    line = json.dumps(metrics).encode() + b"\n"
+    text = path.read_bytes() if path.exists() else b""
+    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have truncated the last line
+    is_new = line not in whole_lines.splitlines(keepends=True)
+    try:
+        with path.open("ab") as file:
+            file.truncate(len(whole_lines))
+            if is_new:
+                file.write(line)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            os.truncate(path, len(whole_lines))
+        sys.exit(f"Cannot write {path}: {first_cause(error)}. Its earlier lines are kept.")
+    return is_new
+
+
+def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = False) -> None:
+    """Write a temporary file, then rename it, so a crash or a kill leaves the old file intact."""
+    draft = path.with_name(f"partial-{path.name}")
+    try:
+        write(draft)
+        with draft.open("ab") as file:
+            if checksum:
+                file.write(checksum_line(draft, draft.stat().st_size))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except Exception as error:  # each framework raises a different error when the disk is full
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        sys.exit(f"Cannot write {path}: {first_cause(error)}. Any earlier one is kept.")
+
+
+def first_cause(error: BaseException) -> str:
+    """The original error, in one line. Frameworks often raise a second one on closing the file."""
+    while error.__context__ is not None:
+        error = error.__context__
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno)
+    return str(error).strip().rpartition("\n")[2]
+
+
+def checksum_line(path: Path, length: int) -> bytes:
+    """The checksum line for the first `length` bytes of the file."""
+    checksum = 0
+    with path.open("rb") as file:
+        for start in range(0, length, 2**20):
+            block = file.read(min(2**20, length - start))
+            checksum = zlib.crc32(block, checksum)
+    return CHECKSUM_LINE % checksum
+
+
+def check_not_placeholder(path: Path) -> None:
+    with path.open("rb") as file:
+        start = file.read(64)
+    if not start:
+        raise ValueError("it is empty")
+    if b"version https://git-lfs" in start:
+        raise ValueError("it is only a Git LFS pointer. Run `git lfs pull` to get the file")
+
+
+def log_epoch(folder: Path, metrics: dict) -> None:
+    """Print the metrics, and append them to metrics.jsonl unless it already has them."""
+    if not all(map(math.isfinite, metrics.values())):
+        sys.exit(f"The loss is not finite in epoch {metrics['epoch']}. Lower --lr.")
+    folder.mkdir(parents=True, exist_ok=True)
+    if append_metrics(folder, metrics):
+        print(in_words(metrics), flush=True)
+
+
+def sum_over_ranks(values: np.ndarray) -> list[float]:
+    return hvd.allreduce(torch.from_numpy(values), op=hvd.Sum, name="metrics").tolist()
+
+
+def write_torch(content: dict, path: Path) -> None:
+    with path.open("wb") as file:  # given a path, torch.save hides why a write failed
+        torch.save(content, file)
+
+
+def has_metrics(folder: Path) -> bool:
+    path = folder / "metrics.jsonl"
+    return path.exists() and path.stat().st_size > 0
+
+
+def require_new_folder(parser: ArgumentParser, args: Namespace) -> None:
+    if has_metrics(args.output_dir):
+        parser.error(f"{args.output_dir} holds a run already. Change --output-dir.")
+
+
+def open_folder(folder: Path) -> Path:
+    """Rank 0 creates and locks its folder. All ranks get that path, as their defaults differ."""
+
+    def lock() -> Path:
+        lock_folder(folder)
+        return folder
+
+    return on_rank_0("folder", folder, lock, advice="Check --output-dir.")
+
+
+def in_words(metrics: dict) -> str:
+    return "  ".join(f"{name} {round(value, 4)}" for name, value in metrics.items())
+
+
+def start(no_cuda: bool, guard: Callable[[int | None], None] = check_launch) -> torch.device:
+    """Initialise Horovod, divide the host's cores among its ranks, and pin the device."""
+    hvd.init()
+    torch.set_num_threads(thread_count(hvd.local_size()))
+    torch.manual_seed(hvd.rank())  # ranks start different, until the broadcast
+    gpus = torch.cuda.device_count() if hvd.cuda_built() and not no_cuda else 0
+    gpu = choose_gpu(gpus, hvd.local_rank())
+    guard(gpu)  # exits if the ranks are not connected, or share a GPU
+    if gpu is None:
+        return torch.device("cpu")
+    torch.cuda.set_device(gpu)
+    return torch.device("cuda", gpu)
+
+
+def save_model(model: nn.Module, path: Path) -> None:
+    write_safely(path, partial(write_torch, model.state_dict()))
+
+
+def weights_of(model: nn.Module) -> list[np.ndarray]:
+    return [weight.detach().cpu().numpy() for weight in model.parameters()]
+
+
+def find_text(name: str) -> Path:
+    """Find a file of the shipped text sample, next to this script or in a parent folder."""
+    for folder in Path(__file__).resolve().parents:
+        if (folder / "data/text-sample" / name).exists():
+            return folder / "data/text-sample" / name
+    return Path("data/text-sample", name)
+
+
+def read_text(path: Path) -> str:
+    if path.stat().st_size > LARGEST_FILE:
+        raise ValueError(f"it is larger than {LARGEST_FILE // 2**20} MiB")
+    check_not_placeholder(path)
+    text = path.read_text(encoding="utf-8-sig")
+    if "\0" in text:
+        raise ValueError("it is not text in UTF-8")
+    return text
+
+
+def is_header(line: str) -> bool:
+    names = {cell.strip().strip('"').strip() for cell in re.split(r"[,;\t|]", line.lower())}
+    return {"text", "label"} <= names
+
+
+def read_rows(path: Path) -> dict[int, list[str]]:
+    """A CSV file's rows from the header on, by line number. The header sets the delimiter."""
+    lines = io.StringIO(read_text(path)).readlines()
+    title_lines = next((number for number, line in enumerate(lines) if is_header(line)), None)
+    if title_lines is None:
+        raise ValueError("no line of it names the columns `text` and `label`")
+    table = lines[title_lines:]
+    separator = max(",;\t|", key=table[0].count)
+    csv.field_size_limit(LARGEST_FILE)
+    # Without strict=True, an unclosed quotation mark would swallow the rows after it.
+    reader = csv.reader(table, delimiter=separator, skipinitialspace=True, strict=True)
+    rows = {}
+    line = title_lines + 1
+    try:
+        for row in reader:
+            rows[line] = [cell.strip() for cell in row]
+            line = title_lines + reader.line_num + 1
+    except csv.Error:
+        raise ValueError(
+            f"in line {line}, a quotation mark starts a cell and does not end it. "
+            "Put the whole cell in quotation marks, and double those inside it"
+        ) from None
+    return {line: row for line, row in rows.items() if any(row)}
+
+
+def read_table(path: Path) -> tuple[list[str], list[str]]:
+    """The texts and the labels of a CSV file."""
+    rows = read_rows(path)
+    header = [name.lower() for name in rows.pop(min(rows))]
+    if header.count("text") != 1 or header.count("label") != 1:
+        raise ValueError("its header must name one column `text` and one column `label`")
+    texts = []
+    labels = []
+    are_equally_long = len(set(map(len, rows.values()))) == 1  # as with trailing commas
+    for line, row in rows.items():
+        surplus = row[len(header) :]
+        if any(surplus) or (surplus and not are_equally_long):
+            raise ValueError(f"line {line} has {len(row)} cells, not {len(header)}")
+        cells = dict(zip(header, row))
+        if "text" not in cells or not cells.get("label"):
+            raise ValueError(f"line {line} lacks its text or its label")
+        texts.append(cells["text"])
+        labels.append(cells["label"])
+    check_labels(labels)
+    if not any(texts):
+        raise ValueError("its column `text` is empty")
+    return texts, labels
+
+
+def check_labels(labels: list[str]) -> None:
+    if not 2 <= len(set(labels)) <= len(labels) / 2:
+        raise ValueError(
+            f"its {len(labels)} rows have {len(set(labels))} different label(s). "
+            "It needs two or more, and at least twice as many rows"
+        )
+    spellings: dict[str, str] = {}
+    for label in labels:
+        first = spellings.setdefault(label.casefold(), label)
+        if label != first:
+            raise ValueError(f"it has both {first!r} and {label!r}. Spell each label in one way")
+
+
+def hold_out(count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Split the rows 80/20 into training and validation. Shuffle, as a file may be sorted."""
+    order = np.random.default_rng(0).permutation(count)
+    return order[count // 5 + 1 :], order[: count // 5 + 1]
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except OSError as error:
+        sys.exit(f"{error}. Check --output-dir.")
+    except HorovodInternalError as error:  # a traceback from every rank would hide the cause
+        sys.exit(f"Look for another rank's message. {error}")

@@ -1,0 +1,464 @@
+"""Horovod on Spark: each task starts a rank, which runs an ordinary training function.
+
+    python3 -m hvdbook run pytorch_spark --no-cuda
+
+Expect about 93% on the shipped sample. It needs Java 17 or later, and the first run installs
+PySpark. The script starts Spark on this machine, unless --master names a cluster. The pattern is in
+launch.
+The `# mark:` comments label lines for tools such as `hvdbook scale`. They do not affect training.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import fcntl
+import gzip
+import json
+import math
+import os
+import shutil
+import sys
+import time
+import zlib
+from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import horovod.spark
+import horovod.torch as hvd
+import numpy as np
+import torch
+from horovod.common.exceptions import HorovodInternalError
+from horovod.runner.common.util.timeout import TimeoutException
+from pyspark.sql import SparkSession
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.optim import SGD, Optimizer
+
+
+def main() -> None:
+    args = parse_args()
+    data = {split: load_digits(split) for split in ("train", "t10k")}
+    if "HOROVOD_RANK" in os.environ:  # the ranks are already running, as under `hvdbook check`
+        train_under_horovodrun(data, args)
+    else:
+        lock_folder(args.output_dir)
+        save_result(args.output_dir, launch(data, args))
+
+
+def launch(data: dict[str, Split], args: Namespace) -> dict:
+    """Run the job, and return rank 0's result. This process is the driver, and not a rank."""
+    spark = start_spark(args)
+    try:
+        results = horovod.spark.run(
+            train_in_a_worker,
+            args=(data, args),
+            num_proc=args.num_proc,
+            use_gloo=True,  # Horovod: a build with MPI would otherwise use MPI
+            start_timeout=args.start_timeout,
+            stdout=sys.stdout,  # otherwise the ranks' output stays in the executors' logs
+            stderr=sys.stderr,
+        )
+    except TimeoutException:
+        sys.exit(f"Spark cannot schedule {args.num_proc} ranks at once. Ask for fewer.")
+    finally:
+        spark.stop()
+    return results[0]
+
+
+def start_spark(args: Namespace) -> SparkSession:
+    if not (shutil.which("java") or os.getenv("JAVA_HOME")):
+        sys.exit("Spark needs Java 17 or later. On Debian: sudo apt install default-jre-headless")
+    os.environ.setdefault("PYSPARK_PYTHON", sys.executable)  # the tasks need this Python's Horovod
+    builder = SparkSession.builder.appName("pytorch_spark")
+    builder = builder.config("spark.ui.showConsoleProgress", False)
+    if args.master:
+        return builder.master(args.master).getOrCreate()
+    os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"  # keep a local Spark on the loopback interface
+    # Horovod: all ranks must run at once. With fewer slots than ranks, the job would deadlock.
+    builder = builder.master(f"local[{args.num_proc}]")
+    return builder.config("spark.ui.enabled", False).getOrCreate()
+
+
+def train(data: dict[str, Split], args: Namespace) -> dict:
+    """An ordinary Horovod job. It uses no files, because a worker may not see your disk."""
+    device = start(args.no_cuda)
+    training = [torch.tensor(array) for array in data["train"]]
+    images, labels = (torch.tensor(array, device=device) for array in data["t10k"])
+    model = build_model().to(device)
+    optimizer = SGD(model.parameters(), lr=args.lr * hvd.size(), momentum=0.9)
+    optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())  # mark: averaging
+    hvd.broadcast_parameters(model.state_dict(), root_rank=0)
+
+    history = []
+    for epoch in range(args.epochs):
+        train_loss = train_on_shard(model, optimizer, training, args.batch_size, epoch)
+        if not math.isfinite(train_loss):
+            sys.exit(f"The loss is not finite in epoch {epoch + 1}. Lower --lr.")
+        metrics = {"epoch": epoch + 1, "world_size": hvd.size(), "train_loss": train_loss}
+        history.append(metrics | score_on(model, images, labels))
+        log(in_words(history[-1]))
+    check_replicas(weights_of(model))
+    # The driver collects every rank's result and may have no GPU, so only rank 0 returns the
+    # weights, on the CPU.
+    return {"history": history, "weights": model.cpu().state_dict()} if hvd.rank() == 0 else {}
+
+
+def train_in_a_worker(data: dict[str, Split], args: Namespace) -> dict:
+    """Return the message of a sys.exit as an error, or the launcher would report a crash."""
+    try:
+        return train(data, args)
+    except SystemExit as stop:
+        return {"error": str(stop)}
+
+
+def build_model() -> nn.Module:
+    return nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
+
+
+def parse_args() -> Namespace:
+    run = new_run_folder()
+    parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
+    add = parser.add_argument
+    add("--master", help="URL of a Spark cluster; None starts a local Spark")
+    add("--start-timeout", type=int, default=120, help="seconds to wait for a slot for each rank")
+    add("--num-proc", type=int, default=2, help="ranks to start. `hvdbook run` sets it from -np")
+    add("--output-dir", type=Path, default=run, help="folder for metrics.jsonl and the model")
+    add("--epochs", type=int, default=20, help="passes over the data")
+    add("--batch-size", type=int, default=64, help="samples per process in a batch")
+    add("--lr", type=float, default=0.05, help="learning rate for one process")
+    add("--no-cuda", action="store_true", help="train on the CPU")
+    args = parser.parse_args()
+    require_positive(parser, args, "epochs", "batch_size", "lr", "num_proc", "start_timeout")
+    require_new_folder(parser, args)
+    return args
+
+
+# ---- Support: you need not read on ----
+# In the cookbook, `make examples` writes this block from scripts/support. A copy is yours to edit.
+
+LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+CHECKSUM_LINE = b"\ncrc32 %08x\n"  # appended to a checkpoint; the frameworks' loaders ignore it
+
+
+def shard(count: int, batch_size: int, epoch: int) -> np.ndarray:
+    """The indices of this rank's samples in one epoch, with a row for each step."""
+    whole = hvd.size() * batch_size
+    steps = count // whole
+    if steps == 0:
+        sys.exit(f"A global batch of {whole} is more than all {count} samples. Lower --batch-size.")
+    order = np.random.default_rng(epoch).permutation(count)  # Horovod: same on all ranks
+    global_batches = order[: steps * whole].reshape(steps, hvd.size(), batch_size)
+    return global_batches[:, hvd.rank()]
+
+
+def new_run_folder() -> str:
+    now = time.strftime("%Y%m%d-%H%M%S")
+    return f"runs/{Path(__file__).stem}-{now}-{os.getpid()}"
+
+
+def require_positive(parser: ArgumentParser, args: Namespace, *names: str) -> None:
+    for name in names:
+        if not getattr(args, name) > 0:
+            parser.error(f"--{name.replace('_', '-')} must be above 0")
+
+
+def cpu_quota() -> float:
+    """The CPU limit in cores, as `docker run --cpus` sets it, here or in any parent cgroup."""
+    ours = Path(Path("/proc/self/cgroup").read_text().rpartition(":/")[2].strip())
+    quotas = []
+    for group in [ours, *ours.parents]:
+        with contextlib.suppress(OSError, ValueError):  # the file says "max" if there is no limit
+            quota, period = Path("/sys/fs/cgroup", group, "cpu.max").read_text().split()
+            quotas.append(int(quota) / int(period))
+    return min(quotas, default=math.inf)
+
+
+def share_of_cores(local_ranks: int) -> int:
+    """Divide the host's cores among its ranks. A rank that is bound to cores gets at most those."""
+    share = int(min(os.cpu_count() or 1, cpu_quota())) // local_ranks
+    allowed = len(os.sched_getaffinity(0))
+    return max(min(share, allowed), 1)
+
+
+def thread_count(local_ranks: int) -> int:
+    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
+    return int(chosen) if chosen else share_of_cores(local_ranks)
+
+
+def choose_gpu(gpus: int, local_rank: int) -> int | None:
+    """This rank's GPU. A scheduler may show each rank only one GPU, which is then number 0."""
+    return local_rank % gpus if gpus else None
+
+
+def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") -> Any:
+    """Horovod: run the task on rank 0, and send its result or its error to all ranks.
+
+    Each call needs its own `name`.
+    """
+    result = None
+    message = ""
+    if hvd.rank() == 0:
+        try:
+            result = task()
+        except SystemExit as stop:
+            message = str(stop)
+        except Exception as error:  # a corrupt file can raise any exception
+            message = f"Cannot use {path}: {str(error).rstrip('.')}. {advice}".strip()
+    result, message = hvd.broadcast_object((result, message), root_rank=0, name=name)
+    if message:
+        sys.exit(message)
+    return result
+
+
+def log(text: str, end: str = "\n") -> None:
+    if hvd.rank() == 0:  # Horovod: only one rank prints
+        print(text + end, end="", flush=True)  # a single write, because mpirun tags each one
+
+
+def check_launch(gpu: int | None) -> None:
+    check_size()
+    placement = (os.uname().nodename, None if gpu is None else gpu_uuid(gpu))
+    check_gpus(hvd.allgather_object(placement))
+
+
+def gpu_uuid(gpu: int) -> str:
+    """Identify a GPU by its UUID. Its index depends on which GPUs the rank can see."""
+    driver = ctypes.CDLL("libcuda.so.1")
+    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)  # v2 supports MIG
+    device = ctypes.c_int()
+    uuid = ctypes.create_string_buffer(16)
+    error = driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), gpu)
+    error = error or get_uuid(uuid, device)
+    if error:
+        sys.exit(f"NVIDIA's driver gives error {error} for GPU {gpu}. Check it, or pass --no-cuda.")
+    return uuid.raw.hex()
+
+
+def check_size() -> None:
+    started = max(int(os.getenv(name) or 1) for name in LAUNCHER_SIZES)
+    if started > 1 and hvd.size() == 1:
+        sys.exit(f"{started} processes were started, but Horovod sees 1. Launch with horovodrun.")
+
+
+def check_gpus(seats: list[tuple]) -> None:
+    """Exit if ranks share a GPU. `seats` has each rank's host and GPU (None on the CPU)."""
+    for placement in seats:
+        host, *_, gpu = placement
+        if gpu is not None and seats.count(placement) > 1:
+            sys.exit(f"{host} has more ranks than GPUs. Lower -np, or pass --no-cuda.")
+
+
+def check_replicas(weights: Iterable[np.ndarray]) -> None:
+    compare_weights(weights)
+
+
+def compare_weights(weights: Iterable[np.ndarray]) -> None:
+    checksum = 0
+    for array in weights:
+        checksum = zlib.crc32(array.tobytes(), checksum)
+    checksums = hvd.allgather_object(checksum)
+    if len(set(checksums)) > 1:
+        sys.exit("The ranks' weights differ. Check the broadcast and the averaging of gradients.")
+
+
+def lock_folder(folder: Path) -> None:
+    """Keep other jobs out. The lock is freed when this process ends, even if it is killed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder.resolve() / "metrics.jsonl"
+    held = vars(sys).setdefault("locked_metrics", {})  # a notebook may run this file twice
+    if path in held:
+        held[path].close()
+    file = path.open("ab")
+    held[path] = file
+    atexit.register(file.close)  # if left open, the file would crash Python 3.9 at exit
+    os.register_at_fork(after_in_child=file.close)  # or a forked worker could keep the lock
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        sys.exit(f"Another job is writing to {folder}. Wait for it, or change --output-dir.")
+    except OSError as error:  # some cluster file systems have no locks
+        print(f"Cannot lock {folder} ({error.strerror}). Start no other job there.", flush=True)
+
+
+def append_metrics(folder: Path, metrics: dict) -> bool:
+    """Append a line to metrics.jsonl unless it is already there. Return whether it was new."""
+    path = folder / "metrics.jsonl"
+    line = json.dumps(metrics).encode() + b"\n"
+    text = path.read_bytes() if path.exists() else b""
+    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have truncated the last line
+    is_new = line not in whole_lines.splitlines(keepends=True)
+    try:
+        with path.open("ab") as file:
+            file.truncate(len(whole_lines))
+            if is_new:
+                file.write(line)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            os.truncate(path, len(whole_lines))
+        sys.exit(f"Cannot write {path}: {first_cause(error)}. Its earlier lines are kept.")
+    return is_new
+
+
+def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = False) -> None:
+    """Write a temporary file, then rename it, so a crash or a kill leaves the old file intact."""
+    draft = path.with_name(f"partial-{path.name}")
+    try:
+        write(draft)
+        with draft.open("ab") as file:
+            if checksum:
+                file.write(checksum_line(draft, draft.stat().st_size))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except Exception as error:  # each framework raises a different error when the disk is full
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        sys.exit(f"Cannot write {path}: {first_cause(error)}. Any earlier one is kept.")
+
+
+def first_cause(error: BaseException) -> str:
+    """The original error, in one line. Frameworks often raise a second one on closing the file."""
+    while error.__context__ is not None:
+        error = error.__context__
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno)
+    return str(error).strip().rpartition("\n")[2]
+
+
+def checksum_line(path: Path, length: int) -> bytes:
+    """The checksum line for the first `length` bytes of the file."""
+    checksum = 0
+    with path.open("rb") as file:
+        for start in range(0, length, 2**20):
+            block = file.read(min(2**20, length - start))
+            checksum = zlib.crc32(block, checksum)
+    return CHECKSUM_LINE % checksum
+
+
+class Split(NamedTuple):
+    images: np.ndarray
+    labels: np.ndarray
+
+
+def find_sample() -> Path:
+    """Find the shipped MNIST sample, next to this script or in a parent folder."""
+    for folder in Path(__file__).resolve().parents:
+        if (folder / "data/mnist-sample").is_dir():
+            return folder / "data/mnist-sample"
+    return Path("data/mnist-sample")
+
+
+def write_torch(content: dict, path: Path) -> None:
+    with path.open("wb") as file:  # given a path, torch.save hides why a write failed
+        torch.save(content, file)
+
+
+def load_digits(split: str) -> Split:
+    """Flattened images scaled to [0, 1], and their labels. `split` is "train" or "t10k"."""
+    folder = find_sample()
+    try:
+        images = gzip.decompress((folder / f"{split}-images-idx3-ubyte.gz").read_bytes())
+        labels = gzip.decompress((folder / f"{split}-labels-idx1-ubyte.gz").read_bytes())
+        pixels = np.frombuffer(images, np.uint8, offset=16).reshape(-1, 784)
+        digits = np.frombuffer(labels, np.uint8, offset=8)
+    except (OSError, EOFError, ValueError, zlib.error) as error:
+        sys.exit(f"Cannot read {folder}: {error}. `hvdbook new` copies a recipe with its data.")
+    return Split(pixels / np.float32(255), digits.astype(np.int64))
+
+
+def has_metrics(folder: Path) -> bool:
+    path = folder / "metrics.jsonl"
+    return path.exists() and path.stat().st_size > 0
+
+
+def require_new_folder(parser: ArgumentParser, args: Namespace) -> None:
+    if has_metrics(args.output_dir):
+        parser.error(f"{args.output_dir} holds a run already. Change --output-dir.")
+
+
+def open_folder(folder: Path) -> Path:
+    """Rank 0 creates and locks its folder. All ranks get that path, as their defaults differ."""
+
+    def lock() -> Path:
+        lock_folder(folder)
+        return folder
+
+    return on_rank_0("folder", folder, lock, advice="Check --output-dir.")
+
+
+def in_words(metrics: dict) -> str:
+    return "  ".join(f"{name} {round(value, 4)}" for name, value in metrics.items())
+
+
+def start(no_cuda: bool, guard: Callable[[int | None], None] = check_launch) -> torch.device:
+    """Initialise Horovod, divide the host's cores among its ranks, and pin the device."""
+    hvd.init()
+    torch.set_num_threads(thread_count(hvd.local_size()))
+    torch.manual_seed(hvd.rank())  # ranks start different, until the broadcast
+    gpus = torch.cuda.device_count() if hvd.cuda_built() and not no_cuda else 0
+    gpu = choose_gpu(gpus, hvd.local_rank())
+    guard(gpu)  # exits if the ranks are not connected, or share a GPU
+    if gpu is None:
+        return torch.device("cpu")
+    torch.cuda.set_device(gpu)
+    return torch.device("cuda", gpu)
+
+
+def train_on_shard(
+    model: nn.Module, optimizer: Optimizer, data: list, batch_size: int, epoch: int
+) -> float:
+    """Train for one epoch. Return the mean loss over all ranks."""
+    device = next(model.parameters()).device
+    images, labels = data
+    losses = []
+    for batch in shard(len(labels), batch_size, epoch):
+        optimizer.zero_grad()
+        loss = cross_entropy(model(images[batch].to(device)), labels[batch].to(device))
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.detach())
+    return hvd.allreduce(torch.stack(losses).mean(), name="loss").item()
+
+
+@torch.no_grad()
+def score_on(model: nn.Module, images: torch.Tensor, labels: torch.Tensor) -> dict:
+    model.eval()
+    logits = model(images)
+    model.train()
+    correct = (logits.argmax(1) == labels).sum().item()
+    return {"val_loss": cross_entropy(logits, labels).item(), "val_accuracy": correct / len(labels)}
+
+
+def weights_of(model: nn.Module) -> list[np.ndarray]:
+    return [weight.detach().cpu().numpy() for weight in model.parameters()]
+
+
+def save_result(folder: Path, result: dict) -> None:
+    if "error" in result:
+        sys.exit(result["error"])
+    write_safely(folder / "model.pt", partial(write_torch, result["weights"]))
+    for metrics in result["history"]:
+        append_metrics(folder, metrics)
+    print(f"Saved in {folder}: {in_words(result['history'][-1])}")
+
+
+def train_under_horovodrun(data: dict[str, Split], args: Namespace) -> None:
+    hvd.init()
+    folder = open_folder(args.output_dir)
+    result = train(data, args)
+    if hvd.rank() == 0:
+        save_result(folder, result)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except OSError as error:
+        sys.exit(f"{error}. Check --output-dir.")
+    except HorovodInternalError as error:  # a traceback from every rank would hide the cause
+        sys.exit(f"Look for another rank's message. {error}")

@@ -1,0 +1,497 @@
+"""An elastic job with Keras's fit: workers leave and arrive, and each sample is used once.
+
+    python3 -m hvdbook run keras_elastic --no-cuda -np 3
+
+Each worker prints its process id. Kill one, and the others finish the job. Expect about 93% on the
+shipped sample. It does not run on stock Horovod, whose KerasState needs Keras 2. The pattern is in
+train and Progress.
+The `# mark:` comments label lines for tools such as `hvdbook scale`. They do not affect training.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import fcntl
+import gzip
+import io
+import json
+import math
+import os
+import socket
+import sys
+import time
+import zlib
+from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+os.environ["KERAS_BACKEND"] = "tensorflow"  # override ~/.keras: Horovod needs TensorFlow
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")  # hide TensorFlow's notices on every rank
+
+import horovod.tensorflow as hvd
+import keras
+import numpy as np
+import tensorflow as tf
+from horovod.common.exceptions import HostsUpdatedInterrupt
+from horovod.tensorflow.keras import DistributedOptimizer
+from horovod.tensorflow.keras.elastic import KerasState
+
+if keras.__version__.startswith("2."):
+    sys.exit(f"This needs Keras 3, and has found Keras {keras.__version__}.")
+
+
+def main() -> None:
+    args = parse_args()
+    start(args.no_cuda, guard=claim_gpu)
+    model = build_model()
+    model.compile(
+        DistributedOptimizer(keras.optimizers.SGD(args.lr, momentum=0.9)),
+        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+        jit_compile=False,  # XLA cannot compile Horovod's ops
+    )
+    model.optimizer.build(model.trainable_variables)  # a new worker needs momentum to sync into
+    state = KerasState(
+        model,
+        history=[],  # the metrics of each finished epoch
+        done=0,  # samples done in this epoch
+        loss=0.0,  # the summed loss of those samples
+        folder=args.output_dir,
+    )
+    # Horovod: call no collective before train, or new workers will deadlock.
+    train(state, load_digits("train"), args)
+
+
+@hvd.elastic.run  # Horovod: called again, with rank 0's state, whenever the workers change
+def train(state: KerasState, data: Split, args: Namespace) -> None:
+    state.model.optimizer.learning_rate = args.lr * hvd.size()  # Horovod: the size may be new
+    check_workers(state)
+    while len(state.history) < args.epochs:
+        # Horovod: the state counts samples, not steps, so it is valid for any number of workers.
+        batches = rest_of_the_epoch(data, args.batch_size, len(state.history), state.done)
+        progress = Progress(state, len(data.labels), args)
+        state.model.fit(batches, callbacks=[progress], shuffle=False, verbose=0)
+        end_epoch(state)
+        commit(state)
+        write_results(state)
+    check_replicas(weight.numpy() for weight in state.model.trainable_weights)
+
+
+def rest_of_the_epoch(data: Split, batch_size: int, epoch: int, done: int) -> tf.data.Dataset:
+    """This rank's batches. Zero-weight samples pad the last step, so that all ranks take it."""
+    order = np.random.default_rng(epoch).permutation(len(data.labels))  # Horovod: same on all ranks
+    rest = order[done:]  # mark: rest
+    filling = -len(rest) % (hvd.size() * batch_size)
+    mine = slice(hvd.rank(), None, hvd.size())
+    samples = np.pad(rest, (0, filling))[mine]
+    weights = np.pad(np.ones(len(rest), np.float32), (0, filling))[mine]
+    arrays = data.images[samples], data.labels[samples], weights
+    return tf.data.Dataset.from_tensor_slices(arrays).batch(batch_size, drop_remainder=True)
+
+
+class Progress(keras.callbacks.Callback):
+    """Counts the samples trained on, and commits. The dataset cannot count, as it prefetches."""
+
+    def __init__(self, state: KerasState, count: int, args: Namespace):
+        super().__init__()
+        self.state = state
+        self.count = count
+        self.args = args
+        self.done_before = state.done
+        self.loss_before = state.loss
+
+    def on_train_batch_end(self, batch: int, logs: dict) -> None:
+        my_samples = (batch + 1) * self.args.batch_size
+        done = min(self.done_before + hvd.size() * my_samples, self.count)
+        if (batch + 1) % self.args.commit_interval and done < self.count:
+            return
+        my_loss = tf.constant(logs["loss"] * my_samples, tf.float64)  # Keras gives the mean so far
+        self.state.loss = self.loss_before + float(hvd.allreduce(my_loss, op=hvd.Sum, name="loss"))
+        self.state.done = done
+        if done < self.count:  # train() makes the last commit of an epoch
+            commit(self.state)
+
+
+def commit(state: KerasState) -> None:
+    """Horovod: a failure rolls back to the last commit, and new workers join at a commit."""
+    try:
+        state.commit()
+    except HostsUpdatedInterrupt:  # always sync, as a new worker may have replaced an old one
+        raise HostsUpdatedInterrupt(skip_sync=False) from None
+
+
+def end_epoch(state: KerasState) -> None:
+    metrics = {
+        "epoch": len(state.history) + 1,
+        "world_size": hvd.size(),
+        "train_loss": state.loss / state.done,
+        **score(state.model),
+    }
+    state.history = [*state.history, metrics]  # a new list: the last commit holds the old one
+    state.done = 0
+    state.loss = 0.0
+
+
+def write_results(state: KerasState) -> None:
+    """Any worker may become rank 0, so everything that is written comes from the state."""
+    if not state.history:
+        return
+    if not math.isfinite(state.history[-1]["val_loss"]):
+        sys.exit("The loss is not finite. Lower --lr.")  # on every rank, or the others would go on
+
+    def write() -> None:
+        for metrics in state.history:
+            log_epoch(state.folder, metrics)
+        save_model(state.model, state.folder / "model.weights.h5")
+
+    on_rank_0("results", state.folder, write)
+
+
+def check_workers(state: KerasState) -> None:
+    """The job continues when one worker exits, so all workers must agree to end it."""
+    is_used = not state.history and has_metrics(state.folder)
+    if any(hvd.allgather_object(is_used, name="used")):
+        why = "an earlier job's, or this job's if every worker that held its state has left"
+        sys.exit(f"{state.folder} holds a run already: {why}. Change --output-dir.")
+    if not state.history and not state.done:  # later, a departing rank 0 may hold the lock
+        open_folder(state.folder)
+    print(f"Process {os.getpid()} is rank {hvd.rank()} of {hvd.size()}.", flush=True)
+    write_results(state)  # the previous rank 0 may have left after a commit, before writing
+
+
+def build_model() -> keras.Model:
+    return keras.Sequential(
+        [
+            keras.Input((784,)),
+            keras.layers.Dense(128, activation="relu"),
+            keras.layers.Dense(10),
+        ]
+    )
+
+
+def parse_args() -> Namespace:
+    run = new_run_folder()
+    parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
+    add = parser.add_argument
+    add("--commit-interval", type=int, default=10, help="steps between commits")
+    add("--output-dir", type=Path, default=run, help="folder for metrics.jsonl and the model")
+    add("--epochs", type=int, default=30, help="passes over the data")
+    add("--batch-size", type=int, default=64, help="samples per process in a batch")
+    add("--lr", type=float, default=0.02, help="learning rate for one process")
+    add("--no-cuda", action="store_true", help="train on the CPU")
+    args = parser.parse_args()
+    require_positive(parser, args, "epochs", "batch_size", "lr", "commit_interval")
+    return args
+
+
+# ---- Support: you need not read on ----
+# In the cookbook, `make examples` writes this block from scripts/support. A copy is yours to edit.
+
+LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+CHECKSUM_LINE = b"\ncrc32 %08x\n"  # appended to a checkpoint; the frameworks' loaders ignore it
+
+
+def new_run_folder() -> str:
+    now = time.strftime("%Y%m%d-%H%M%S")
+    return f"runs/{Path(__file__).stem}-{now}-{os.getpid()}"
+
+
+def require_positive(parser: ArgumentParser, args: Namespace, *names: str) -> None:
+    for name in names:
+        if not getattr(args, name) > 0:
+            parser.error(f"--{name.replace('_', '-')} must be above 0")
+
+
+def cpu_quota() -> float:
+    """The CPU limit in cores, as `docker run --cpus` sets it, here or in any parent cgroup."""
+    ours = Path(Path("/proc/self/cgroup").read_text().rpartition(":/")[2].strip())
+    quotas = []
+    for group in [ours, *ours.parents]:
+        with contextlib.suppress(OSError, ValueError):  # the file says "max" if there is no limit
+            quota, period = Path("/sys/fs/cgroup", group, "cpu.max").read_text().split()
+            quotas.append(int(quota) / int(period))
+    return min(quotas, default=math.inf)
+
+
+def share_of_cores(local_ranks: int) -> int:
+    """Divide the host's cores among its ranks. A rank that is bound to cores gets at most those."""
+    share = int(min(os.cpu_count() or 1, cpu_quota())) // local_ranks
+    allowed = len(os.sched_getaffinity(0))
+    return max(min(share, allowed), 1)
+
+
+def thread_count(local_ranks: int) -> int:
+    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
+    return int(chosen) if chosen else share_of_cores(local_ranks)
+
+
+def choose_gpu(gpus: int, local_rank: int) -> int | None:
+    """This rank's GPU. A scheduler may show each rank only one GPU, which is then number 0."""
+    return local_rank % gpus if gpus else None
+
+
+def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") -> Any:
+    """Horovod: run the task on rank 0, and send its result or its error to all ranks.
+
+    Each call needs its own `name`.
+    """
+    result = None
+    message = ""
+    if hvd.rank() == 0:
+        try:
+            result = task()
+        except SystemExit as stop:
+            message = str(stop)
+        except Exception as error:  # a corrupt file can raise any exception
+            message = f"Cannot use {path}: {str(error).rstrip('.')}. {advice}".strip()
+    result, message = hvd.broadcast_object((result, message), root_rank=0, name=name)
+    if message:
+        sys.exit(message)
+    return result
+
+
+def check_launch(gpu: int | None) -> None:
+    check_size()
+    placement = (os.uname().nodename, None if gpu is None else gpu_uuid(gpu))
+    check_gpus(hvd.allgather_object(placement))
+
+
+def gpu_uuid(gpu: int) -> str:
+    """Identify a GPU by its UUID. Its index depends on which GPUs the rank can see."""
+    driver = ctypes.CDLL("libcuda.so.1")
+    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)  # v2 supports MIG
+    device = ctypes.c_int()
+    uuid = ctypes.create_string_buffer(16)
+    error = driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), gpu)
+    error = error or get_uuid(uuid, device)
+    if error:
+        sys.exit(f"NVIDIA's driver gives error {error} for GPU {gpu}. Check it, or pass --no-cuda.")
+    return uuid.raw.hex()
+
+
+def check_size() -> None:
+    started = max(int(os.getenv(name) or 1) for name in LAUNCHER_SIZES)
+    if started > 1 and hvd.size() == 1:
+        sys.exit(f"{started} processes were started, but Horovod sees 1. Launch with horovodrun.")
+
+
+def check_gpus(seats: list[tuple]) -> None:
+    """Exit if ranks share a GPU. `seats` has each rank's host and GPU (None on the CPU)."""
+    for placement in seats:
+        host, *_, gpu = placement
+        if gpu is not None and seats.count(placement) > 1:
+            sys.exit(f"{host} has more ranks than GPUs. Lower -np, or pass --no-cuda.")
+
+
+def check_replicas(weights: Iterable[np.ndarray]) -> None:
+    compare_weights(weights)
+
+
+def compare_weights(weights: Iterable[np.ndarray]) -> None:
+    checksum = 0
+    for array in weights:
+        checksum = zlib.crc32(array.tobytes(), checksum)
+    checksums = hvd.allgather_object(checksum)
+    if len(set(checksums)) > 1:
+        sys.exit("The ranks' weights differ. Check the broadcast and the averaging of gradients.")
+
+
+def lock_folder(folder: Path) -> None:
+    """Keep other jobs out. The lock is freed when this process ends, even if it is killed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder.resolve() / "metrics.jsonl"
+    held = vars(sys).setdefault("locked_metrics", {})  # a notebook may run this file twice
+    if path in held:
+        held[path].close()
+    file = path.open("ab")
+    held[path] = file
+    atexit.register(file.close)  # if left open, the file would crash Python 3.9 at exit
+    os.register_at_fork(after_in_child=file.close)  # or a forked worker could keep the lock
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        sys.exit(f"Another job is writing to {folder}. Wait for it, or change --output-dir.")
+    except OSError as error:  # some cluster file systems have no locks
+        print(f"Cannot lock {folder} ({error.strerror}). Start no other job there.", flush=True)
+
+
+def append_metrics(folder: Path, metrics: dict) -> bool:
+    """Append a line to metrics.jsonl unless it is already there. Return whether it was new."""
+    path = folder / "metrics.jsonl"
+    line = json.dumps(metrics).encode() + b"\n"
+    text = path.read_bytes() if path.exists() else b""
+    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have truncated the last line
+    is_new = line not in whole_lines.splitlines(keepends=True)
+    try:
+        with path.open("ab") as file:
+            file.truncate(len(whole_lines))
+            if is_new:
+                file.write(line)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            os.truncate(path, len(whole_lines))
+        sys.exit(f"Cannot write {path}: {first_cause(error)}. Its earlier lines are kept.")
+    return is_new
+
+
+def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = False) -> None:
+    """Write a temporary file, then rename it, so a crash or a kill leaves the old file intact."""
+    draft = path.with_name(f"partial-{path.name}")
+    try:
+        write(draft)
+        with draft.open("ab") as file:
+            if checksum:
+                file.write(checksum_line(draft, draft.stat().st_size))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except Exception as error:  # each framework raises a different error when the disk is full
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        sys.exit(f"Cannot write {path}: {first_cause(error)}. Any earlier one is kept.")
+
+
+def first_cause(error: BaseException) -> str:
+    """The original error, in one line. Frameworks often raise a second one on closing the file."""
+    while error.__context__ is not None:
+        error = error.__context__
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno)
+    return str(error).strip().rpartition("\n")[2]
+
+
+def checksum_line(path: Path, length: int) -> bytes:
+    """The checksum line for the first `length` bytes of the file."""
+    checksum = 0
+    with path.open("rb") as file:
+        for start in range(0, length, 2**20):
+            block = file.read(min(2**20, length - start))
+            checksum = zlib.crc32(block, checksum)
+    return CHECKSUM_LINE % checksum
+
+
+class Split(NamedTuple):
+    images: np.ndarray
+    labels: np.ndarray
+
+
+def find_sample() -> Path:
+    """Find the shipped MNIST sample, next to this script or in a parent folder."""
+    for folder in Path(__file__).resolve().parents:
+        if (folder / "data/mnist-sample").is_dir():
+            return folder / "data/mnist-sample"
+    return Path("data/mnist-sample")
+
+
+def log_epoch(folder: Path, metrics: dict) -> None:
+    """Print the metrics, and append them to metrics.jsonl unless it already has them."""
+    if not all(map(math.isfinite, metrics.values())):
+        sys.exit(f"The loss is not finite in epoch {metrics['epoch']}. Lower --lr.")
+    folder.mkdir(parents=True, exist_ok=True)
+    if append_metrics(folder, metrics):
+        print(in_words(metrics), flush=True)
+
+
+def pin_device(no_cuda: bool) -> int | None:
+    """Make only this rank's GPU visible to TensorFlow. Return its index, or None for the CPU."""
+    gpus = tf.config.list_physical_devices("GPU") if hvd.cuda_built() and not no_cuda else []
+    gpu = choose_gpu(len(gpus), hvd.local_rank())
+    if gpu is None:
+        tf.config.set_visible_devices([], "GPU")
+    else:
+        tf.config.set_visible_devices(gpus[gpu], "GPU")
+        tf.config.experimental.set_memory_growth(gpus[gpu], True)
+    return gpu
+
+
+class WeightsInMemory(io.BytesIO):
+    """An in-memory weights file. HDF5 prints tracebacks and may crash if it meets a full disk."""
+
+    def __init__(self, model: keras.Model):
+        model.save_weights(self)
+
+    def __str__(self) -> str:
+        return "memory.weights.h5"  # Keras picks the format from the file name
+
+
+def load_digits(split: str) -> Split:
+    """Flattened images scaled to [0, 1], and their labels. `split` is "train" or "t10k"."""
+    folder = find_sample()
+    try:
+        images = gzip.decompress((folder / f"{split}-images-idx3-ubyte.gz").read_bytes())
+        labels = gzip.decompress((folder / f"{split}-labels-idx1-ubyte.gz").read_bytes())
+        pixels = np.frombuffer(images, np.uint8, offset=16).reshape(-1, 784)
+        digits = np.frombuffer(labels, np.uint8, offset=8)
+    except (OSError, EOFError, ValueError, zlib.error) as error:
+        sys.exit(f"Cannot read {folder}: {error}. `hvdbook new` copies a recipe with its data.")
+    return Split(pixels / np.float32(255), digits.astype(np.int64))
+
+
+def has_metrics(folder: Path) -> bool:
+    path = folder / "metrics.jsonl"
+    return path.exists() and path.stat().st_size > 0
+
+
+def open_folder(folder: Path) -> Path:
+    """Rank 0 creates and locks its folder. All ranks get that path, as their defaults differ."""
+
+    def lock() -> Path:
+        lock_folder(folder)
+        return folder
+
+    return on_rank_0("folder", folder, lock, advice="Check --output-dir.")
+
+
+def in_words(metrics: dict) -> str:
+    return "  ".join(f"{name} {round(value, 4)}" for name, value in metrics.items())
+
+
+def start(no_cuda: bool, guard: Callable[[int | None], None] = check_launch) -> None:
+    """Initialise Horovod, divide the host's cores among its ranks, and pin the device."""
+    hvd.init()
+    threads = thread_count(hvd.local_size())
+    tf.config.threading.set_intra_op_parallelism_threads(threads)
+    tf.config.threading.set_inter_op_parallelism_threads(threads)
+    gpu = pin_device(no_cuda)
+    with tf.device("CPU"):  # on a shared GPU, NCCL would fail before the check could explain
+        guard(gpu)  # exits if the ranks are not connected, or share a GPU
+    keras.utils.set_random_seed(hvd.rank())  # ranks start different, until the broadcast
+
+
+def score(model: keras.Model) -> dict:
+    """Evaluate on the whole validation set, which is small. The MNIST scripts shard it."""
+    images, labels = load_digits("t10k")
+    logits = model(images).numpy()
+    accuracy = (logits.argmax(1) == labels).mean()
+    return {"val_loss": float(model.loss(labels, logits)), "val_accuracy": float(accuracy)}
+
+
+def save_model(model: keras.Model, path: Path) -> None:
+    weights = WeightsInMemory(model)
+    write_safely(path, lambda draft: draft.write_bytes(weights.getbuffer()))
+
+
+def claim_gpu(gpu: int | None) -> None:
+    """Exit if another worker has this GPU.
+
+    This uses no collective. On a shared GPU, NCCL would fail, and Horovod would retry for ever.
+    """
+    check_size()
+    if gpu is None:
+        return
+    job = os.getenv("HOROVOD_GLOO_RENDEZVOUS_PORT") or os.getppid()
+    claim = socket.socket(socket.AF_UNIX)
+    try:
+        claim.bind(f"\0horovod-{job}-{gpu_uuid(gpu)}")  # only one process per host can bind it
+    except OSError:
+        sys.exit("Another worker has this GPU, so this one leaves. Or pass --no-cuda.")
+    atexit.register(claim.close)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except OSError as error:
+        sys.exit(f"{error}. Check --output-dir.")

@@ -1,0 +1,146 @@
+"""The suggested fix for each finding. Lines after the first are code, and are not wrapped."""
+
+from __future__ import annotations
+
+from hvdbook.check.drift import Cause
+
+BROADCAST = {
+    "pytorch": (
+        "Broadcast after the last line that sets or loads a weight, and before the next step:\n"
+        "hvd.broadcast_parameters(model.state_dict(), root_rank=0)\n"
+        "hvd.broadcast_optimizer_state(optimizer, root_rank=0)"
+    ),
+    "tensorflow": (
+        "Broadcast after the last line that sets or loads a weight. With fit(), pass the callback "
+        "below. In a custom loop, call broadcast_variables() after the first step:\n"
+        "callbacks=[hvd.callbacks.BroadcastGlobalVariablesCallback(0)]\n"
+        "hvd.broadcast_variables(model.weights + optimizer.variables, root_rank=0)"
+    ),
+    "mxnet": (
+        "Broadcast after the last line that sets or loads a weight, and load an optimizer's state "
+        "on all ranks. The first line is for Gluon, and the other lines are for Module:\n"
+        "hvd.broadcast_parameters(model.collect_params(), root_rank=0)\n"
+        "weights, statistics = model.get_params()\n"
+        "hvd.broadcast_parameters(weights | statistics, root_rank=0)\n"
+        "model.set_params(weights, statistics)"
+    ),
+}
+AVERAGING = {
+    "pytorch": (
+        "Wrap each optimizer, and call step() on the wrapped one. If you average by hand, replace "
+        "every gradient with the result of its allreduce:\n"
+        "optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())"
+    ),
+    "tensorflow": (
+        "Wrap the optimizer before compile(). In a custom loop, wrap the gradient tape. Stock "
+        "Horovod's wrapped optimizer does not average under Keras 3, so with stock Horovod, set "
+        "TF_USE_LEGACY_KERAS=1.\n"
+        "optimizer = hvd.DistributedOptimizer(optimizer)\n"
+        "tape = hvd.DistributedGradientTape(tape)"
+    ),
+    "mxnet": (
+        "With Gluon, use Horovod's trainer. With Module, pass fit() a wrapped optimizer instead of "
+        "an optimizer's name:\n"
+        "trainer = hvd.DistributedTrainer(model.collect_params(), optimizer)\n"
+        "model.fit(batches, optimizer=hvd.DistributedOptimizer(optimizer), kvstore=None)"
+    ),
+}
+AFTER_A_JOIN = (
+    "After each join(), broadcast the weights and the optimizer's state from a rank that has taken "
+    "every step. The recipe pytorch_uneven shows how:\n"
+    'counts = hvd.allgather_object(steps, name="steps")\n'
+    "hvd.broadcast_parameters(model.state_dict(), root_rank=counts.index(max(counts)))"
+)
+OF_OTHER_DRIFTS = {
+    Cause.JOINED: AFTER_A_JOIN,
+    Cause.SETTINGS: (
+        "Use the same optimizer settings, such as momentum and weight decay, on all ranks. "
+        "In Gluon, the batch size in trainer.step() must be the same too."
+    ),
+    Cause.NOW_AND_THEN: "Average the gradients in every step, unless you intend local SGD.",
+    Cause.NOT_FINITE: "Lower the learning rate or add a warm-up, and check the data for NaN.",
+    Cause.BUFFER: (
+        "This is normal for BatchNorm's running statistics, and harmless with large batches. To "
+        "get the same model on all ranks, average them with hvd.allreduce before you validate or "
+        "save."
+    ),
+}
+SAME_SCHEDULE = (
+    "Run the learning rate schedule on all ranks, outside any condition on hvd.rank(). If the "
+    "schedule depends on a loss, pass it the mean loss of all ranks:\n"
+)
+RATES = {
+    "pytorch": SAME_SCHEDULE + 'scheduler.step(hvd.allreduce(loss.detach(), name="loss"))',
+    "tensorflow": SAME_SCHEDULE + "callbacks=[hvd.callbacks.MetricAverageCallback(), scheduler]",
+    "mxnet": SAME_SCHEDULE + 'loss = hvd.allreduce(loss.mean(), name="loss")',
+}
+SCALING = (
+    "If the batch size is per rank, more ranks mean a larger global batch. SGD then usually needs "
+    "a proportionally larger learning rate. Adam and Adasum often work without this scaling:\n"
+    "learning_rate = learning_rate * hvd.size()"
+)
+OWN_SHARD = "Give each rank its own shard of the data, and make all shards the same size:\n"
+SHARDING = {
+    "pytorch": OWN_SHARD
+    + (
+        "sampler = DistributedSampler(dataset, num_replicas=hvd.size(), rank=hvd.rank())\n"
+        "loader = DataLoader(dataset, batch_size, sampler=sampler)"
+    ),
+    "tensorflow": OWN_SHARD
+    + ("dataset = dataset.shard(hvd.size(), hvd.rank()).take(len(dataset) // hvd.size())"),
+    "mxnet": OWN_SHARD
+    + (
+        "share = len(labels) // hvd.size()\n"
+        "mine = slice(hvd.rank() * share, (hvd.rank() + 1) * share)\n"
+        "images, labels = images[mine], labels[mine]"
+    ),
+}
+SHUFFLING = {
+    "pytorch": (
+        "Unless you want a fixed order, shuffle, and call set_epoch() before each epoch:\n"
+        "sampler.set_epoch(epoch)"
+    ),
+    "tensorflow": (
+        "Unless you want a fixed order, shuffle after shard() and after any cache(). In Keras "
+        "3.16, fit() shuffles NumPy arrays into the same order in every epoch, so pass it a "
+        "tf.data.Dataset:\n"
+        "dataset = dataset.shuffle(len(dataset), reshuffle_each_iteration=True)"
+    ),
+    "mxnet": (
+        "Unless you want a fixed order, turn on shuffling in the DataLoader or the iterator:\n"
+        "batches = mx.io.NDArrayIter(images, labels, batch_size, shuffle=True)"
+    ),
+}
+WRITING = (
+    "Put hvd.rank() into the file name, or let only one rank write. Do not call a collective "
+    "inside the if block:\n"
+    "if hvd.rank() == 0:"
+)
+AGREE_ON_STEPS = 'steps = min(hvd.allgather_object(len(batches), name="steps"))'
+STALL = (
+    "All ranks must call the same collectives with the same names, so no collective may be inside "
+    "a condition on hvd.rank(). A training step is a collective too. If only some ranks wait in a "
+    "step, the other ranks had fewer batches, skipped a batch or stopped early. Make all ranks "
+    "agree on the number of steps, and on when to stop:\n"
+    f"{AGREE_ON_STEPS}\n"
+    'stop = any(hvd.allgather_object(stop, name="stop"))\n'
+    "callbacks = [hvd.callbacks.MetricAverageCallback(), early_stopping]  # for Keras's fit()"
+)
+UNEQUAL_STEPS = f"Make all ranks take the same number of steps:\n{AGREE_ON_STEPS}"
+BATCH_NORM = (
+    "Use Horovod's layer instead. With stock Horovod, the PyTorch layer needs a GPU:\n"
+    "hvd.SyncBatchNorm(channels)  # or, in Keras, hvd.SyncBatchNormalization()"
+)
+NO_STEP = (
+    "Pass the script the flags that make it train for at least two steps. The check detects steps "
+    "through the optimizer. If the script creates no optimizer, the check watches the weights of "
+    "the models that the script calls."
+)
+NO_CHANGE = "Look for a learning rate of 0, or for a loss that does not depend on the weights."
+TIMEOUT = "If the script is just slow, pass a longer --timeout."
+
+
+def of_a_drift(cause: Cause, framework: str) -> str:
+    if cause in OF_OTHER_DRIFTS:
+        return OF_OTHER_DRIFTS[cause]
+    return AVERAGING[framework] if cause is Cause.GRADIENTS else BROADCAST[framework]

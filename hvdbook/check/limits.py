@@ -1,0 +1,9 @@
+"""How long a script is watched."""
+
+from typing import NamedTuple
+
+
+class Limits(NamedTuple):
+    steps: int
+    seconds: float  # from the first step
+    timeout: float  # without a step or a collective

@@ -1,0 +1,84 @@
+"""Judges the learning rates: between the ranks, and against a run on one rank."""
+
+from __future__ import annotations
+
+from hvdbook.check import cures
+from hvdbook.check.drift import state_starts_apart
+from hvdbook.check.pairs import Pair, same_rates
+from hvdbook.check.places import at
+from hvdbook.check.records import Rank, Step
+from hvdbook.check.verdict import Verdict
+from hvdbook.findings import listed
+
+STEPS_ALONE = 3  # by this step, a warm-up has moved past the single-process learning rate
+
+
+def rates_of(step: Step) -> str:
+    return listed(f"{rate:.7g}" for rate in step.rates)
+
+
+def judge(pairs: list[Pair], framework: str, verdict: Verdict) -> None:
+    name = "learning-rate-differs"
+    for pair in pairs:
+        unequal = pair.steps_with_unequal_rates()
+        if not unequal:
+            continue
+        one, other = unequal[0]
+        is_from_the_start = one is pair.steps[0][0]
+        if is_from_the_start and state_starts_apart(pair) and "no-broadcast" in verdict.errors:
+            verdict.not_checked[name] = (
+                "The learning rates differ as part of the optimizer's state. See no-broadcast."
+            )
+            return
+        if is_from_the_start and len(unequal) == 1 and is_made_equal(pair):
+            continue
+        cause = (
+            f"In step {one.number}{at(one.layout.stack)}, the learning rate is {rates_of(one)} on "
+            f"rank {pair.first.number} and {rates_of(other)} on rank {pair.second.number}. It "
+            f"differs in {len(unequal)} of {len(pair.steps)} steps, so the weights diverge."
+        )
+        verdict.add("error", name, cause, cures.RATES[framework])
+        return
+
+    steps = max(pairs, key=lambda pair: len(pair.steps)).steps
+    first, last = steps[0][0], steps[-1][0]
+    if first.rates:
+        evidence = (
+            f"All ranks use the same learning rate: {rates_of(first)} in the first step and "
+            f"{rates_of(last)} in the last."
+        )
+        verdict.held[name] = evidence
+    else:
+        verdict.not_checked[name] = "No optimizer with a learning rate was seen."
+
+
+def is_made_equal(pair: Pair) -> bool:
+    """Whether a broadcast after the first step has made the weights equal."""
+    return any(one.after == other.after for one, other in pair.steps[1:2])
+
+
+def first_steps(rank: Rank) -> list[Step]:
+    steps = [step for optimizer in rank.optimizers.values() for step in optimizer.values()]
+    return [step for step in steps if step.number < STEPS_ALONE + 1 and step.rates]
+
+
+def judge_scaling(among_others: Rank, alone: Rank, verdict: Verdict) -> None:
+    name = "learning-rate-unscaled"
+    steps = list(zip(first_steps(among_others), first_steps(alone)))
+    if not steps:
+        verdict.not_checked[name] = "No learning rate was seen in a run on one rank."
+        return
+    changed = [(many, one) for many, one in steps if not same_rates(many, one)]
+    if changed:
+        many, one = changed[-1]
+        verdict.held[name] = (
+            f"In step {many.number}, the learning rate is {rates_of(many)}, compared with "
+            f"{rates_of(one)} in a run on one rank."
+        )
+        return
+    step, _ = steps[-1]
+    cause = (
+        f"In step {step.number}{at(step.layout.stack)}, the learning rate is {rates_of(step)} "
+        f"both in a run on one rank and in a run on {verdict.ranks} ranks."
+    )
+    verdict.add("note", name, cause, cures.SCALING)

@@ -1,0 +1,206 @@
+"""Judges what the ranks train on: same-data and no-reshuffle.
+
+A sample is identified by a digest of its values, and a new epoch only by samples that repeat. Real
+data sets hold duplicates, and some scripts draw with replacement. So one sample on two ranks proves
+little. There must be far more shared samples than samples that a single rank sees twice.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from dataclasses import dataclass
+
+from hvdbook.check import cures
+from hvdbook.check.feeds import LOADER, LOSS, NEARLY_ALL, Batch, Feed, choose_source, feeds_of
+from hvdbook.check.places import at
+from hvdbook.check.records import Rank
+from hvdbook.check.verdict import Verdict
+
+# With random draws, as many samples appear twice on one of two ranks as appear once on both.
+BEYOND_CHANCE_FACTOR = 3
+BEYOND_CHANCE_COUNT = 20
+IN_LOCKSTEP = 0.3  # a fraction of a batch. Half of a discriminator's batch may be generated
+STRETCH_SAMPLES = 32  # a shorter run of samples may consist of repeats by chance
+OPENING_SAMPLES = 16  # the length of the prefix used to search for a repeated epoch
+NAMES = ("same-data", "no-reshuffle")
+
+
+def overlap(one: Batch, other: Batch) -> float:
+    return len(set(one) & set(other)) / len(set(one))
+
+
+def steps_in_lockstep(first: Feed, second: Feed) -> int:
+    """Counts the steps in which both ranks' batches overlap more than consecutive batches do."""
+    count = 0
+    earlier = None
+    for one, other in zip(first.batches, second.batches):
+        by_chance = overlap(one, earlier) if earlier else 0
+        count += one == other or overlap(one, other) > IN_LOCKSTEP + by_chance
+        earlier = other
+    return count
+
+
+def first_epoch(feeds: list[Feed]) -> int | None:
+    """The number of steps before a stretch in which almost no sample is new to the job."""
+    seen: set[int] = set()
+    stretch = 0  # in samples
+    epoch = 0
+    for step, batches in enumerate(itertools.zip_longest(*(feed.batches for feed in feeds)), 1):
+        samples = [sample for batch in batches if batch for sample in batch]
+        stretch += len(samples)
+        if sum(sample in seen for sample in samples) < NEARLY_ALL * len(samples):
+            stretch = 0
+            epoch = step
+        if stretch >= STRETCH_SAMPLES:
+            return epoch
+        seen.update(samples)
+    return None
+
+
+def shared_samples(first: Feed, second: Feed, steps: int | None) -> tuple[int, bool]:
+    """How many samples both train on within these steps, and whether that is beyond chance."""
+    counts: tuple[Counter, Counter] = Counter(), Counter()
+    on_both = 0
+    twice_on_one = 0
+    is_beyond_chance = False
+    for batches in zip(first.batches[:steps], second.batches[:steps]):
+        for batch, own, others in zip(batches, counts, reversed(counts)):
+            for sample in batch:
+                own[sample] += 1
+                on_both += own[sample] == 1 and sample in others
+                twice_on_one += own[sample] == 2
+        is_beyond_chance |= on_both >= BEYOND_CHANCE_FACTOR * twice_on_one + BEYOND_CHANCE_COUNT
+    return on_both, is_beyond_chance
+
+
+def has_seen_all_of_its_own(feed: Feed) -> bool:
+    first_two_thirds = feed.samples[: 2 * len(feed.samples) // 3]
+    return len(set(first_two_thirds)) > 0.98 * len(feed.distinct)
+
+
+def sharing(first: Feed, second: Feed, epoch: int | None, where: str) -> tuple[str, str] | None:
+    """The level and the cause of a same-data finding, if these two feeds show one."""
+    ranks = f"Ranks {first.rank} and {second.rank}"
+    steps = min(len(first.batches), len(second.batches))
+    in_lockstep = steps_in_lockstep(first, second)
+    if in_lockstep >= NEARLY_ALL * steps:
+        return "error", (
+            f"{ranks} give the model{where} the same samples in {in_lockstep} of {steps} steps. "
+            "One of the two ranks adds nothing to the training."
+        )
+    on_both, is_beyond_chance = shared_samples(first, second, epoch)
+    if not is_beyond_chance:
+        return None
+    sizes = len(first.distinct), len(second.distinct)
+    together = len(first.distinct | second.distinct)
+    are_fixed = has_seen_all_of_its_own(first) and has_seen_all_of_its_own(second)
+    if are_fixed and min(sizes) < NEARLY_ALL * together:
+        return "error", (
+            f"The shards overlap. {ranks} give the model{where} {sizes[0]} and {sizes[1]} "
+            f"distinct samples, and {sum(sizes) - together} of those are on both ranks."
+        )
+    return "warning", (
+        f"{ranks} give the model{where} {on_both} of the same samples within the first "
+        f"{epoch or steps} steps, at different times. Each rank seems to shuffle the whole data "
+        "set by itself. The model still trains, but an epoch does not use each sample exactly once."
+    )
+
+
+def period(feed: Feed) -> int | None:
+    """The number of samples after which the order repeats. A reused batch is not an epoch."""
+    samples, batch_size = feed.samples, len(feed.batches[0])
+    if feed.is_constant or feed.batches[:1] == feed.batches[1:2]:
+        return None
+    least = max(OPENING_SAMPLES, batch_size)
+    opening = samples[:OPENING_SAMPLES]
+    for start in range(batch_size + 1, len(samples) - least + 1):
+        if samples[start] != opening[0] or samples[start : start + OPENING_SAMPLES] != opening:
+            continue
+        again = samples[start : 2 * start]
+        in_place = sum(one == other for one, other in zip(samples, again))
+        if len(again) >= min(start, 2 * least) and in_place >= NEARLY_ALL * len(again):
+            return start
+    return None
+
+
+def is_well_into_a_second_epoch(feed: Feed) -> bool:
+    """Far enough for period() to have found a repeated order."""
+    repeated = len(feed.samples) - len(feed.distinct)
+    return repeated >= 2 * max(OPENING_SAMPLES, len(feed.batches[0]))
+
+
+@dataclass
+class Data:
+    feeds: list[Feed]
+    epoch: int | None  # the number of steps in the first epoch, if its end was seen
+    where: str
+    losses_differ: bool
+
+    @property
+    def why_no_epoch_is_known(self) -> str:
+        if self.feeds[0].is_constant:
+            return "All steps have the same samples."
+        if not self.feeds[0].is_varied:
+            return "The model's inputs repeat too often to show where an epoch ends."
+        return (
+            "No second epoch was seen. Either the script did not get far enough in the time "
+            "allowed, or random augmentation makes each sample look new."
+        )
+
+
+def judge_sharing(data: Data, framework: str, verdict: Verdict) -> None:
+    feeds = data.feeds
+    found = [sharing(*two, data.epoch, data.where) for two in itertools.combinations(feeds, 2)]
+    if any(found):
+        level, cause = min(filter(None, found), key=lambda each: each[0] != "error")
+        if feeds[0].is_constant and data.losses_differ:
+            level = "warning"
+            cause = (
+                f"All ranks give the model{data.where} the same inputs in each step, though "
+                "their losses differ. That is fine if each rank has its own targets, as when "
+                "training on a graph."
+            )
+        verdict.add(level, "same-data", cause, cures.SHARDING[framework])
+        return
+    count = sum(len(batch) for feed in feeds for batch in feed.batches[: data.epoch])
+    evidence = f"In their first {count} samples, the ranks overlap no more than random draws would."
+    if data.epoch and (feeds[0].is_varied or feeds[0].is_constant):
+        verdict.held["same-data"] = f"{evidence} After that, the samples repeat."
+    else:
+        verdict.not_checked["same-data"] = (
+            f"{evidence} But that may be only part of an epoch. {data.why_no_epoch_is_known}"
+        )
+
+
+def judge_order(data: Data, framework: str, verdict: Verdict) -> None:
+    for feed in data.feeds:
+        if length := period(feed):
+            cause = (
+                f"After {length} samples, rank {feed.rank} gives the model{data.where} the same "
+                "samples again, in the same order."
+            )
+            verdict.add("warning", "no-reshuffle", cause, cures.SHUFFLING[framework])
+            return
+    if data.epoch and data.feeds[0].is_varied and any(map(is_well_into_a_second_epoch, data.feeds)):
+        verdict.held["no-reshuffle"] = "The samples are in a different order in the second epoch."
+    else:
+        verdict.not_checked["no-reshuffle"] = data.why_no_epoch_is_known
+
+
+def judge(ranks: list[Rank], framework: str, verdict: Verdict) -> None:
+    source = choose_source(ranks)
+    if source is None:
+        reason = "The check saw no model input that distinguishes one sample from another."
+        verdict.not_checked.update(dict.fromkeys(NAMES, reason))
+        return
+    feeds = feeds_of(ranks, source)
+    where = at(next(rank.sources[source] for rank in ranks if source in rank.sources).stack)
+    epoch = first_epoch(feeds)
+    loaded = feeds_of(ranks, LOADER)
+    if epoch is None and len(loaded) == len(feeds):  # augmentation may disguise repeats
+        feeds, epoch = loaded, first_epoch(loaded)
+    losses = {rank.batches[LOSS][0] for rank in ranks if LOSS in rank.batches}
+    data = Data(feeds, epoch, where, losses_differ=len(losses) > 1)
+    judge_sharing(data, framework, verdict)
+    judge_order(data, framework, verdict)

@@ -1,0 +1,60 @@
+"""The result of a check: the findings, the checks that passed, and what could not be checked."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from hvdbook.findings import Finding, errors_first, finding, render_findings, wrapped
+
+# These errors mean that the training could not be observed, not that it is wrong.
+NO_EVIDENCE = ("crashed", "no-step", "timeout", "failed")
+
+
+@dataclass
+class Verdict:
+    ranks: int
+    steps: int = 0
+    summary: str = ""  # how long the script was watched, and why the watch ended
+    findings: list[Finding] = field(default_factory=list)
+    held: dict[str, str] = field(default_factory=dict)  # for each finding's name, the evidence
+    not_checked: dict[str, str] = field(default_factory=dict)  # for each name, the reason
+
+    def add(self, level: str, name: str, cause: str, cure: str) -> None:
+        self.findings.append(finding(level, name, cause, cure))
+
+    @property
+    def errors(self) -> list[str]:
+        return [found["name"] for found in self.findings if found["level"] == "error"]
+
+    @property
+    def status(self) -> int:
+        """The exit status. A mistake in the training gives 1, even if the script crashed later."""
+        if any(name not in NO_EVIDENCE for name in self.errors):
+            return 1
+        return 2 if self.errors else 0
+
+    def as_json(self) -> dict:
+        checked = [{"name": name, "evidence": text} for name, text in self.held.items()]
+        not_checked = [{"name": name, "reason": text} for name, text in self.not_checked.items()]
+        return {
+            "ok": not self.errors,
+            "findings": errors_first(self.findings),
+            "checked": checked,
+            "not_checked": not_checked,
+            "ranks": self.ranks,
+            "steps": self.steps,
+            "summary": self.summary,
+        }
+
+    def render(self) -> str:
+        lines = [*wrapped("", self.summary), ""] if self.summary else []
+        for title, entries in (
+            ("Checks that passed", self.held),
+            ("Not checked", self.not_checked),
+        ):
+            if entries:
+                lines.append(title)
+                for name, text in entries.items():
+                    lines += wrapped(f"  {name:23}", text)
+                lines.append("")
+        return "\n".join([*lines, *render_findings(errors_first(self.findings))])

@@ -1,0 +1,156 @@
+"""Runs a script on real ranks, with files protected, and stops it when enough has been seen."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import json
+import signal
+import subprocess
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from hvdbook.check.limits import Limits
+from hvdbook.check.records import Rank, Reader
+from hvdbook.check.shelter import Shelter, Write, sheltered
+from hvdbook.check.stalls import Standstill
+from hvdbook.envs.cores import usable_cores
+from hvdbook.envs.environments import Environment
+from hvdbook.files import IN_ENV
+from hvdbook.launch import launcher
+from hvdbook.processes import descendants, exit_status, send, supervised
+
+OBSERVER = IN_ENV / "observe.py"
+POLL_SECONDS = 0.1
+FEWEST_STEPS = 5  # before --seconds may stop the script
+SETTLING_SECONDS = 5  # for the other ranks to get as far as one that has stopped
+LOG_BYTES = 20_000
+
+
+class Ending(enum.Enum):
+    FINISHED = "the script ended"
+    STEPS = "it was stopped at the limit of --steps"
+    SECONDS = "it was stopped at the limit of --seconds"
+    STALLED = "it stalled"
+    TIMEOUT = "it made no progress for longer than --timeout"
+    CRASHED = "it crashed"
+
+
+@dataclass
+class Observations:
+    ranks: list[Rank]
+    ending: Ending
+    start_seconds: float  # until the first step
+    standstill: Standstill  # the last one
+    status: int | None  # of the job, if it ended by itself
+    output: str  # the end of the job's output
+    refusals: list[str]  # the files that it was not allowed to change
+
+
+class Watch:
+    def __init__(self, shelter: Shelter, ranks: int, limits: Limits, log: Path) -> None:
+        self.shelter = shelter
+        self.limits = limits
+        self.log = log
+        self.readers = [Reader(shelter.scratch, number) for number in range(ranks)]
+        self.ranks = [reader.rank for reader in self.readers]
+        self.progress: list[tuple] = []
+        self.standstill = Standstill(self.readers, log)
+        self.first_step_at: float | None = None
+
+    def note_write(self, write: Write) -> None:
+        rank = self.ranks[write.rank]
+        paths = rank.emptied if write.only_empties else rank.writes
+        paths.setdefault(write.path, self.readers[write.rank].new_stack())
+
+    def read(self) -> None:
+        for reader in self.readers:
+            reader.read()
+        progress = [(each.rank.steps, each.rank.has_ended, each.status()) for each in self.readers]
+        if progress != self.progress:
+            self.progress = progress
+            self.standstill = Standstill(self.readers, self.log)
+        if self.first_step_at is None and any(rank.steps for rank in self.ranks):
+            self.first_step_at = time.monotonic()
+
+    def is_time_up(self) -> bool:
+        if self.first_step_at is None or max(rank.steps for rank in self.ranks) < FEWEST_STEPS:
+            return False
+        return time.monotonic() - self.first_step_at > self.limits.seconds
+
+    def ending(self, status: int | None) -> Ending | None:
+        """None while the job should go on."""
+        standstill = self.standstill
+        has_settled = standstill.seconds > SETTLING_SECONDS
+        if any(rank.crash is not None for rank in self.ranks):
+            return Ending.CRASHED
+        if all(rank.has_ended for rank in self.ranks):
+            return Ending.FINISHED if status is not None or has_settled else None
+        if status is not None:
+            return Ending.CRASHED if status else Ending.FINISHED
+        if any(rank.has_enough for rank in self.ranks):
+            have_stopped = all(rank.has_enough or rank.has_ended for rank in self.ranks)
+            return Ending.STEPS if have_stopped or has_settled else None
+        if standstill.is_for_ever(self.limits.timeout):
+            self.read()  # the job may have moved on while we looked
+            return Ending.STALLED if self.standstill is standstill else None
+        # A pause may be the start of a stall, so keep watching until it ends.
+        is_harmless = bool(standstill.positions) and not standstill.has_waiting_ranks
+        if self.is_time_up() and (standstill.seconds < POLL_SECONDS or is_harmless):
+            return Ending.SECONDS
+        return Ending.TIMEOUT if standstill.seconds > self.limits.timeout else None
+
+    def follow(self, process: subprocess.Popen) -> Ending:
+        while True:
+            self.shelter.serve(POLL_SECONDS, self.note_write)
+            status = process.poll()  # first, so that the ranks' last records are not missed
+            self.read()
+            if ending := self.ending(status):
+                return ending
+
+    def kill_the_ranks(self) -> None:
+        """Uses SIGKILL, since a script's SIGTERM handler could keep training or reporting."""
+        self.shelter.refuse_all()
+        processes = {rank.process for rank in self.ranks}
+        send([process for process in descendants() if process in processes], signal.SIGKILL)
+
+
+def end_of(log: Path) -> str:
+    with log.open("rb") as file:
+        file.seek(max(log.stat().st_size - LOG_BYTES, 0))
+        return file.read().decode(errors="replace")
+
+
+def observe(job: launcher.Job, environment: Environment, limits: Limits) -> Observations:
+    threads = max(usable_cores() // job.ranks, 1)
+    variables = {"OMP_NUM_THREADS": str(threads), **environment.variables()}
+    variables |= {"PYTHONDONTWRITEBYTECODE": "1", "PYTHONUNBUFFERED": "1"}
+    with sheltered() as shelter, contextlib.ExitStack() as stack:
+        settings = {"folder": str(shelter.scratch), "ranks": job.ranks, "steps": limits.steps}
+        job = replace(job, runner=[str(OBSERVER), json.dumps(settings)])
+        paths = [str(job.script.path), *job.arguments]
+        command = shelter.around(launcher.whole_command(job, environment), paths)
+        log = shelter.scratch / "output.log"
+        file = stack.enter_context(log.open("wb"))
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
+        watch = Watch(shelter, job.ranks, limits, log)
+        process = stack.enter_context(supervised(command, env=variables, **streams))
+        stack.callback(watch.kill_the_ranks)
+
+        started = time.monotonic()
+        ending = watch.follow(process)
+        start_seconds = (watch.first_step_at or started) - started
+        if ending is Ending.CRASHED:
+            time.sleep(0.5)  # for its last output to get through the launcher
+        status = None if process.poll() is None else exit_status(process.returncode)
+        return Observations(
+            watch.ranks,
+            ending,
+            start_seconds,
+            watch.standstill,
+            status,
+            end_of(log),
+            shelter.refusals,
+        )

@@ -1,0 +1,153 @@
+"""Judges the ranks' weights: no-broadcast, not-averaged, and related findings."""
+
+from __future__ import annotations
+
+from hvdbook.check import cures
+from hvdbook.check.drift import Cause, Drift, History
+from hvdbook.check.pairs import Pair
+from hvdbook.check.places import at
+from hvdbook.check.records import Rank, Tensor
+from hvdbook.check.verdict import Verdict
+from hvdbook.findings import listed
+
+# The level and the name of each cause's finding, and its first sentence.
+FINDINGS = {
+    Cause.START: (
+        "error",
+        "no-broadcast",
+        "On {ranks}, {tensors} differ before the first step{at}, by up to {share} of their size, "
+        "and still differ {steps} steps later.",
+    ),
+    Cause.STATE: (
+        "error",
+        "no-broadcast",
+        "On {ranks}, the optimizer's state differs before the first step{at}, and still differs "
+        "after it. As a result, {tensors} diverge from step {step} on, despite equal gradients.",
+    ),
+    Cause.JOINED: (
+        "error",
+        "no-broadcast",
+        "One of {ranks} misses updates while it waits in join(). From step {step} on{at}, "
+        "{tensors} differ by up to {share} of their size.",
+    ),
+    Cause.OUTSIDE: (
+        "error",
+        "no-broadcast",
+        "On {ranks}, {tensors} are equal at first. Something other than the optimizer changes "
+        "them before step {step}{at}, and they then differ by up to {share} of their size.",
+    ),
+    Cause.LATE: (
+        "warning",
+        "no-broadcast",
+        "On {ranks}, {tensors} differ at the start by up to {share} of their size, and are equal "
+        "only from step {step} on{at}. Until then, the gradients come from different models.",
+    ),
+    Cause.GRADIENTS: (
+        "error",
+        "not-averaged",
+        "{ranks} each apply their own gradients to {tensors}. In step {step}{at}, their "
+        "updates differ by up to {share} of their size.",
+    ),
+    Cause.SETTINGS: (
+        "error",
+        "not-averaged",
+        "{ranks} have the same gradients and learning rates for {tensors}. Yet in step "
+        "{step}{at}, their updates differ by up to {share} of their size.",
+    ),
+    Cause.NOW_AND_THEN: (
+        "warning",
+        "not-averaged",
+        "{ranks} each apply their own gradients to {tensors}, as in step {step}{at}, and average "
+        "the weights only occasionally. That is not equivalent to training on one process.",
+    ),
+    Cause.NOT_FINITE: (
+        "error",
+        "not-finite",
+        "After step {step}{at}, there are infinite values or NaN in {tensors}.",
+    ),
+    Cause.BUFFER: (
+        "note",
+        "buffers-drift",
+        "No optimizer trains {tensors}, and each rank updates its own copy. At step {step}, the "
+        "copies on {ranks} differ by up to {share} of their size. A checkpoint holds only one "
+        "rank's copy.",
+    ),
+}
+
+
+def percent(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
+
+
+def tensors_of(pair: Pair) -> list[Tensor]:
+    """The pair's distinct tensors, except those that only another optimizer trains."""
+    layouts = {id(step.layout): step.layout for step, _ in pair.steps}
+    found: dict[str, Tensor] = {}
+    for layout in layouts.values():
+        for tensor in layout.tensors:
+            if tensor.is_trained or tensor.key not in found:
+                found[tensor.key] = tensor
+    trained = trained_keys(pair.first)
+    return [tensor for tensor in found.values() if tensor.is_trained or tensor.key not in trained]
+
+
+def trained_keys(rank: Rank) -> set[str]:
+    steps = [step for optimizer in rank.optimizers.values() for step in optimizer.values()]
+    layouts = {id(step.layout): step.layout for step in steps}
+    return {each.key for layout in layouts.values() for each in layout.tensors if each.is_trained}
+
+
+def report(cause: Cause, drifts: list[Drift], framework: str, verdict: Verdict) -> None:
+    level, name, sentence = FINDINGS[cause]
+    earliest = min(drifts, key=lambda drift: drift.step.number)
+    names = list(dict.fromkeys(drift.name for drift in drifts))
+    text = sentence.format(
+        ranks=earliest.pair.names,
+        tensors=f"{len(names)} tensor(s) ({listed(names)})",
+        step=earliest.step.number,
+        steps=len(earliest.pair.steps) - 1,
+        at=at(earliest.step.layout.stack),
+        share=percent(max(drift.share for drift in drifts)),
+    )
+    verdict.add(level, name, text[0].upper() + text[1:], cures.of_a_drift(cause, framework))
+
+
+def judge(pairs: list[Pair], framework: str, verdict: Verdict) -> None:
+    drifts: dict[Cause, list[Drift]] = {}
+    compared: set[str] = set()
+    moved: set[str] = set()
+    for pair in pairs:
+        for tensor in tensors_of(pair):
+            history = History(tensor, pair)
+            if len(history.moments) < 2:
+                continue
+            compared.add(tensor.key)
+            if tensor.is_trained and history.changes:
+                moved.add(tensor.key)
+            for drift in history.drifts():
+                drifts.setdefault(drift.cause, []).append(drift)
+
+    if any(FINDINGS[cause][0] == "error" for cause in drifts):
+        drifts.pop(Cause.BUFFER, None)  # a side effect of the error
+    reported: set[str] = set()
+    for cause, (_, name, _) in FINDINGS.items():
+        if cause in drifts and name not in reported:
+            report(cause, drifts[cause], framework, verdict)
+            reported.add(name)
+
+    steps = max(len(pair.steps) for pair in pairs)
+    if "no-broadcast" not in reported:
+        evidence = f"All ranks have the same {len(compared)} tensor(s) by the second step."
+        verdict.held["no-broadcast"] = evidence
+    if "not-averaged" in reported:
+        return
+    if moved:
+        evidence = (
+            f"In {steps} steps, no rank updated the {len(moved)} trained tensor(s) on its own."
+        )
+        verdict.held["not-averaged"] = evidence
+    else:
+        text = (
+            f"The optimizer took {steps} steps, but no weight changed, so nothing can be checked."
+        )
+        verdict.add("error", "no-step", text, cures.NO_CHANGE)

@@ -1,0 +1,1 @@
+"""Installs our Horovod in an environment that the user has made."""

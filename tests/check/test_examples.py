@@ -1,0 +1,25 @@
+"""No false alarm on any example or recipe."""
+
+import pytest
+
+from hvdbook.content import catalog
+from tests.check.running import check
+from tests.conftest import set_up
+
+SMALL_IMAGENET = ["--synthetic", "--batch-size", 4, "--image-size", 64, "--steps-per-epoch", 4]
+# Each has what could pass for a fault: a closure, and steps missed in join().
+IN_CI = {"pytorch_lightning_mnist", "pytorch_uneven"}
+
+
+def case(name):
+    return pytest.param(name, marks=pytest.mark.more if name in IN_CI else pytest.mark.full)
+
+
+@pytest.mark.parametrize("name", [case(name) for name in catalog.examples()])
+def test_an_example_passes(name, tmp_path):
+    set_up(catalog.examples()[name].framework)
+    flags = ["--no-cuda", "--epochs", 2, *["--mpi"] * (name == "pytorch_adasum")]
+    flags += SMALL_IMAGENET * name.endswith("_imagenet")
+    report = check(name, *flags, cwd=tmp_path).gives({})
+    assert {"no-broadcast", "not-averaged", "shared-file", "stall"} <= report.names("checked")
+    assert list(tmp_path.iterdir()) == []

@@ -1,0 +1,77 @@
+"""The reader of the recipes for text, on tables as people save them."""
+
+import csv
+import random
+
+import pytest
+
+from tests.examples.imported.conftest import FRAMEWORK, load
+
+pytestmark = pytest.mark.skipif(FRAMEWORK != "pytorch", reason="the recipes are PyTorch's")
+TABLE = "text,label\nCafé au lait,drink\nTea,drink\nRye bread,food\nSoup,food\n"
+READ = ["Café au lait", "Tea", "Rye bread", "Soup"], ["drink", "drink", "food", "food"]
+ORDINARY = {
+    "plain": TABLE,
+    "windows": "\ufeff" + TABLE.replace("\n", "\r\n"),
+    "blank lines and rows": "\n" + TABLE + ",\n\n",
+    "another spelling": TABLE.replace("text,label", "Text ,LABEL"),
+    "a title": "sep=;\nEach text with its label, for May\n\n" + TABLE.replace(",", ";"),
+    "semicolons": TABLE.replace(",", ";"),
+    "tabs": TABLE.replace(",", "\t"),
+    "spaces": TABLE.replace(",", ", "),
+    "an index, as pandas writes it": "\t" + TABLE.strip().replace(",", "\t").replace("\n", "\n7\t"),
+    "a comma after each row": TABLE.replace("drink", "drink,").replace("food", "food,"),
+}
+UNFIT = {
+    "is empty": b"",
+    "names the columns": TABLE.partition("\n")[2].encode(),
+    "must name one column": TABLE.replace("text", "text,text").encode(),
+    "both 'food' and 'Food'": (TABLE + "Egg,Food\nRice,food\n").encode(),
+    "line 5 has 3 cells": ("A title\n\n" + TABLE.replace("Tea", "Tea, green")).encode(),
+    "line 3 has 4 cells": b"text,label,notes\nTea,drink,\nBread, rye,food,\n",
+    "line 5 lacks": TABLE.replace("Soup,food", "Soup").encode(),
+    "line 3, a quotation mark": TABLE.replace("Tea", '"Tea').replace("Soup", '"Soup').encode(),
+    "1 different label": TABLE.replace("food", "drink").encode(),
+    "utf-8": TABLE.encode("utf-16"),
+}
+
+
+@pytest.fixture(scope="module")
+def recipe():
+    return load("pytorch_sharded_embedding")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "table.csv"
+
+
+@pytest.mark.parametrize("name", ORDINARY)
+def test_an_ordinary_table_is_read(recipe, path, name):
+    path.write_bytes(ORDINARY[name].encode())
+    assert recipe.read_table(path) == READ
+
+
+@pytest.mark.parametrize("cause", UNFIT)
+def test_any_other_is_refused_with_the_cause(recipe, path, cause):
+    path.write_bytes(UNFIT[cause])
+    with pytest.raises(ValueError, match=cause):
+        recipe.read_table(path)
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+def test_any_text_that_was_written_comes_back(recipe, path, separator):
+    rng = random.Random(0)
+    texts = ["".join(rng.choices('ab é,;\t|"\n', k=rng.randrange(12))).strip() for _ in range(200)]
+    texts.append("long" * 50_000)
+    labels = rng.choices("xyz", k=len(texts))
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, delimiter=separator).writerows([("label", "text"), *zip(labels, texts)])
+    assert recipe.read_table(path) == (texts, labels)
+
+
+def test_a_file_past_the_limit_is_refused_unread(recipe, path):
+    with path.open("wb") as file:
+        file.truncate(recipe.LARGEST_FILE + 1)
+    with pytest.raises(ValueError, match="larger than 256 MiB"):
+        recipe.read_text(path)
