@@ -68,7 +68,8 @@ def nbval(path, framework, ranks=2, env=None, **options):
     """Without -x, a rank whose cell has failed would go on, and leave the other waiting."""
     launcher = ["horovodrun", "-np", ranks, "--gloo"] if ranks else []
     pytest = ["python", "-m", "pytest", "-x", "--color=no", "-p", "no:cacheprovider"]
-    command = [*launcher, *pytest, "--nbval", "--nbval-current-env", path]
+    plugins = ["--nbval", "--nbval-current-env", "-p", "tests.support.nbval_without_ports"]
+    command = [*launcher, *pytest, *plugins, path]
     # A slow first import of Matplotlib prints a notice, which is no output of the notebook's.
     hvdbook("exec", framework, "--", "python", "-c", "import matplotlib.font_manager").ok()
     env = {"CUDA_VISIBLE_DEVICES": "", **(env or {})}
