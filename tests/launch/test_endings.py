@@ -1,7 +1,6 @@
 """A job ends when its output is lost or its ranks are done, and Ctrl-Z suspends all of it."""
 
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -69,11 +68,10 @@ def test_a_child_in_the_background_does_not_keep_the_job_alive(launch, tmp_path)
     code = """
 child = subprocess.Popen(["sleep", "600"])
 sys.stdout.buffer.write(b"no UTF-8: \\xff\\n")
-print("child", child.pid, flush=True)
+print(child.pid, flush=True)
 """
     run = hvdbook(*launch(code), timeout=60).ok()
-    children = [int(pid) for pid in re.findall(r"child (\d+)", run.output)]
-    assert len(children) == 2
+    children = [int(run.lines(rank)[-1]) for rank in range(2)]
     wait_until(lambda: not alive(map(psutil.Process, filter(psutil.pid_exists, children))), 10)
 
 
