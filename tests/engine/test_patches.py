@@ -3,7 +3,8 @@
 test_run.py covers exit-status and signals-reach-mpirun, test_endings.py the other ways in which
 a job stops, and test_builds.py the compile fixes. test_api.py covers those that change what a
 script computes, test_privacy.py those that keep other users out, and test_shared_memory.py those
-for the allreduce and for process sets across hosts.
+for the allreduce and for process sets across hosts. test_elastic_hosts.py covers an elastic job's
+order of hosts and its wait for them.
 """
 
 import json

@@ -6,6 +6,7 @@ through a digest in a header, so the store reads no body that a stranger sends.
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import hmac
 import io
@@ -58,6 +59,11 @@ def agree(expected: str, given: str) -> bool:
 
 class SignedRequestHandler(BaseHTTPRequestHandler):
     """Only a request with the right signature reaches do_GET and its siblings."""
+
+    def handle(self) -> None:
+        # An elastic worker may die before its answer comes. The launcher reports that by itself.
+        with contextlib.suppress(ConnectionError):
+            super().handle()
 
     def parse_request(self) -> bool:
         if not super().parse_request():
