@@ -66,7 +66,7 @@ def main() -> None:
 
 @hvd.elastic.run  # Horovod: called again, with rank 0's state, whenever the workers change
 def train(state: KerasState, data: Split, args: Namespace) -> None:
-    state.model.optimizer.learning_rate = args.lr * hvd.size()  # Horovod: the size may be new
+    set_learning_rate(state.model.optimizer, args.lr * hvd.size())  # Horovod: the size may be new
     check_workers(state)
     while len(state.history) < args.epochs:
         # Horovod: the state counts samples, not steps, so it is valid for any number of workers.
@@ -77,6 +77,15 @@ def train(state: KerasState, data: Split, args: Namespace) -> None:
         commit(state)
         write_results(state)
     check_replicas(weight.numpy() for weight in state.model.trainable_weights)
+
+
+def set_learning_rate(optimizer: keras.Optimizer, learning_rate: float) -> None:
+    """Keras's SGD keeps the learning rate inside its momentum, so rescale that too."""
+    if isinstance(optimizer, keras.optimizers.SGD) and optimizer.momentum:
+        factor = learning_rate / optimizer.learning_rate
+        for momentum in optimizer.momentums:
+            momentum.assign(momentum * factor)
+    optimizer.learning_rate = learning_rate
 
 
 def rest_of_the_epoch(data: Split, batch_size: int, epoch: int, done: int) -> tf.data.Dataset:

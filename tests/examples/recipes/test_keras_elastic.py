@@ -37,16 +37,27 @@ def test_no_committed_sample_is_lost_or_repeated(run):
     assert samples_of(run, 0) == samples_of(run, 1) == list(range(6001))
 
 
-def test_the_whole_job_matches_a_single_process(run):
+def assert_matches_a_single_process(run):
     network = mlp.Network(of_kind(run, "begin")[0]["weights"])
     epochs = itertools.groupby(committed_steps(run), lambda step: step[0][0])
     for line, (_, steps) in zip(metrics(run.folder / "run"), epochs, strict=True):
         for _, size, samples in steps:
-            # Keras's momentum sums steps, not gradients, so the learning rate goes in first.
-            gradients = network.gradients(samples, divisor=200 * size)
-            network.step([0.02 * size * gradient for gradient in gradients], lr=1)
+            network.step(network.gradients(samples, divisor=200 * size), lr=0.02 * size)
         assert_metrics(line, network, 6001)
     assert network.distance(of_kind(run, "end")[-1]["weights"]) < CLOSE
+
+
+def test_the_whole_job_matches_a_single_process(run):
+    assert_matches_a_single_process(run)
+
+
+@pytest.mark.full
+def test_a_third_worker_rescales_the_momentum_as_the_others_do(recipe, tmp_path):
+    """Its own learning rate differs from theirs until it has synced."""
+    run = follow("keras_elastic", recipe, tmp_path, {"0:1600:2": "127.0.0.01"}, *FLAGS)
+    assert len(of_kind(run, "end")) == 3
+    assert_identical(event["weights"] for event in of_kind(run, "end"))
+    assert_matches_a_single_process(run)
 
 
 @pytest.mark.full
