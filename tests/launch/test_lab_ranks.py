@@ -38,7 +38,8 @@ class Student:
         expect(status).to_contain_text(f"Horovod ({self.framework}) | Idle", timeout=90_000)
         code = f"import horovod.{HOROVOD[self.framework]} as hvd, os, time\nhvd.init()\n"
         output = self.run(code + "print('sum', sum(hvd.allgather_object(hvd.rank() + 1)))")
-        assert "[0] sum 3\n" in output and "[1] sum 3" in output
+        for rank in (0, 1):
+            expect(output).to_contain_text(re.compile(rf"\[{rank}\] sum 3\n"))
 
     def press(self, command):
         self.page.locator(f".jp-NotebookPanel [data-command='notebook:{command}']").first.click()
@@ -53,9 +54,12 @@ class Student:
 
 
 def output_of(cell):
-    """Waits until the cell has finished."""
+    """Waits until the cell has finished, and returns its output area.
+
+    JupyterLab draws the text some frames later, so read it with `expect`, which waits.
+    """
     expect(cell.locator(".jp-InputPrompt")).to_have_text(re.compile(r"\[\d+\]"), timeout=90_000)
-    return cell.locator(".jp-OutputArea").inner_text()
+    return cell.locator(".jp-OutputArea")
 
 
 @pytest.fixture
@@ -82,23 +86,24 @@ def student(any_framework, tmp_path):
 
 def test_cells_run_on_both_ranks_and_survive_an_error_and_an_interrupt(student):
     output = student.run("mine = 10 + hvd.rank()\nmine")
-    assert sorted(output.splitlines()) == ["[0] 10", "[1] 11"]
+    expect(output).to_have_text(re.compile(r"^(\[0\] 10\n\[1\] 11|\[1\] 11\n\[0\] 10)\n$"))
 
     output = student.run("1 / (1 - hvd.rank())")
-    assert "[0] 1.0" in output and "[1] error:" in output and "ZeroDivisionError" in output
+    for text in ("[0] 1.0", "[1] error:", "ZeroDivisionError"):
+        expect(output).to_contain_text(text)
 
-    assert "input() does not work on several ranks" in student.run("input()")
+    expect(student.run("input()")).to_contain_text("input() does not work on several ranks")
 
     cell = student.start("import matplotlib.pyplot as plt\nplt.plot([1, 2])\nplt.show()")
-    assert re.search(r"the same output as on rank \d", output_of(cell))
+    expect(output_of(cell)).to_contain_text(re.compile(r"the same output as on rank \d"))
     expect(cell.locator(".jp-OutputArea img")).to_have_count(1)
 
     cell = student.start("print('asleep', flush=True)\ntime.sleep(3600)")
     for rank in (0, 1):
         expect(cell).to_contain_text(f"[{rank}] asleep")
     student.press("interrupt-kernel")
-    assert "KeyboardInterrupt" in output_of(cell)
-    assert "[1] [10, 11]" in student.run("hvd.allgather_object(mine)")
+    expect(output_of(cell)).to_contain_text("KeyboardInterrupt")
+    expect(student.run("hvd.allgather_object(mine)")).to_contain_text("[1] [10, 11]")
 
     sockets = [socket for member in family(student.server) for socket in member.net_connections()]
     assert {socket.laddr.ip for socket in sockets if socket.status == "LISTEN"} == {"127.0.0.1"}
@@ -115,7 +120,7 @@ def test_a_stall_a_deaf_or_dead_rank_and_a_restart_each_end_in_new_ranks(student
     expect(cell).to_contain_text(re.compile(r"Stall: rank 1 is missing from \S*loss"))
     expect(cell).to_contain_text("It has finished this cell without making that call.")
     student.press("interrupt-kernel")
-    assert "All ranks were restarted" in output_of(cell)
+    expect(output_of(cell)).to_contain_text("All ranks were restarted")
     assert_replaced(ranks)
 
     ranks = student.ranks()
@@ -125,12 +130,12 @@ def test_a_stall_a_deaf_or_dead_rank_and_a_restart_each_end_in_new_ranks(student
     student.press("interrupt-kernel")
     expect(cell).to_contain_text("Still waiting for rank 1. Interrupt again")
     student.press("interrupt-kernel")
-    assert "Two interrupts did not stop rank 1." in output_of(cell)
+    expect(output_of(cell)).to_contain_text("Two interrupts did not stop rank 1.")
     assert_replaced(ranks)
 
     ranks = student.ranks()
     output = student.run("os._exit(1) if hvd.rank() == 1 else time.sleep(3600)")
-    assert "The process of rank 1 has ended" in output
+    expect(output).to_contain_text("The process of rank 1 has ended")
     assert_replaced(ranks)
 
     ranks = student.ranks()
