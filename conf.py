@@ -6,7 +6,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent / "docs" / "_ext"))
 
 project = html_title = "Horovod Cookbook"
-extensions = ["myst_nb", "sphinx_copybutton", "sphinx_design", "sphinx_reredirects"]
+extensions = ["myst_nb", "sphinx_copybutton", "sphinx_design"]
 extensions += ["each_api", "index_comments", "notebook_pages", "script_pages"]  # in docs/_ext
 
 # An example is a page too (see script_pages), so a README's link to it works in both places.
@@ -14,6 +14,7 @@ source_suffix = {".md": "myst-nb", ".ipynb": "myst-nb", ".py": "myst-nb"}
 include_patterns = [
     "index.md",
     "README.md",
+    "CHANGELOG.md",
     "docs/**.md",
     "examples/**README.md",
     "examples/**.py",
@@ -36,10 +37,3 @@ html_css_files = ["site.css"]
 html_js_files = ["site.js", "search.js"]
 html_show_copyright = False
 html_sourcelink_suffix = ""  # so that a notebook's source is a notebook
-
-# A page in one of the site's four parts also answers at docs/NAME.html, where links may point.
-redirects = {
-    f"docs/{page.stem}": f"{part}/{page.stem}.html"
-    for part in ("tutorials", "how-to", "reference", "concepts")
-    for page in Path(__file__).parent.glob(f"docs/{part}/*.md")
-}

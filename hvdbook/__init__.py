@@ -5,8 +5,4 @@ import sys
 if sys.version_info < (3, 9):  # noqa: UP036 (an older Python must get this far)
     sys.exit("hvdbook needs Python 3.9 or later. Try: python3.11 -m hvdbook")
 
-from hvdbook import aliases
-
 __version__ = "0.1.0"
-
-aliases.install()

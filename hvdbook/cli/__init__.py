@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 
-from hvdbook import __version__, aliases
+from hvdbook import __version__
 from hvdbook.cli.check import CHECK
 from hvdbook.cli.common import Command, program_name
 from hvdbook.cli.data import DATA
@@ -26,8 +26,6 @@ from hvdbook.cli.setup import SETUP
 from hvdbook.cli.words import split
 from hvdbook.errors import Interrupted, UserError
 from hvdbook.processes import raise_on_signals
-
-__getattr__ = aliases.old_names(__name__)
 
 COMMANDS: list[Command] = [
     LIST,

@@ -83,7 +83,7 @@ def run(args: argparse.Namespace) -> int:
     return launcher.run(job)
 
 
-def script_help(script: catalog.Script, use_env: Path | None = None) -> int:
+def script_help(script: catalog.Script, use_env: Path | None) -> int:
     if isinstance(script, catalog.Notebook):
         print(f"\n{notebooks.build_parser().format_help()}", end="")
         return 0

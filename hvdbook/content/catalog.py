@@ -43,19 +43,10 @@ class Script:
         return self.path.parent.name == "recipes"
 
     @property
-    def uses_sample(self) -> bool:
-        return "digit" in self.samples
-
-    @property
     def samples(self) -> dict[str, Path]:
         """Those of the shipped data that it reads."""
         content = self.path.read_bytes()
         return {kind: path for kind, path in SAMPLES.items() if path.name.encode() in content}
-
-    def mentions(self, pattern: str) -> bool:
-        """In a script, and outside its comments. Unused here, and kept as it is public."""
-        text = marks.read(self.path)
-        return self.path.suffix != ".ipynb" and bool(re.search(rf"(?m)^[^#\n]*({pattern})", text))
 
     @cached_property
     def source(self) -> Source:

@@ -27,7 +27,7 @@ def kernel_name(framework: str) -> str:
     return f"hvdbook-{framework}"
 
 
-def kernel_spec(environment: Environment, is_single: bool = False) -> dict[str, object]:
+def kernel_spec(environment: Environment, is_single: bool) -> dict[str, object]:
     """A single kernel is one process whatever -np says, for notebooks that start their own jobs."""
     program = ["-m", "ipykernel_launcher"] if is_single else [str(KERNEL)]
     framework = environment.recipe.name

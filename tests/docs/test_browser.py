@@ -59,11 +59,11 @@ def page(open_page):
 
 
 def addresses(site):
-    """Of all pages but the redirects, and of one framework's scripts for all."""
+    """Of all pages, and of one framework's scripts for all."""
     for path in sorted(site.rglob("*.html")):
         address = f"/{path.relative_to(site)}"
         is_another_script = address.startswith("/examples") and "/pytorch/pytorch" not in address
-        if "<article" in path.read_text() and (path.stem == "README" or not is_another_script):
+        if path.stem == "README" or not is_another_script:
             yield address
 
 
