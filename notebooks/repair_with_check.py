@@ -72,7 +72,8 @@ def check(script: str) -> str:
         cookbook = Path(os.getenv("HVDBOOK_FOLDER", ".."), "hvdbook").resolve()
         Path(folder, "hvdbook").symlink_to(cookbook)
         command = [sys.executable, "-m", "hvdbook", "check", "train.py", "--use-env", sys.prefix]
-        return subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, text=True).stdout
+        report = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, text=True).stdout
+    return re.sub("Your files were .*\\n", "", report)  # this line depends on the machine
 
 
 print("The scripts will run on this Python's Horovod. It has Gloo:", hvd.gloo_built())

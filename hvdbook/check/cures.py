@@ -116,6 +116,10 @@ WRITING = (
     "inside the if block:\n"
     "if hvd.rank() == 0:"
 )
+REFUSED_WRITE = (
+    "To check the rest of the script, have it write to a relative path, or to a path that a flag "
+    "gives it. Or pass --unprotected, which lets it change real files."
+)
 AGREE_ON_STEPS = 'steps = min(hvd.allgather_object(len(batches), name="steps"))'
 STALL = (
     "All ranks must call the same collectives with the same names, so no collective may be inside "

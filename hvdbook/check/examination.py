@@ -35,6 +35,7 @@ def examine(job: launcher.Job, limits: Limits, own_environment: Path | None = No
         verdict.not_checked["launcher"] = "The check used horovodrun instead of Ray or Spark."
     if not verdict.errors:
         patience = 2 * seen.start_seconds + 10  # a script may wait for ranks that are not there
-        alone = observe(replace(job, ranks=1), environment, Limits(rates.STEPS_ALONE, 0, patience))
+        briefly = limits._replace(steps=rates.STEPS_ALONE, seconds=0, timeout=patience)
+        alone = observe(replace(job, ranks=1), environment, briefly)
         rates.judge_scaling(max(seen.ranks, key=lambda rank: rank.steps), alone.ranks[0], verdict)
     return verdict

@@ -9,7 +9,7 @@ import re
 from hvdbook.check import cures, rates, samples, weights, writes
 from hvdbook.check.pairs import Pair, are_each_alone, pairs_of, teams_of
 from hvdbook.check.records import Rank
-from hvdbook.check.shelter import NO_OVERLAYS
+from hvdbook.check.sandbox import NO_OVERLAYS, no_room
 from hvdbook.check.verdict import Verdict
 from hvdbook.check.watch import Ending, Observations
 from hvdbook.findings import listed
@@ -40,15 +40,10 @@ def judge_crash(seen: Observations, framework: str, verdict: Verdict) -> None:
         cause = f"Rank {rank.number} failed after {rank.steps} step(s):\n"
         cause += (rank.crash or "").strip() or last_output(seen.output, rank.number)
     cure = "Fix this error, then run the check again."
-    if seen.refusals:
-        cure = (
-            f"The check could not back up {listed(seen.refusals)}, so it blocked the script's "
-            "change. If the disk is full, set TMPDIR to a folder with more free space."
-        )
-    elif os.strerror(errno.EOVERFLOW) in cause:
+    if os.strerror(errno.EOVERFLOW) in cause:
         cure = (
             "The overlay file system that protects your files cannot change files of another owner "
-            f"or group. Set {NO_OVERLAYS}=1 to make the changes for real and undo them afterwards."
+            f"or group. Set {NO_OVERLAYS}=1 to protect them without overlays."
         )
     elif keras_hint.may_apply(framework, os.environ) and keras_hint.SIGNS.search(cause):
         cure = f"This looks like a script for Keras 2. {keras_hint.ADVICE}"
@@ -66,6 +61,8 @@ def judge_ending(seen: Observations, framework: str, verdict: Verdict) -> None:
         verdict.add("error", "timeout", cause.strip(), cures.TIMEOUT)
     elif seen.ending is Ending.CRASHED:
         judge_crash(seen, framework, verdict)
+    elif seen.ending is Ending.FULL:
+        verdict.add("error", "failed", no_room(), "Set TMPDIR to a folder with more free space.")
     elif verdict.steps:
         so_far = "" if seen.ending is Ending.FINISHED else " so far"
         verdict.held["stall"] = f"No rank was left waiting{so_far}."
@@ -138,6 +135,7 @@ def judge_no_steps(seen: Observations, verdict: Verdict) -> None:
 def judge(seen: Observations, framework: str) -> Verdict:
     ranks = seen.ranks
     verdict = Verdict(len(ranks), steps=max(rank.steps for rank in ranks))
+    verdict.protection = seen.protection
     verdict.summary = (
         f"Watched {verdict.steps} step(s) on {len(ranks)} ranks, until {seen.ending.value}."
     )
@@ -148,7 +146,11 @@ def judge(seen: Observations, framework: str) -> Verdict:
         judge_samples(ranks, framework, verdict)
         judge_batch_norm(ranks, verdict)
         note_shards(ranks, verdict)
-    writes.judge(ranks, seen.ending is Ending.FINISHED, verdict)
+    if seen.sees_writes:
+        writes.judge(ranks, seen.ending is Ending.FINISHED, verdict)
+    else:
+        verdict.not_checked["shared-file"] = "This kernel does not let seccomp report the writes."
+    writes.judge_refusals(ranks, seen.ending is Ending.REFUSED, bool(pairs), verdict)
     judge_ending(seen, framework, verdict)
     judge_step_counts(seen, pairs, verdict)
     if not pairs:

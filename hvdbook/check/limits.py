@@ -1,4 +1,4 @@
-"""How long a script is watched."""
+"""How long a script is watched, and what it may do."""
 
 from typing import NamedTuple
 
@@ -7,3 +7,4 @@ class Limits(NamedTuple):
     steps: int
     seconds: float  # from the first step
     timeout: float  # without a step or a collective
+    protects_files: bool

@@ -67,6 +67,7 @@ class Rank:
     batches: dict[str, list[bytes]] = field(default_factory=dict)  # 8 bytes for each sample
     writes: dict[Path, Stack] = field(default_factory=dict)
     emptied: dict[Path, Stack] = field(default_factory=dict)
+    refused: dict[Path, Stack] = field(default_factory=dict)  # the changes that it was denied
     joins: int = 0
     sent: dict[str, Stack] = field(default_factory=dict)  # collectives that no call waits for
     horovods_threads: set[str] = field(default_factory=set)
@@ -86,6 +87,7 @@ class Reader:
     def __init__(self, folder: Path, number: int) -> None:
         self.rank = Rank(number)
         self.stem = folder / f"rank-{number}"
+        self.view = bytes(folder / "view")  # the sandbox's prefix for paths, which we take off
         self.offsets: Counter[str] = Counter()
         self.layouts: dict[str, Layout] = {}
         self.turns: Counter[str] = Counter()
@@ -99,12 +101,28 @@ class Reader:
             return b""
         whole_lines = text[: text.rfind(b"\n") + 1]
         self.offsets[suffix] += len(whole_lines)
-        return whole_lines
+        return whole_lines.replace(self.view, b"")
 
     def new_stack(self) -> Stack:
         """The last stack that the rank has dumped since the previous call."""
         dumps = re.split(r"(?m)^Stack ", self.new_lines(".stacks").decode())
         return parse_stack(dumps[-1])
+
+    def read_writes(self) -> None:
+        """Call it at the end. The stack of each write lies between its offset and the next one."""
+        writes = list(map(json.loads, self.new_lines(".writes").splitlines()))
+        if not writes:
+            return
+        dumps = self.stem.with_suffix(".stacks").read_bytes()
+        offsets = [*sorted({write["stack_offset"] for write in writes}), len(dumps)]
+        ends = dict(zip(offsets, offsets[1:]))
+        rank = self.rank
+        by_event = {"write": rank.writes, "empty": rank.emptied, "refused": rank.refused}
+        for write in writes:
+            start = write["stack_offset"]
+            text = dumps[start : ends[start]].replace(self.view, b"").decode()
+            first_dump = "".join(re.split(r"(?m)^Stack ", text)[:2])
+            by_event[write["event"]].setdefault(Path(write["path"]), parse_stack(first_dump))
 
     def status(self) -> dict[str, Any]:
         try:

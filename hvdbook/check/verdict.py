@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from hvdbook.findings import Finding, errors_first, finding, render_findings, wrapped
 
 # These errors mean that the training could not be observed, not that it is wrong.
-NO_EVIDENCE = ("crashed", "no-step", "timeout", "failed")
+NO_EVIDENCE = ("crashed", "no-step", "timeout", "failed", "write-refused")
 
 
 @dataclass
@@ -15,6 +15,7 @@ class Verdict:
     ranks: int
     steps: int = 0
     summary: str = ""  # how long the script was watched, and why the watch ended
+    protection: list[str] | None = None  # of the user's files. None if the script was not run
     findings: list[Finding] = field(default_factory=list)
     held: dict[str, str] = field(default_factory=dict)  # for each finding's name, the evidence
     not_checked: dict[str, str] = field(default_factory=dict)  # for each name, the reason
@@ -44,10 +45,16 @@ class Verdict:
             "ranks": self.ranks,
             "steps": self.steps,
             "summary": self.summary,
+            "protection": self.protection,
         }
 
+    def about_the_files(self) -> str:
+        if not self.protection:
+            return "Your files were not protected."
+        return f"Your files were protected by: {', '.join(self.protection)}."
+
     def render(self) -> str:
-        lines = [*wrapped("", self.summary), ""] if self.summary else []
+        lines = [*wrapped("", self.summary), self.about_the_files(), ""] if self.summary else []
         for title, entries in (
             ("Checks that passed", self.held),
             ("Not checked", self.not_checked),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import json
+import re
 import signal
 import subprocess
 import time
@@ -12,12 +13,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from hvdbook.check import sandbox
 from hvdbook.check.limits import Limits
 from hvdbook.check.records import Rank, Reader
-from hvdbook.check.shelter import Shelter, Write, sheltered
 from hvdbook.check.stalls import Standstill
 from hvdbook.envs.cores import usable_cores
 from hvdbook.envs.environments import Environment
+from hvdbook.errors import UserError
 from hvdbook.files import IN_ENV
 from hvdbook.launch import launcher
 from hvdbook.processes import descendants, exit_status, send, supervised
@@ -36,6 +38,8 @@ class Ending(enum.Enum):
     STALLED = "it stalled"
     TIMEOUT = "it made no progress for longer than --timeout"
     CRASHED = "it crashed"
+    REFUSED = "it was refused a write to a real file"
+    FULL = "TMPDIR was full"
 
 
 @dataclass
@@ -46,24 +50,20 @@ class Observations:
     standstill: Standstill  # the last one
     status: int | None  # of the job, if it ended by itself
     output: str  # the end of the job's output
-    refusals: list[str]  # the files that it was not allowed to change
+    protection: list[str]  # what has kept it from changing real files
+    sees_writes: bool
 
 
 class Watch:
-    def __init__(self, shelter: Shelter, ranks: int, limits: Limits, log: Path) -> None:
-        self.shelter = shelter
+    def __init__(self, scratch: Path, ranks: int, limits: Limits, log: Path) -> None:
+        self.scratch = scratch
         self.limits = limits
         self.log = log
-        self.readers = [Reader(shelter.scratch, number) for number in range(ranks)]
+        self.readers = [Reader(scratch, number) for number in range(ranks)]
         self.ranks = [reader.rank for reader in self.readers]
         self.progress: list[tuple] = []
         self.standstill = Standstill(self.readers, log)
         self.first_step_at: float | None = None
-
-    def note_write(self, write: Write) -> None:
-        rank = self.ranks[write.rank]
-        paths = rank.emptied if write.only_empties else rank.writes
-        paths.setdefault(write.path, self.readers[write.rank].new_stack())
 
     def read(self) -> None:
         for reader in self.readers:
@@ -104,7 +104,9 @@ class Watch:
 
     def follow(self, process: subprocess.Popen) -> Ending:
         while True:
-            self.shelter.serve(POLL_SECONDS, self.note_write)
+            time.sleep(POLL_SECONDS)
+            if sandbox.is_full(self.scratch):
+                return Ending.FULL
             status = process.poll()  # first, so that the ranks' last records are not missed
             self.read()
             if ending := self.ending(status):
@@ -112,7 +114,6 @@ class Watch:
 
     def kill_the_ranks(self) -> None:
         """Uses SIGKILL, since a script's SIGTERM handler could keep training or reporting."""
-        self.shelter.refuse_all()
         processes = {rank.process for rank in self.ranks}
         send([process for process in descendants() if process in processes], signal.SIGKILL)
 
@@ -123,19 +124,30 @@ def end_of(log: Path) -> str:
         return file.read().decode(errors="replace")
 
 
+def cause_of_a_crash(ranks: list[Rank], output: str, is_protected: bool) -> Ending:
+    """The sandbox's own limits must not be blamed on the script."""
+    messages = "".join(rank.crash or "" for rank in ranks) or output
+    if is_protected and any(text in messages for text in sandbox.NO_ROOM):
+        return Ending.FULL
+    refused = [str(path) for rank in ranks for path in rank.refused]
+    if refused and re.search("|".join(["(?i)read-?only", *map(re.escape, refused)]), messages):
+        return Ending.REFUSED
+    return Ending.CRASHED
+
+
 def observe(job: launcher.Job, environment: Environment, limits: Limits) -> Observations:
     threads = max(usable_cores() // job.ranks, 1)
     variables = {"OMP_NUM_THREADS": str(threads), **environment.variables()}
     variables |= {"PYTHONDONTWRITEBYTECODE": "1", "PYTHONUNBUFFERED": "1"}
-    with sheltered() as shelter, contextlib.ExitStack() as stack:
-        settings = {"folder": str(shelter.scratch), "ranks": job.ranks, "steps": limits.steps}
+    with sandbox.scratch_folder() as scratch, contextlib.ExitStack() as stack:
+        settings = {"folder": str(scratch), "ranks": job.ranks, "steps": limits.steps}
         job = replace(job, runner=[str(OBSERVER), json.dumps(settings)])
-        paths = [str(job.script.path), *job.arguments]
-        command = shelter.around(launcher.whole_command(job, environment), paths)
-        log = shelter.scratch / "output.log"
+        command = launcher.whole_command(job, environment)
+        command = sandbox.confined(command, job, scratch, limits.protects_files)
+        log = scratch / "output.log"
         file = stack.enter_context(log.open("wb"))
         streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
-        watch = Watch(shelter, job.ranks, limits, log)
+        watch = Watch(scratch, job.ranks, limits, log)
         process = stack.enter_context(supervised(command, env=variables, **streams))
         stack.callback(watch.kill_the_ranks)
 
@@ -145,12 +157,23 @@ def observe(job: launcher.Job, environment: Environment, limits: Limits) -> Obse
         if ending is Ending.CRASHED:
             time.sleep(0.5)  # for its last output to get through the launcher
         status = None if process.poll() is None else exit_status(process.returncode)
+        output = end_of(log).replace(str(scratch / "view"), "")
+        try:
+            facts = json.loads((scratch / "sandbox.json").read_text())
+        except (FileNotFoundError, ValueError):  # the sandbox has not started the job
+            is_full = ending is Ending.FULL or any(text in output for text in sandbox.NO_ROOM)
+            raise UserError(sandbox.no_room() if is_full else output.strip()) from None
+        for reader in watch.readers:
+            reader.read_writes()
+        if ending is Ending.CRASHED:
+            ending = cause_of_a_crash(watch.ranks, output, limits.protects_files)
         return Observations(
             watch.ranks,
             ending,
             start_seconds,
             watch.standstill,
             status,
-            end_of(log),
-            shelter.refusals,
+            output,
+            facts["protection"],
+            facts["sees_writes"],
         )

@@ -1,4 +1,4 @@
-"""Judges what the ranks write: shared-file."""
+"""Judges what the ranks write: shared-file and write-refused."""
 
 from __future__ import annotations
 
@@ -64,3 +64,18 @@ def judge(ranks: list[Rank], has_ended: bool, verdict: Verdict) -> None:
         so_far = "" if has_ended else " so far"
         evidence = f"No file was written by more than one rank{so_far}."
         verdict.held["shared-file"] = evidence
+
+
+def judge_refusals(ranks: list[Rank], has_stopped: bool, has_steps: bool, verdict: Verdict) -> None:
+    """A refusal is no mistake of the script's. It is an error only if it left nothing to judge."""
+    refusals = [
+        shortened(path) + at(stack)
+        for rank in ranks
+        for path, stack in rank.refused.items()
+        if has_stopped or not is_housekeeping(path, stack)
+    ]
+    if refusals:
+        cause = f"To protect your files, the check refused a change to {listed(refusals)}."
+        cause += " The script stopped there." if has_stopped else " The script went on without it."
+        level = "error" if has_stopped and not has_steps else "note"
+        verdict.add(level, "write-refused", cause, cures.REFUSED_WRITE)

@@ -21,7 +21,7 @@ USAGE = "SCRIPT [-np N] [--steps K] [--json] [script's flags]"
 CHECK_FLAGS = {
     **dict.fromkeys(["-np", "--steps", "--seconds", "--timeout", "--use-env"], 1),
     **dict.fromkeys(["--framework", "--launch-with"], 1),
-    **dict.fromkeys(["--json", "--mpi", "-h", "--help"], 0),
+    **dict.fromkeys(["--json", "--mpi", "--unprotected", "-h", "--help"], 0),
 }
 STEPS = 5000
 SECONDS = 20
@@ -44,6 +44,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--json", action="store_true", help="print the report as one line of JSON")
     add("--mpi", action="store_true", help="launch with MPI instead of Gloo")
+    add("--unprotected", action="store_true", help="let the script change real files")
     add_use_env(add)
     add_overrides(add)
 
@@ -67,7 +68,7 @@ def check(args: argparse.Namespace) -> int:
     if args.steps == 1:
         args.parser.error("--steps must be at least 2, since a broadcast may follow step 1")
     seconds = args.seconds or (math.inf if args.steps else SECONDS)
-    limits = Limits(args.steps or STEPS, seconds, args.timeout)
+    limits = Limits(args.steps or STEPS, seconds, args.timeout, not args.unprotected)
     return in_a_child_that_outlives_a_kill(partial(report, args, limits))
 
 

@@ -2,12 +2,12 @@
 
     python observe.py SETTINGS SCRIPT [flags]
 
-SETTINGS is a JSON object; see hvdbook/check/watch.py.
+SETTINGS is a JSON object; see hvdbook/check/watch.py. The sandbox may have moved the script and
+the paths among its flags, so they are taken from its sandbox.json.
 """
 
 from __future__ import annotations
 
-import ctypes
 import importlib
 import json
 import os
@@ -20,7 +20,7 @@ from pathlib import Path
 from types import ModuleType
 
 from hvdbook.in_env.measured import RANK, flush_metrics, number
-from hvdbook.in_env.observer import collectives
+from hvdbook.in_env.observer import collectives, loggers
 from hvdbook.in_env.observer.hooks import after_import, around
 from hvdbook.in_env.observer.recorder import Recorder
 
@@ -72,12 +72,13 @@ def exit_at_once(recorder: Recorder, original: Callable[[int], None], status: in
 
 
 def main() -> None:
-    settings, script, flags = json.loads(sys.argv[1]), os.path.abspath(sys.argv[2]), sys.argv[3:]
-    if not hasattr(ctypes.CDLL(None), "hvdbook_announces_writes"):
-        sys.exit("The script was not run: LD_PRELOAD, which guards your files, has no effect here.")
+    settings = json.loads(sys.argv[1])
+    folder = Path(settings["folder"])
+    script, *flags = json.loads((folder / "sandbox.json").read_text())["argv"]
     rank = number(RANK)
-    os.environ.update(VARIABLES, HVDBOOK_CHECK_RANK=str(rank))
-    recorder = Recorder(Path(settings["folder"]), rank, settings["ranks"], settings["steps"])
+    os.environ.update(VARIABLES)
+    loggers.turn_off(folder / f"logger-{rank}")
+    recorder = Recorder(folder, rank, settings["ranks"], settings["steps"])
     for module, observer in OBSERVERS.items():
         after_import(module, partial(start_observer, observer, recorder))
     collectives.observe(recorder)

@@ -3,6 +3,7 @@
 rank-N.jsonl    events, a line each
 rank-N.status   what the rank is waiting for now, overwritten in place
 rank-N.stacks   the main thread's stack, each time that SIGURG asks for it
+process-PID     a link to the rank's number, for the sandbox
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from __future__ import annotations
 import base64
 import contextlib
 import faulthandler
+import fcntl
 import json
 import operator
 import os
@@ -25,6 +27,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hvdbook.in_env.observer.shards import Shards
+from hvdbook.in_env.sandbox.syscalls import UNWATCHED_DESCRIPTORS
 
 STATUS_BYTES = 1024
 MOST_SAMPLES = 200_000  # of one input. It bounds the memory of the judge
@@ -87,6 +90,7 @@ class Recorder:
         self.events = self.open_file("jsonl", os.O_APPEND)
         self.status = self.open_file("status")
         faulthandler.register(signal.SIGURG, self.open_file("stacks", os.O_APPEND), False)
+        (folder / f"process-{self.process}").symlink_to(str(rank))
 
         self.waits = 0
         self.number = 0  # of the step, in which several optimizers may take their turns
@@ -104,7 +108,8 @@ class Recorder:
 
     def open_file(self, suffix: str, flags: int = 0) -> int:
         path = self.folder / f"rank-{self.rank}.{suffix}"
-        return os.open(path, os.O_WRONLY | os.O_CREAT | flags, 0o600)
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | flags, 0o600)
+        return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, UNWATCHED_DESCRIPTORS)
 
     @property
     def is_the_rank(self) -> bool:
