@@ -29,14 +29,18 @@ YES = ("1", "true", "yes", "on")
 
 
 def pip_settings() -> dict[str, str]:
-    listing = subprocess.check_output([sys.executable, "-m", "pip", "config", "list"], text=True)
+    # A quiet pip lists nothing. The variable also overrules `quiet` in a file.
+    command = [sys.executable, "-m", "pip", "config", "list"]
+    listing = subprocess.check_output(command, env=os.environ | {"PIP_QUIET": "0"}, text=True)
     settings = {}
     for section in SECTIONS:
         for line in listing.splitlines():
             name, _, value = line.partition("=")
             if name.startswith(f"{section}."):
                 settings[name.removeprefix(f"{section}.")] = ast.literal_eval(value)
-    return settings
+    # pip's HTTP library reads these by itself, and prefers them to the setting.
+    bundle = os.getenv("REQUESTS_CA_BUNDLE") or os.getenv("CURL_CA_BUNDLE")
+    return settings | {"cert": bundle} if bundle else settings
 
 
 def is_there(place: str) -> bool:
@@ -51,6 +55,8 @@ def for_uv(settings: dict[str, str]) -> tuple[list[str], dict[str, str]]:
     for name, variable in VARIABLES.items():
         if settings.get(name):
             variables[variable] = settings[name].strip().replace("\n", " ")
+    if os.path.isdir(settings.get("cert", "")):
+        variables["SSL_CERT_DIR"] = variables.pop("SSL_CERT_FILE")
     places = [os.path.expanduser(place) for place in settings.get("find-links", "").split()]
     if any(map(is_there, places)):
         variables["UV_FIND_LINKS"] = ",".join(filter(is_there, places))

@@ -126,6 +126,8 @@ def horovodrun(job: Job, environment: Environment) -> list[str]:
         raise UserError("--network-interface is for a job with other hosts. Name them with -H.")
     flags = ["-np", str(job.ranks), *where, "--mpi" if job.mpi else "--gloo", *stall_flags()]
     after = network.choose_interface(job.interfaces) if job.interfaces else []
+    if job.mpi and local:
+        after = network.SHARED_MEMORY_ONLY
     return [*before, environment.program("horovodrun"), *flags, *timeline_flags(job), *after]
 
 

@@ -1,4 +1,4 @@
-"""Launcher settings for multi-host jobs: network interfaces, and timeouts for dead links."""
+"""Launcher settings for the network: interfaces, listeners, and timeouts for dead links."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from hvdbook.errors import UserError
 
 # Open MPI would wait eight minutes or more for a silent host. This gives 30 s, like Gloo.
 KEEPALIVE = {"time": 10, "intvl": 5, "probes": 4}
+# On one machine, shared memory is enough. Open MPI's other transports listen on every interface.
+SHARED_MEMORY_ONLY = ["env", "OMPI_MCA_btl=self,vader"]
 ROUTES = "/proc/net/route"  # an interface is listed there if it is up and has an address
 
 

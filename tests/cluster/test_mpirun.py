@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.support.equivalence import assert_same_training, exact_flags
-from tests.support.jobs import hvdbook
+from tests.support.jobs import family, finish, hvdbook, started, wait_until, write
 from tests.support.recipes import metrics
 
 MPIRUN = "mpirun", "--allow-run-as-root", "--use-hwthread-cpus", "-np", 2
@@ -38,6 +38,30 @@ def test_the_probe_finds_that_mpirun_binds_unless_told_not_to(any_framework, pro
     assert [len(rank["usable_cores"]) == 1 for rank in report["ranks"]] == [bound] * 2
     costly = bound and psutil.cpu_count(logical=False) > 1
     assert ("bound" in [found["name"] for found in report["findings"]]) == costly
+
+
+WAITS = """
+import os, time
+import horovod.torch as hvd
+hvd.init()
+hvd.allgather_object(0)
+open(f"ready-{os.getpid()}", "w").close()
+while not os.path.exists("go"):
+    time.sleep(0.05)
+"""
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("hosts", [[], ["-H", "localhost:1,127.0.0.1:1"]])
+def test_ranks_on_one_machine_listen_on_no_port(pytorch, tmp_path, hosts):
+    script = write(tmp_path / "waits.py", WAITS)
+    with started("run", script, "--mpi", *hosts, cwd=tmp_path) as process:
+        wait_until(lambda: len(list(tmp_path.glob("ready-*"))) == 2 or process.poll() is not None)
+        ranks = [each for each in family(process) if (tmp_path / f"ready-{each.pid}").exists()]
+        states = [socket.status for rank in ranks for socket in rank.net_connections()]
+        (tmp_path / "go").touch()
+        finish(process).ok()
+    assert len(ranks) == 2 and psutil.CONN_LISTEN not in states
 
 
 @pytest.mark.full

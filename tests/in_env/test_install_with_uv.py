@@ -42,3 +42,20 @@ def test_the_file_and_the_variables_count_in_pips_order(config, tmp_path, monkey
     assert variables["UV_INSECURE_HOST"] == "c.example"
     assert variables["UV_FIND_LINKS"] == str(tmp_path)
     assert install_with_uv.for_uv({"no-index": "1"})[0] == ["--no-index"]
+
+
+@pytest.mark.parametrize("place", ["variable", "file"])
+def test_a_quiet_pip_still_gives_its_mirror(config, tmp_path, monkeypatch, place):
+    if place == "variable":
+        monkeypatch.setenv("PIP_QUIET", "1")
+    else:
+        write(tmp_path / "pip.conf", CONFIG.replace("[global]", "[global]\nquiet = 2"))
+    assert install_with_uv.pip_settings()["index-url"] == "https://mirror.example/simple"
+
+
+@pytest.mark.parametrize("name", ["REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"])
+def test_a_bundle_of_certificates_is_used_as_pip_uses_it(config, tmp_path, monkeypatch, name):
+    monkeypatch.delenv("REQUESTS_CA_BUNDLE", raising=False)
+    for value, variable in ((tmp_path / "site.pem", "SSL_CERT_FILE"), (tmp_path, "SSL_CERT_DIR")):
+        monkeypatch.setenv(name, str(value))
+        assert install_with_uv.for_uv(install_with_uv.pip_settings())[1][variable] == str(value)

@@ -70,3 +70,31 @@ def test_the_wait_times_out_even_if_the_last_worker_dies(pytorch, tmp_path):
         assert process.wait(30) != 0
     log = (tmp_path / "log").read_text()
     assert "Timed out waiting for minimum number of slots" in log and "\nTraceback" not in log, log
+
+
+FREEZES = """
+import os, signal, time
+import horovod.torch as hvd
+hvd.init()
+first_rank = hvd.rank()
+
+@hvd.elastic.run
+def train(state):
+    if hvd.size() == 3:
+        hvd.allgather_object(0)
+        if first_rank == 0:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        if first_rank == 2:  # slow, for longer than the launcher waits for a frozen worker
+            time.sleep(30)
+    print("going on with", hvd.allgather_object(first_rank))
+
+train(hvd.elastic.TorchState(step=0))
+"""
+
+
+def test_a_frozen_worker_is_named_and_left_behind_and_a_slow_one_is_not(pytorch, tmp_path):
+    script = write(tmp_path / "freezes.py", FREEZES)
+    sooner = {"HOROVOD_GLOO_TIMEOUT_SECONDS": 8}
+    run = hvdbook("run", script, "-np", 3, env=sooner, timeout=120).ok()
+    assert run.output.count("has not answered") == 1 and "Worker localhost[0] has" in run.output
+    assert run.lines(1) == run.lines(2) == ["going on with [1, 2]"]
