@@ -54,9 +54,7 @@ DDP_WORDS = {
 }
 SCRIPTS = {
     "pytorch/pytorch_mnist": Sources(PYTORCH_MNIST),
-    "tensorflow/keras_mnist": Sources(
-        "ranks files mnist keras keras_mnist", unused="DistributedSGD"
-    ),
+    "tensorflow/keras_mnist": Sources("ranks files mnist keras keras_mnist"),
     "mxnet/gluon_mnist": Sources("ranks files mnist mxnet mxnet_mnist gluon", unused="clip_norm"),
     "mxnet/module_mnist": Sources("ranks files mnist mxnet mxnet_mnist module"),
     "pytorch/pytorch_imagenet": Sources(
@@ -100,7 +98,7 @@ SCRIPTS = {
     "pytorch/recipes/pytorch_uneven": Sources(f"{PYTORCH_RECIPE} uneven"),
     "tensorflow/recipes/keras_custom_loop": Sources(KERAS_RECIPE, own="parse_args"),
     "tensorflow/recipes/keras_elastic": Sources(f"{KERAS_RECIPE} elastic", own="parse_args"),
-    "tensorflow/recipes/keras_uneven": Sources(f"{KERAS_RECIPE} uneven", own="DistributedSGD"),
+    "tensorflow/recipes/keras_uneven": Sources(f"{KERAS_RECIPE} uneven"),
     "mxnet/recipes/gluon_uneven": Sources("ranks files mnist mxnet recipes gluon_recipes uneven"),
 }
 

@@ -204,10 +204,9 @@ def train(
     data: Data,
     last: dict,
     args: Namespace,
-    rates: Rates | None = None,
+    rates: Rates,
 ) -> None:
     """Train the remaining epochs. `last` is the last epoch's metrics, and `lr` the schedule."""
-    rates = rates or Rates(trainer.optimizer)
     device = model.collect_params().list_ctx()[0]
     cross_entropy = mx.gluon.loss.SoftmaxCrossEntropyLoss()
     training, validation = data
@@ -339,7 +338,20 @@ def require_not_negative(parser: ArgumentParser, args: Namespace, *names: str) -
             parser.error(f"--{name.replace('_', '-')} must be at least 0")
 
 
+def require_folder_to_resume(parser: ArgumentParser, args: Namespace) -> None:
+    """The default --output-dir is a new folder, so --resume alone would start from epoch 1."""
+    if not args.resume or args.output_dir != Path(parser.get_default("output_dir")):
+        return
+    checkpoints = Path("runs").glob(f"*/{CHECKPOINT}")
+    ours = [path for path in checkpoints if path.parent.name.startswith(f"{Path(__file__).stem}-")]
+    if not ours:
+        parser.error("--resume needs --output-dir, the folder of the run to continue")
+    newest = max(ours, key=os.path.getmtime).parent
+    parser.error(f"--resume needs --output-dir. For the newest run, add: --output-dir {newest}")
+
+
 def check_common_flags(parser: ArgumentParser, args: Namespace) -> None:
+    require_folder_to_resume(parser, args)
     require_positive(parser, args, "epochs", "batch_size", "val_batch_size", "log_interval", "lr")
     require_not_negative(parser, args, "warmup_epochs", "momentum", "seed")
     if args.momentum >= 1:
@@ -482,6 +494,13 @@ def lock_folder(folder: Path) -> None:
         sys.exit(f"Another job is writing to {folder}. Wait for it, or change --output-dir.")
     except OSError as error:  # some cluster file systems have no locks
         print(f"Cannot lock {folder} ({error.strerror}). Start no other job there.", flush=True)
+
+
+def has_epochs(folder: Path) -> bool:
+    """Whether metrics.jsonl holds anything but the lines that --evaluate writes."""
+    path = folder / "metrics.jsonl"
+    lines = path.read_bytes().splitlines() if path.is_file() else []
+    return not all(line.startswith(b'{"val_loss"') for line in lines)
 
 
 def append_metrics(folder: Path, metrics: dict) -> bool:
@@ -729,6 +748,8 @@ def open_run(folder: Path, resume: bool, load: Callable[[Path], dict]) -> dict:
     def look() -> dict:
         lock_folder(folder)
         if not path.exists():
+            if has_epochs(folder):
+                raise FileNotFoundError("it is missing, though metrics.jsonl holds a run")
             if resume:
                 log(f"No checkpoint, so starting afresh. Writing to {folder}")
             else:
@@ -752,10 +773,10 @@ class Rates:
     learning rate that you, a scheduler or a callback have set.
     """
 
-    def __init__(self, optimizer: Optimizer, peak: float | None = None):
+    def __init__(self, optimizer: Optimizer, peak: float):
         self.optimizer = getattr(optimizer, "_optimizer", optimizer)  # inside Horovod's wrapper
         self.first = self.optimizer.learning_rate
-        self.peak = peak or self.first  # schedule / peak scales each step
+        self.peak = peak  # schedule / peak scales each step
         self.momentum_rate = 0.0  # the learning rate that SGD's momentum buffers are scaled by
 
     def apply(self, rate: float) -> None:
@@ -877,10 +898,8 @@ def load_checkpoint(state: dict[str, NDArray], path: Path) -> dict:
     return saved
 
 
-def save_checkpoint(
-    folder: Path, state: dict[str, NDArray], metrics: dict, rates: Rates | None = None
-) -> None:
-    run = {"metrics": metrics, "rates": rates.state_dict() if rates else None}
+def save_checkpoint(folder: Path, state: dict[str, NDArray], metrics: dict, rates: Rates) -> None:
+    run = {"metrics": metrics, "rates": rates.state_dict()}
     write_checkpoint(folder, state, run)
 
 

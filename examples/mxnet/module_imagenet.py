@@ -84,7 +84,7 @@ from mxnet.gluon import Block
 from mxnet.module import Module
 from mxnet.ndarray import NDArray
 from mxnet.optimizer import SGD, Optimizer
-from PIL import Image, ImageFile, ImageOps
+from PIL import Image, ImageFile, ImageOps, PngImagePlugin
 
 ImageFile.LOAD_TRUNCATED_IMAGES = False  # GluonCV enables this, which hides truncated images
 
@@ -359,10 +359,9 @@ def train(
     data: Data,
     saved: dict,
     args: Namespace,
-    rates: Rates | None = None,
+    rates: Rates,
 ) -> None:
     """Train the epochs that follow the one in `saved`. `lr` is the learning rate schedule."""
-    rates = rates or Rates(optimizer)
     last = saved["metrics"]
 
     class Epoch(mx.io.DataIter):
@@ -508,6 +507,7 @@ MEAN = (0.485, 0.456, 0.406)  # of ImageNet's red, green and blue channels
 DEVIATION = (0.229, 0.224, 0.225)
 Data = dict[str, "Photos"]  # under "train" and "val"
 MAX_PIXELS = Image.MAX_IMAGE_PIXELS = 120_000_000
+WHITE = 1  # the value of white in all images of floats or 32-bit integers
 PHOTO = re.compile(r"(?i)\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|avif|heic|p[gp]m)$")
 LITTER = (
     ".",
@@ -540,7 +540,20 @@ def require_not_negative(parser: ArgumentParser, args: Namespace, *names: str) -
             parser.error(f"--{name.replace('_', '-')} must be at least 0")
 
 
+def require_folder_to_resume(parser: ArgumentParser, args: Namespace) -> None:
+    """The default --output-dir is a new folder, so --resume alone would start from epoch 1."""
+    if not args.resume or args.output_dir != Path(parser.get_default("output_dir")):
+        return
+    checkpoints = Path("runs").glob(f"*/{CHECKPOINT}")
+    ours = [path for path in checkpoints if path.parent.name.startswith(f"{Path(__file__).stem}-")]
+    if not ours:
+        parser.error("--resume needs --output-dir, the folder of the run to continue")
+    newest = max(ours, key=os.path.getmtime).parent
+    parser.error(f"--resume needs --output-dir. For the newest run, add: --output-dir {newest}")
+
+
 def check_common_flags(parser: ArgumentParser, args: Namespace) -> None:
+    require_folder_to_resume(parser, args)
     require_positive(parser, args, "epochs", "batch_size", "val_batch_size", "log_interval", "lr")
     require_not_negative(parser, args, "warmup_epochs", "momentum", "seed")
     if args.momentum >= 1:
@@ -683,6 +696,13 @@ def lock_folder(folder: Path) -> None:
         sys.exit(f"Another job is writing to {folder}. Wait for it, or change --output-dir.")
     except OSError as error:  # some cluster file systems have no locks
         print(f"Cannot lock {folder} ({error.strerror}). Start no other job there.", flush=True)
+
+
+def has_epochs(folder: Path) -> bool:
+    """Whether metrics.jsonl holds anything but the lines that --evaluate writes."""
+    path = folder / "metrics.jsonl"
+    lines = path.read_bytes().splitlines() if path.is_file() else []
+    return not all(line.startswith(b'{"val_loss"') for line in lines)
 
 
 def append_metrics(folder: Path, metrics: dict) -> bool:
@@ -931,6 +951,7 @@ def open_photo(source: Path, name: str) -> BinaryIO:
 
 def read_photo(source: Path, name: str) -> Image.Image:
     """Read an image as upright RGB. The format comes from the content, not the extension."""
+    PngImagePlugin.MAX_TEXT_CHUNK = 2**26  # Pillow would refuse a colour profile above 1 MB
     try:
         with open_photo(source, name) as file, Image.open(file) as photo:
             if photo.width * photo.height > MAX_PIXELS:
@@ -954,19 +975,17 @@ def to_rgb(photo: Image.Image) -> Image.Image:
 
 
 def white_level(photo: Image.Image) -> float:
-    """The pixel value of white. For floats and 32-bit integers, infer it from their range."""
+    """The pixel value of white. It never depends on the content, so all images share a scale."""
     has_16_bits = photo.mode.startswith("I;16") or photo.format in ("PNG", "PPM")
     if has_16_bits and photo.mode != "F":
         return 2**16 - 1
     values = np.asarray(photo)
-    lowest = values.min()
-    highest = values.max()
-    if lowest >= 0 and highest <= 1:
-        return 1
-    for white in (2**8 - 1, 2**16 - 1, 2**31 - 1):
-        if lowest >= 0 and white / 16 <= highest <= white:
-            return white
-    raise ValueError(f"its values, {lowest} to {highest}, fit no usual scale. Convert it to 8 bits")
+    if not 0 <= values.min() <= values.max() <= WHITE:
+        raise ValueError(
+            f"its values, {values.min()} to {values.max()}, are not within 0 to {WHITE}. "
+            "If your images have another scale, set WHITE in this script"
+        )
+    return WHITE
 
 
 def fitting(ours: dict, theirs: dict, classes: int, args: Namespace) -> set[str]:
@@ -1006,6 +1025,10 @@ def open_run(args: Namespace, classes: list[str], load: Callable[[Path], dict]) 
     def look() -> dict:
         lock_folder(folder)
         if not path.exists():
+            if has_epochs(folder):
+                raise FileNotFoundError(
+                    "it is missing, though metrics.jsonl holds a run. Change --output-dir."
+                )
             if args.resume:
                 log(f"No checkpoint, so starting afresh. Writing to {folder}")
             else:
@@ -1132,10 +1155,10 @@ class Rates:
     learning rate that you, a scheduler or a callback have set.
     """
 
-    def __init__(self, optimizer: Optimizer, peak: float | None = None):
+    def __init__(self, optimizer: Optimizer, peak: float):
         self.optimizer = getattr(optimizer, "_optimizer", optimizer)  # inside Horovod's wrapper
         self.first = self.optimizer.learning_rate
-        self.peak = peak or self.first  # schedule / peak scales each step
+        self.peak = peak  # schedule / peak scales each step
         self.momentum_rate = 0.0  # the learning rate that SGD's momentum buffers are scaled by
 
     def apply(self, rate: float) -> None:

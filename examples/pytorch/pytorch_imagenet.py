@@ -26,12 +26,14 @@ import sys
 import time
 import unicodedata
 import warnings
+import zipfile
 import zlib
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from multiprocessing.context import BaseContext
 from pathlib import Path, PosixPath
+from types import ModuleType
 from typing import Any, BinaryIO, NamedTuple
 
 import horovod.torch as hvd
@@ -39,7 +41,7 @@ import numpy as np
 import torch
 import torchvision
 from horovod.common.exceptions import HorovodInternalError
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.optim import SGD, Optimizer
@@ -101,6 +103,7 @@ def main() -> None:
     saved = open_run(args, classes, partial(load_checkpoint, model))
     rates.load_state_dict(saved.get("rates"))
     restore_optimizer(optimizer, saved.pop("optimizer", None))
+    share_input_scaling(model)
 
     # Horovod 5/5: broadcast. The ranks apply the same updates, so they need the same start.
     hvd.broadcast_parameters(model_tensors(model), root_rank=0)
@@ -125,8 +128,8 @@ def build_model(name: str, classes: int) -> nn.Module:
     options = {}
     if "resne" in name:  # ResNet, ResNeXt and wide ResNet: each block's last gamma starts at zero
         options = {"zero_init_residual": True}
-    if name in ("googlenet", "inception_v3"):
-        options = {"aux_logits": False, "init_weights": True}
+    if name in ("googlenet", "inception_v3"):  # their published weights need transform_input
+        options = {"aux_logits": False, "init_weights": True, "transform_input": True}
     model = torchvision.models.get_model(name, num_classes=classes, **options)
     for layer in model.modules():
         if isinstance(layer, nn.BatchNorm2d):
@@ -295,10 +298,9 @@ def train(
     data: Data,
     saved: dict,
     args: Namespace,
-    rates: Rates | None = None,
+    rates: Rates,
 ) -> None:
     """Train the epochs that follow the one in `saved`. `lr` is the learning rate schedule."""
-    rates = rates or Rates(optimizer)
     last = saved["metrics"]
     device = next(model.parameters()).device
     scaler = torch.amp.GradScaler(device.type, enabled=args.use_mixed_precision)
@@ -344,6 +346,7 @@ def train(
             "classes": saved["classes"],
             "scaler": scaler.state_dict(),
             "rates": rates.state_dict(),
+            "transform_input": getattr(model, "transform_input", False),
         }
         record_epoch(args.output_dir, last, partial(save_checkpoint, args.output_dir, state, run))
 
@@ -447,6 +450,7 @@ MEAN = (0.485, 0.456, 0.406)  # of ImageNet's red, green and blue channels
 DEVIATION = (0.229, 0.224, 0.225)
 Data = dict[str, "Photos"]  # under "train" and "val"
 MAX_PIXELS = Image.MAX_IMAGE_PIXELS = 120_000_000
+WHITE = 1  # the value of white in all images of floats or 32-bit integers
 PHOTO = re.compile(r"(?i)\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|avif|heic|p[gp]m)$")
 LITTER = (
     ".",
@@ -484,7 +488,20 @@ def require_not_negative(parser: ArgumentParser, args: Namespace, *names: str) -
             parser.error(f"--{name.replace('_', '-')} must be at least 0")
 
 
+def require_folder_to_resume(parser: ArgumentParser, args: Namespace) -> None:
+    """The default --output-dir is a new folder, so --resume alone would start from epoch 1."""
+    if not args.resume or args.output_dir != Path(parser.get_default("output_dir")):
+        return
+    checkpoints = Path("runs").glob(f"*/{CHECKPOINT}")
+    ours = [path for path in checkpoints if path.parent.name.startswith(f"{Path(__file__).stem}-")]
+    if not ours:
+        parser.error("--resume needs --output-dir, the folder of the run to continue")
+    newest = max(ours, key=os.path.getmtime).parent
+    parser.error(f"--resume needs --output-dir. For the newest run, add: --output-dir {newest}")
+
+
 def check_common_flags(parser: ArgumentParser, args: Namespace) -> None:
+    require_folder_to_resume(parser, args)
     require_positive(parser, args, "epochs", "batch_size", "val_batch_size", "log_interval", "lr")
     require_not_negative(parser, args, "warmup_epochs", "momentum", "seed")
     if args.momentum >= 1:
@@ -661,6 +678,13 @@ def lock_folder(folder: Path) -> None:
         sys.exit(f"Another job is writing to {folder}. Wait for it, or change --output-dir.")
     except OSError as error:  # some cluster file systems have no locks
         print(f"Cannot lock {folder} ({error.strerror}). Start no other job there.", flush=True)
+
+
+def has_epochs(folder: Path) -> bool:
+    """Whether metrics.jsonl holds anything but the lines that --evaluate writes."""
+    path = folder / "metrics.jsonl"
+    lines = path.read_bytes().splitlines() if path.is_file() else []
+    return not all(line.startswith(b'{"val_loss"') for line in lines)
 
 
 def append_metrics(folder: Path, metrics: dict) -> bool:
@@ -903,6 +927,7 @@ def open_photo(source: Path, name: str) -> BinaryIO:
 
 def read_photo(source: Path, name: str) -> Image.Image:
     """Read an image as upright RGB. The format comes from the content, not the extension."""
+    PngImagePlugin.MAX_TEXT_CHUNK = 2**26  # Pillow would refuse a colour profile above 1 MB
     try:
         with open_photo(source, name) as file, Image.open(file) as photo:
             if photo.width * photo.height > MAX_PIXELS:
@@ -926,19 +951,17 @@ def to_rgb(photo: Image.Image) -> Image.Image:
 
 
 def white_level(photo: Image.Image) -> float:
-    """The pixel value of white. For floats and 32-bit integers, infer it from their range."""
+    """The pixel value of white. It never depends on the content, so all images share a scale."""
     has_16_bits = photo.mode.startswith("I;16") or photo.format in ("PNG", "PPM")
     if has_16_bits and photo.mode != "F":
         return 2**16 - 1
     values = np.asarray(photo)
-    lowest = values.min()
-    highest = values.max()
-    if lowest >= 0 and highest <= 1:
-        return 1
-    for white in (2**8 - 1, 2**16 - 1, 2**31 - 1):
-        if lowest >= 0 and white / 16 <= highest <= white:
-            return white
-    raise ValueError(f"its values, {lowest} to {highest}, fit no usual scale. Convert it to 8 bits")
+    if not 0 <= values.min() <= values.max() <= WHITE:
+        raise ValueError(
+            f"its values, {values.min()} to {values.max()}, are not within 0 to {WHITE}. "
+            "If your images have another scale, set WHITE in this script"
+        )
+    return WHITE
 
 
 def fitting(ours: dict, theirs: dict, classes: int, args: Namespace) -> set[str]:
@@ -978,6 +1001,10 @@ def open_run(args: Namespace, classes: list[str], load: Callable[[Path], dict]) 
     def look() -> dict:
         lock_folder(folder)
         if not path.exists():
+            if has_epochs(folder):
+                raise FileNotFoundError(
+                    "it is missing, though metrics.jsonl holds a run. Change --output-dir."
+                )
             if args.resume:
                 log(f"No checkpoint, so starting afresh. Writing to {folder}")
             else:
@@ -1062,12 +1089,12 @@ class Rates:
     learning rate that you, a scheduler or a callback have set.
     """
 
-    def __init__(self, optimizer: Optimizer, peak: float | None = None, scheduler: Any = None):
+    def __init__(self, optimizer: Optimizer, peak: float, scheduler: Any):
         self.optimizer = optimizer
         self.scheduler = scheduler
         self.scheduler_steps = 0
         self.is_plateau = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
-        self.peak = peak or optimizer.param_groups[0]["lr"]  # schedule / peak scales each step
+        self.peak = peak  # schedule / peak scales each step
         self.first = self.group_rates()
         self.own: list[float] = []  # the optimizer's own values, saved during a step
         optimizer.register_step_post_hook(lambda *_: self.restore())
@@ -1207,6 +1234,36 @@ def save_checkpoint(folder: Path, state: dict, run: dict) -> None:
     write_safely(folder / CHECKPOINT, partial(write_torch, content), checksum=True)
 
 
+class TensorUnpickler(pickle.Unpickler):
+    """Builds tensors and plain containers, and can call nothing else."""
+
+    ALLOWED = (
+        "argparse.Namespace",
+        "collections.OrderedDict",
+        "torch._utils._rebuild_parameter",
+        "torch._utils._rebuild_tensor",
+        "torch._utils._rebuild_tensor_v2",
+        "torch.nn.parameter.Parameter",
+    )
+
+    def find_class(self, module: str, name: str) -> Any:
+        if f"{module}.{name}" not in self.ALLOWED:
+            raise ValueError(f"loading its {name} could run code. Save model.state_dict() alone")
+        return super().find_class(module, name)
+
+
+def read_old_torch(path: Path) -> Any:
+    """Read the format from before PyTorch 1.6, which many published weights have."""
+    check_file(path)
+    # Recent releases refuse this format under weights_only, so we restrict the unpickler ourselves.
+    restricted = ModuleType("restricted_pickle")
+    vars(restricted).update(
+        Unpickler=TensorUnpickler,
+        load=lambda file, **options: TensorUnpickler(file, **options).load(),
+    )
+    return torch.load(path, map_location="cpu", pickle_module=restricted, weights_only=False)
+
+
 def read_model(path: Path) -> dict:
     """Read a checkpoint, a state dict or a safetensors file. Loading these cannot run code."""
     if path.suffix == ".safetensors":
@@ -1214,11 +1271,11 @@ def read_model(path: Path) -> dict:
 
         check_file(path)
         return {"model": load_file(path)}
-    saved = read_torch(path)
+    saved = read_torch(path) if zipfile.is_zipfile(path) else read_old_torch(path)
     if not isinstance(saved, dict):
         raise ValueError(f"it holds a {type(saved).__name__}, and not a state dict")
     if {"format", "metrics", "model"} <= saved.keys():
-        return check_format(saved)
+        return {"transform_input": False} | check_format(saved)  # not every checkpoint records it
     keys = [key for key in MODEL_KEYS if isinstance(saved.get(key), dict)]
     weights = saved[keys[0]] if keys else saved
     if not any(isinstance(value, Tensor) for value in weights.values()):
@@ -1239,10 +1296,15 @@ def unwrapped(weights: dict, own_names: Iterable[str]) -> dict[str, Tensor]:
 
 def load_weights(model: nn.Module, classes: int, args: Namespace) -> None:
     own = model.state_dict()
-    saved = unwrapped(read_model(args.weights)["model"], own)
-    for name in list(saved):
-        if name.startswith(EXTRA_HEADS) and name not in own:
-            del saved[name]
+    content = read_model(args.weights)
+    restore_input_scaling(model, content)
+    saved = {}
+    for name, tensor in unwrapped(content["model"], own).items():
+        if name in own:
+            saved[name] = tensor
+        elif not name.startswith(EXTRA_HEADS):
+            # The published DenseNets say norm.1 and conv.1 where the model says norm1 and conv1.
+            saved[re.sub(r"(denselayer\d+\.(norm|conv))\.", r"\1", name)] = tensor
     # BatchNorm's counters have no dimensions, and older files lack them.
     ours = {name: tensor.shape for name, tensor in own.items() if tensor.ndim}
     theirs = {name: tensor.shape for name, tensor in saved.items() if tensor.ndim}
@@ -1253,7 +1315,20 @@ def load_weights(model: nn.Module, classes: int, args: Namespace) -> None:
 def load_checkpoint(model: nn.Module, path: Path) -> dict:
     saved = read_model(path)
     model.load_state_dict(saved.pop("model"))
+    restore_input_scaling(model, saved)
     return saved
+
+
+def restore_input_scaling(model: nn.Module, saved: dict) -> None:
+    """googlenet and inception_v3 must scale their input as they did when they were trained."""
+    if hasattr(model, "transform_input") and "transform_input" in saved:
+        model.transform_input = saved["transform_input"]
+
+
+def share_input_scaling(model: nn.Module) -> None:
+    """Horovod: only rank 0 has read the file, and this setting is not among the weights."""
+    if hasattr(model, "transform_input"):
+        model.transform_input = hvd.broadcast_object(model.transform_input, name="scaling")
 
 
 @cache

@@ -42,7 +42,7 @@ import horovod.tensorflow as hvd
 import keras
 import numpy as np
 import tensorflow as tf
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 
 if keras.__version__.startswith("2."):
     sys.exit(f"This needs Keras 3, and finds Keras {keras.__version__}. Upgrade it.")
@@ -97,6 +97,7 @@ def main() -> None:
 
     # Horovod 5/5: broadcast. The ranks apply the same updates, so they need the same start.
     hvd.broadcast_variables(model_variables(model), root_rank=0)
+    refresh_input_scaling(model)
 
     if args.evaluate:
         scores = evaluate(model, data["val"])
@@ -348,12 +349,10 @@ def train(
     data: Data,
     saved: dict,
     args: Namespace,
-    rates: Rates | None = None,
-    callbacks: Callbacks | None = None,
+    rates: Rates,
+    callbacks: Callbacks,
 ) -> None:
     """Train the epochs that follow the one in `saved`. `lr` is the learning rate schedule."""
-    step_rates = rates or Rates(model.optimizer)
-    yours = callbacks or Callbacks()
     last = saved["metrics"]
     photos = data["train"]
     batches = plan(photos, 0)  # every epoch's plan has this shape
@@ -370,7 +369,7 @@ def train(
             self.started = time.perf_counter()  # mark: epoch
 
         def on_train_batch_end(self, step: int, logs: dict) -> None:
-            step_rates.restore()
+            rates.restore()
             if (step + 1) % args.log_interval == 0:
                 log_step(self.epoch, step + 1, steps, logs["loss"])
 
@@ -378,20 +377,20 @@ def train(
             nonlocal last
             seconds = time.perf_counter() - self.started
             average_statistics(model)  # mark: statistics
-            last = summarise(last, batches, seconds, step_rates.used, logs["loss"])
+            last = summarise(last, batches, seconds, rates.used, logs["loss"])
             last |= evaluate(model, data["val"])
             share_metrics(logs, last)
 
     class AfterYours(keras.callbacks.Callback):
         def on_train_batch_begin(self, step: int, logs: dict) -> None:
-            step_rates.apply(lr(last["epoch"] + step / steps))
+            rates.apply(lr(last["epoch"] + step / steps))
 
         def on_epoch_end(self, epoch: int, logs: dict) -> None:
             run = {
                 "metrics": last,
                 "classes": saved["classes"],
-                "rates": step_rates.state_dict(),
-                "callbacks": yours.state_dict(),
+                "rates": rates.state_dict(),
+                "callbacks": callbacks.state_dict(),
             }
             save = partial(save_checkpoint, args.output_dir, model, run)
             record_epoch(args.output_dir, last, save)
@@ -408,7 +407,7 @@ def train(
         initial_epoch=last["epoch"],
         epochs=args.epochs,
         shuffle=False,
-        callbacks=yours.between(BeforeYours(), AfterYours()),  # add yours in build_callbacks
+        callbacks=callbacks.between(BeforeYours(), AfterYours()),  # add yours in build_callbacks
         verbose=0,
     )
 
@@ -501,8 +500,10 @@ Schedule = Callable[[float], float]  # maps epochs completed to a learning rate
 LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 FORMAT = 2  # the checkpoint format. Format 1 (no checksum or learning rates) still loads
 CHECKSUM_LINE = b"\ncrc32 %08x\n"  # appended to a checkpoint; the frameworks' loaders ignore it
+DEVIATION = (0.229, 0.224, 0.225)
 Data = dict[str, "Photos"]  # under "train" and "val"
 MAX_PIXELS = Image.MAX_IMAGE_PIXELS = 120_000_000
+WHITE = 1  # the value of white in all images of floats or 32-bit integers
 PHOTO = re.compile(r"(?i)\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|avif|heic|p[gp]m)$")
 LITTER = (
     ".",
@@ -534,7 +535,20 @@ def require_not_negative(parser: ArgumentParser, args: Namespace, *names: str) -
             parser.error(f"--{name.replace('_', '-')} must be at least 0")
 
 
+def require_folder_to_resume(parser: ArgumentParser, args: Namespace) -> None:
+    """The default --output-dir is a new folder, so --resume alone would start from epoch 1."""
+    if not args.resume or args.output_dir != Path(parser.get_default("output_dir")):
+        return
+    checkpoints = Path("runs").glob(f"*/{CHECKPOINT}")
+    ours = [path for path in checkpoints if path.parent.name.startswith(f"{Path(__file__).stem}-")]
+    if not ours:
+        parser.error("--resume needs --output-dir, the folder of the run to continue")
+    newest = max(ours, key=os.path.getmtime).parent
+    parser.error(f"--resume needs --output-dir. For the newest run, add: --output-dir {newest}")
+
+
 def check_common_flags(parser: ArgumentParser, args: Namespace) -> None:
+    require_folder_to_resume(parser, args)
     require_positive(parser, args, "epochs", "batch_size", "val_batch_size", "log_interval", "lr")
     require_not_negative(parser, args, "warmup_epochs", "momentum", "seed")
     if args.momentum >= 1:
@@ -711,6 +725,13 @@ def lock_folder(folder: Path) -> None:
         sys.exit(f"Another job is writing to {folder}. Wait for it, or change --output-dir.")
     except OSError as error:  # some cluster file systems have no locks
         print(f"Cannot lock {folder} ({error.strerror}). Start no other job there.", flush=True)
+
+
+def has_epochs(folder: Path) -> bool:
+    """Whether metrics.jsonl holds anything but the lines that --evaluate writes."""
+    path = folder / "metrics.jsonl"
+    lines = path.read_bytes().splitlines() if path.is_file() else []
+    return not all(line.startswith(b'{"val_loss"') for line in lines)
 
 
 def append_metrics(folder: Path, metrics: dict) -> bool:
@@ -953,6 +974,7 @@ def open_photo(source: Path, name: str) -> BinaryIO:
 
 def read_photo(source: Path, name: str) -> Image.Image:
     """Read an image as upright RGB. The format comes from the content, not the extension."""
+    PngImagePlugin.MAX_TEXT_CHUNK = 2**26  # Pillow would refuse a colour profile above 1 MB
     try:
         with open_photo(source, name) as file, Image.open(file) as photo:
             if photo.width * photo.height > MAX_PIXELS:
@@ -976,19 +998,17 @@ def to_rgb(photo: Image.Image) -> Image.Image:
 
 
 def white_level(photo: Image.Image) -> float:
-    """The pixel value of white. For floats and 32-bit integers, infer it from their range."""
+    """The pixel value of white. It never depends on the content, so all images share a scale."""
     has_16_bits = photo.mode.startswith("I;16") or photo.format in ("PNG", "PPM")
     if has_16_bits and photo.mode != "F":
         return 2**16 - 1
     values = np.asarray(photo)
-    lowest = values.min()
-    highest = values.max()
-    if lowest >= 0 and highest <= 1:
-        return 1
-    for white in (2**8 - 1, 2**16 - 1, 2**31 - 1):
-        if lowest >= 0 and white / 16 <= highest <= white:
-            return white
-    raise ValueError(f"its values, {lowest} to {highest}, fit no usual scale. Convert it to 8 bits")
+    if not 0 <= values.min() <= values.max() <= WHITE:
+        raise ValueError(
+            f"its values, {values.min()} to {values.max()}, are not within 0 to {WHITE}. "
+            "If your images have another scale, set WHITE in this script"
+        )
+    return WHITE
 
 
 def fitting(ours: dict, theirs: dict, classes: int, args: Namespace) -> set[str]:
@@ -1028,6 +1048,10 @@ def open_run(args: Namespace, classes: list[str], load: Callable[[Path], dict]) 
     def look() -> dict:
         lock_folder(folder)
         if not path.exists():
+            if has_epochs(folder):
+                raise FileNotFoundError(
+                    "it is missing, though metrics.jsonl holds a run. Change --output-dir."
+                )
             if args.resume:
                 log(f"No checkpoint, so starting afresh. Writing to {folder}")
             else:
@@ -1113,13 +1137,13 @@ class Rates:
     learning rate that you, a scheduler or a callback have set.
     """
 
-    def __init__(self, optimizer: keras.Optimizer, peak: float | None = None):
+    def __init__(self, optimizer: keras.Optimizer, peak: float):
         self.optimizer = optimizer
         self.inner = getattr(optimizer, "inner_optimizer", optimizer)  # unwrap a loss scaler
         self.optimizer_name = type(self.inner).__name__
         self.momentum_rate = 0.0  # the learning rate that SGD's momentum buffers are scaled by
         self.first = float(optimizer.learning_rate)
-        self.peak = float(np.float32(peak or self.first))  # schedule / peak scales each step
+        self.peak = float(np.float32(peak))  # schedule / peak scales each step
         self.is_settable = isinstance(optimizer.learning_rate, keras.Variable)
         if not self.is_settable:
             log("The optimizer has its own schedule, which replaces the script's and the warm-up.")
@@ -1178,7 +1202,7 @@ class Callbacks(keras.callbacks.Callback):
     )
     MEMORY = ("best", "best_epoch", "wait", "cooldown_counter")  # callback state to checkpoint
 
-    def __init__(self, yours: Iterable[keras.callbacks.Callback] = ()):
+    def __init__(self, yours: Iterable[keras.callbacks.Callback]):
         super().__init__()
         self.by_name = {}
         self.remembered: dict = {}
@@ -1323,6 +1347,28 @@ def load_weights(model: keras.Model, classes: int, args: Namespace) -> None:
     for weight, array in zip(model.weights, fresh):
         if weight.path not in loaded:
             weight.assign(array)
+    if "format" not in read_model(args.weights):  # a checkpoint has the scaling it was trained with
+        complete_input_scaling(model)
+
+
+def normalization_layers(model: keras.Model) -> list[keras.Layer]:
+    return [layer for layer in model.layers if isinstance(layer, keras.layers.Normalization)]
+
+
+def complete_input_scaling(model: keras.Model) -> None:
+    """The published EfficientNets store ImageNet's deviation in place of its variance.
+
+    Keras makes up for that with an extra layer, but only when it downloads the weights itself.
+    """
+    for layer in normalization_layers(model):
+        if layer.weights and np.allclose(layer.adapt_variance.numpy(), DEVIATION):
+            layer.adapt_variance.assign(np.square(DEVIATION))
+
+
+def refresh_input_scaling(model: keras.Model) -> None:
+    """Horovod: Normalization computes with a copy of its weights, which no broadcast sets."""
+    for layer in normalization_layers(model):
+        layer.finalize_state()
 
 
 if __name__ == "__main__":

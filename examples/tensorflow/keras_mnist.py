@@ -191,12 +191,10 @@ def train(
     data: Data,
     last: dict,
     args: Namespace,
-    rates: Rates | None = None,
-    callbacks: Callbacks | None = None,
+    rates: Rates,
+    callbacks: Callbacks,
 ) -> None:
     """Train the remaining epochs. `last` is the last epoch's metrics, and `lr` the schedule."""
-    step_rates = rates or Rates(model.optimizer)
-    yours = callbacks or Callbacks()
     (images, labels), validation = data
 
     def plan(epoch: int) -> np.ndarray:
@@ -215,7 +213,7 @@ def train(
             self.started = time.perf_counter()  # mark: epoch
 
         def on_train_batch_end(self, step: int, logs: dict) -> None:
-            step_rates.restore()
+            rates.restore()
             if (step + 1) % args.log_interval == 0:
                 log_step(self.epoch, step + 1, steps, logs["loss"])
 
@@ -224,16 +222,20 @@ def train(
             seconds = time.perf_counter() - self.started
             average_statistics(model)  # mark: statistics
             scores = evaluate(model, *validation, args.val_batch_size)
-            last = summarise(last, plan(epoch), seconds, step_rates.used, logs["loss"], scores)
+            last = summarise(last, plan(epoch), seconds, rates.used, logs["loss"], scores)
             share_metrics(logs, last)
 
     class AfterYours(keras.callbacks.Callback):
         def on_train_batch_begin(self, step: int, logs: dict) -> None:
-            step_rates.apply(lr(last["epoch"] + step / steps))
+            rates.apply(lr(last["epoch"] + step / steps))
 
         def on_epoch_end(self, epoch: int, logs: dict) -> None:
-            state = {"rates": step_rates.state_dict(), "callbacks": yours.state_dict()}
-            save = partial(save_checkpoint, args.output_dir, model, last, **state)
+            run = {
+                "metrics": last,
+                "rates": rates.state_dict(),
+                "callbacks": callbacks.state_dict(),
+            }
+            save = partial(save_checkpoint, args.output_dir, model, run)
             record_epoch(args.output_dir, last, save)
 
     steps = len(plan(0))
@@ -243,7 +245,7 @@ def train(
         initial_epoch=last["epoch"],
         epochs=args.epochs,
         shuffle=False,
-        callbacks=yours.between(BeforeYours(), AfterYours()),  # add yours in build_callbacks
+        callbacks=callbacks.between(BeforeYours(), AfterYours()),  # add yours in build_callbacks
         verbose=0,
     )
 
@@ -345,7 +347,20 @@ def require_not_negative(parser: ArgumentParser, args: Namespace, *names: str) -
             parser.error(f"--{name.replace('_', '-')} must be at least 0")
 
 
+def require_folder_to_resume(parser: ArgumentParser, args: Namespace) -> None:
+    """The default --output-dir is a new folder, so --resume alone would start from epoch 1."""
+    if not args.resume or args.output_dir != Path(parser.get_default("output_dir")):
+        return
+    checkpoints = Path("runs").glob(f"*/{CHECKPOINT}")
+    ours = [path for path in checkpoints if path.parent.name.startswith(f"{Path(__file__).stem}-")]
+    if not ours:
+        parser.error("--resume needs --output-dir, the folder of the run to continue")
+    newest = max(ours, key=os.path.getmtime).parent
+    parser.error(f"--resume needs --output-dir. For the newest run, add: --output-dir {newest}")
+
+
 def check_common_flags(parser: ArgumentParser, args: Namespace) -> None:
+    require_folder_to_resume(parser, args)
     require_positive(parser, args, "epochs", "batch_size", "val_batch_size", "log_interval", "lr")
     require_not_negative(parser, args, "warmup_epochs", "momentum", "seed")
     if args.momentum >= 1:
@@ -511,6 +526,13 @@ def lock_folder(folder: Path) -> None:
         sys.exit(f"Another job is writing to {folder}. Wait for it, or change --output-dir.")
     except OSError as error:  # some cluster file systems have no locks
         print(f"Cannot lock {folder} ({error.strerror}). Start no other job there.", flush=True)
+
+
+def has_epochs(folder: Path) -> bool:
+    """Whether metrics.jsonl holds anything but the lines that --evaluate writes."""
+    path = folder / "metrics.jsonl"
+    lines = path.read_bytes().splitlines() if path.is_file() else []
+    return not all(line.startswith(b'{"val_loss"') for line in lines)
 
 
 def append_metrics(folder: Path, metrics: dict) -> bool:
@@ -758,6 +780,8 @@ def open_run(folder: Path, resume: bool, load: Callable[[Path], dict]) -> dict:
     def look() -> dict:
         lock_folder(folder)
         if not path.exists():
+            if has_epochs(folder):
+                raise FileNotFoundError("it is missing, though metrics.jsonl holds a run")
             if resume:
                 log(f"No checkpoint, so starting afresh. Writing to {folder}")
             else:
@@ -772,16 +796,6 @@ def open_run(folder: Path, resume: bool, load: Callable[[Path], dict]) -> dict:
         return saved
 
     return on_rank_0("run", path, look, advice="Fix that, or change --output-dir.")
-
-
-@keras.saving.register_keras_serializable()
-class DistributedSGD(keras.optimizers.SGD):
-    """SGD that averages over the ranks. A model saved with it needs this class to load."""
-
-    compression = hvd.Compression.none
-
-    def apply(self, grads: list, trainable_variables: list | None = None) -> None:
-        super().apply(mean_gradients(grads, self.compression), trainable_variables)
 
 
 def pin_device(no_cuda: bool) -> int | None:
@@ -803,13 +817,13 @@ class Rates:
     learning rate that you, a scheduler or a callback have set.
     """
 
-    def __init__(self, optimizer: keras.Optimizer, peak: float | None = None):
+    def __init__(self, optimizer: keras.Optimizer, peak: float):
         self.optimizer = optimizer
         self.inner = getattr(optimizer, "inner_optimizer", optimizer)  # unwrap a loss scaler
         self.optimizer_name = type(self.inner).__name__
         self.momentum_rate = 0.0  # the learning rate that SGD's momentum buffers are scaled by
         self.first = float(optimizer.learning_rate)
-        self.peak = float(np.float32(peak or self.first))  # schedule / peak scales each step
+        self.peak = float(np.float32(peak))  # schedule / peak scales each step
         self.is_settable = isinstance(optimizer.learning_rate, keras.Variable)
         if not self.is_settable:
             log("The optimizer has its own schedule, which replaces the script's and the warm-up.")
@@ -868,7 +882,7 @@ class Callbacks(keras.callbacks.Callback):
     )
     MEMORY = ("best", "best_epoch", "wait", "cooldown_counter")  # callback state to checkpoint
 
-    def __init__(self, yours: Iterable[keras.callbacks.Callback] = ()):
+    def __init__(self, yours: Iterable[keras.callbacks.Callback]):
         super().__init__()
         self.by_name = {}
         self.remembered: dict = {}
@@ -1001,9 +1015,8 @@ def count_classes(model: keras.Model, data: Data) -> int:
     return model(images[:1]).shape[-1]
 
 
-def save_checkpoint(folder: Path, model: keras.Model, metrics: dict, **more: dict) -> None:
-    write = partial(write_keras, model, {"metrics": metrics, **more})
-    write_safely(folder / CHECKPOINT, write, checksum=True)
+def save_checkpoint(folder: Path, model: keras.Model, run: dict) -> None:
+    write_safely(folder / CHECKPOINT, partial(write_keras, model, run), checksum=True)
 
 
 if __name__ == "__main__":

@@ -35,6 +35,13 @@ def lock_folder(folder: Path) -> None:
         print(f"Cannot lock {folder} ({error.strerror}). Start no other job there.", flush=True)
 
 
+def has_epochs(folder: Path) -> bool:
+    """Whether metrics.jsonl holds anything but the lines that --evaluate writes."""
+    path = folder / "metrics.jsonl"
+    lines = path.read_bytes().splitlines() if path.is_file() else []
+    return not all(line.startswith(b'{"val_loss"') for line in lines)
+
+
 def append_metrics(folder: Path, metrics: dict) -> bool:
     """Append a line to metrics.jsonl unless it is already there. Return whether it was new."""
     path = folder / "metrics.jsonl"

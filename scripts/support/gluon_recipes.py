@@ -1,5 +1,7 @@
 """For Gluon's recipe."""
 
+MODEL = "model.params"
+
 
 def start(no_cuda: bool) -> mx.Context:
     """Initialise Horovod, and pin the device."""

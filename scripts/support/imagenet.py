@@ -21,6 +21,8 @@ Data = dict[str, "Photos"]  # under "train" and "val"
 
 MAX_PIXELS = Image.MAX_IMAGE_PIXELS = 120_000_000
 
+WHITE = 1  # the value of white in all images of floats or 32-bit integers
+
 PHOTO = re.compile(r"(?i)\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|avif|heic|p[gp]m)$")
 
 LITTER = (
@@ -346,6 +348,7 @@ def open_photo(source: Path, name: str) -> BinaryIO:
 
 def read_photo(source: Path, name: str) -> Image.Image:
     """Read an image as upright RGB. The format comes from the content, not the extension."""
+    PngImagePlugin.MAX_TEXT_CHUNK = 2**26  # Pillow would refuse a colour profile above 1 MB
     try:
         with open_photo(source, name) as file, Image.open(file) as photo:
             if photo.width * photo.height > MAX_PIXELS:
@@ -369,19 +372,17 @@ def to_rgb(photo: Image.Image) -> Image.Image:
 
 
 def white_level(photo: Image.Image) -> float:
-    """The pixel value of white. For floats and 32-bit integers, infer it from their range."""
+    """The pixel value of white. It never depends on the content, so all images share a scale."""
     has_16_bits = photo.mode.startswith("I;16") or photo.format in ("PNG", "PPM")
     if has_16_bits and photo.mode != "F":
         return 2**16 - 1
     values = np.asarray(photo)
-    lowest = values.min()
-    highest = values.max()
-    if lowest >= 0 and highest <= 1:
-        return 1
-    for white in (2**8 - 1, 2**16 - 1, 2**31 - 1):
-        if lowest >= 0 and white / 16 <= highest <= white:
-            return white
-    raise ValueError(f"its values, {lowest} to {highest}, fit no usual scale. Convert it to 8 bits")
+    if not 0 <= values.min() <= values.max() <= WHITE:
+        raise ValueError(
+            f"its values, {values.min()} to {values.max()}, are not within 0 to {WHITE}. "
+            "If your images have another scale, set WHITE in this script"
+        )
+    return WHITE
 
 
 def fitting(ours: dict, theirs: dict, classes: int, args: Namespace) -> set[str]:
@@ -421,6 +422,10 @@ def open_run(args: Namespace, classes: list[str], load: Callable[[Path], dict]) 
     def look() -> dict:
         lock_folder(folder)
         if not path.exists():
+            if has_epochs(folder):
+                raise FileNotFoundError(
+                    "it is missing, though metrics.jsonl holds a run. Change --output-dir."
+                )
             if args.resume:
                 log(f"No checkpoint, so starting afresh. Writing to {folder}")
             else:

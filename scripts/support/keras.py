@@ -24,16 +24,6 @@ def mean_gradients(gradients: list, compression: Any) -> list:
     return [None if gradient is None else next(means) for gradient in gradients]
 
 
-@keras.saving.register_keras_serializable()
-class DistributedSGD(keras.optimizers.SGD):
-    """SGD that averages over the ranks. A model saved with it needs this class to load."""
-
-    compression = hvd.Compression.none
-
-    def apply(self, grads: list, trainable_variables: list | None = None) -> None:
-        super().apply(mean_gradients(grads, self.compression), trainable_variables)
-
-
 def pin_device(no_cuda: bool) -> int | None:
     """Make only this rank's GPU visible to TensorFlow. Return its index, or None for the CPU."""
     gpus = tf.config.list_physical_devices("GPU") if hvd.cuda_built() and not no_cuda else []
@@ -53,13 +43,13 @@ class Rates:
     learning rate that you, a scheduler or a callback have set.
     """
 
-    def __init__(self, optimizer: keras.Optimizer, peak: float | None = None):
+    def __init__(self, optimizer: keras.Optimizer, peak: float):
         self.optimizer = optimizer
         self.inner = getattr(optimizer, "inner_optimizer", optimizer)  # unwrap a loss scaler
         self.optimizer_name = type(self.inner).__name__
         self.momentum_rate = 0.0  # the learning rate that SGD's momentum buffers are scaled by
         self.first = float(optimizer.learning_rate)
-        self.peak = float(np.float32(peak or self.first))  # schedule / peak scales each step
+        self.peak = float(np.float32(peak))  # schedule / peak scales each step
         self.is_settable = isinstance(optimizer.learning_rate, keras.Variable)
         if not self.is_settable:
             log("The optimizer has its own schedule, which replaces the script's and the warm-up.")
@@ -118,7 +108,7 @@ class Callbacks(keras.callbacks.Callback):
     )
     MEMORY = ("best", "best_epoch", "wait", "cooldown_counter")  # callback state to checkpoint
 
-    def __init__(self, yours: Iterable[keras.callbacks.Callback] = ()):
+    def __init__(self, yours: Iterable[keras.callbacks.Callback]):
         super().__init__()
         self.by_name = {}
         self.remembered: dict = {}

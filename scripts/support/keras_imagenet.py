@@ -19,3 +19,25 @@ def load_weights(model: keras.Model, classes: int, args: Namespace) -> None:
     for weight, array in zip(model.weights, fresh):
         if weight.path not in loaded:
             weight.assign(array)
+    if "format" not in read_model(args.weights):  # a checkpoint has the scaling it was trained with
+        complete_input_scaling(model)
+
+
+def normalization_layers(model: keras.Model) -> list[keras.Layer]:
+    return [layer for layer in model.layers if isinstance(layer, keras.layers.Normalization)]
+
+
+def complete_input_scaling(model: keras.Model) -> None:
+    """The published EfficientNets store ImageNet's deviation in place of its variance.
+
+    Keras makes up for that with an extra layer, but only when it downloads the weights itself.
+    """
+    for layer in normalization_layers(model):
+        if layer.weights and np.allclose(layer.adapt_variance.numpy(), DEVIATION):
+            layer.adapt_variance.assign(np.square(DEVIATION))
+
+
+def refresh_input_scaling(model: keras.Model) -> None:
+    """Horovod: Normalization computes with a copy of its weights, which no broadcast sets."""
+    for layer in normalization_layers(model):
+        layer.finalize_state()

@@ -7,6 +7,5 @@ def count_classes(model: keras.Model, data: Data) -> int:
     return model(images[:1]).shape[-1]
 
 
-def save_checkpoint(folder: Path, model: keras.Model, metrics: dict, **more: dict) -> None:
-    write = partial(write_keras, model, {"metrics": metrics, **more})
-    write_safely(folder / CHECKPOINT, write, checksum=True)
+def save_checkpoint(folder: Path, model: keras.Model, run: dict) -> None:
+    write_safely(folder / CHECKPOINT, partial(write_keras, model, run), checksum=True)

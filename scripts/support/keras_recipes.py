@@ -1,5 +1,7 @@
 """What Keras's recipes share."""
 
+MODEL = "model.weights.h5"
+
 
 def start(no_cuda: bool, guard: Callable[[int | None], None] = check_launch) -> None:
     """Initialise Horovod, divide the host's cores among its ranks, and pin the device."""

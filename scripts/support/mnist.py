@@ -231,6 +231,8 @@ def open_run(folder: Path, resume: bool, load: Callable[[Path], dict]) -> dict:
     def look() -> dict:
         lock_folder(folder)
         if not path.exists():
+            if has_epochs(folder):
+                raise FileNotFoundError("it is missing, though metrics.jsonl holds a run")
             if resume:
                 log(f"No checkpoint, so starting afresh. Writing to {folder}")
             else:

@@ -10,10 +10,10 @@ class Rates:
     learning rate that you, a scheduler or a callback have set.
     """
 
-    def __init__(self, optimizer: Optimizer, peak: float | None = None):
+    def __init__(self, optimizer: Optimizer, peak: float):
         self.optimizer = getattr(optimizer, "_optimizer", optimizer)  # inside Horovod's wrapper
         self.first = self.optimizer.learning_rate
-        self.peak = peak or self.first  # schedule / peak scales each step
+        self.peak = peak  # schedule / peak scales each step
         self.momentum_rate = 0.0  # the learning rate that SGD's momentum buffers are scaled by
 
     def apply(self, rate: float) -> None:

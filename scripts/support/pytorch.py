@@ -21,12 +21,12 @@ class Rates:
     learning rate that you, a scheduler or a callback have set.
     """
 
-    def __init__(self, optimizer: Optimizer, peak: float | None = None, scheduler: Any = None):
+    def __init__(self, optimizer: Optimizer, peak: float, scheduler: Any):
         self.optimizer = optimizer
         self.scheduler = scheduler
         self.scheduler_steps = 0
         self.is_plateau = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
-        self.peak = peak or optimizer.param_groups[0]["lr"]  # schedule / peak scales each step
+        self.peak = peak  # schedule / peak scales each step
         self.first = self.group_rates()
         self.own: list[float] = []  # the optimizer's own values, saved during a step
         optimizer.register_step_post_hook(lambda *_: self.restore())

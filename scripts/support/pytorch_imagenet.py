@@ -15,6 +15,36 @@ def save_checkpoint(folder: Path, state: dict, run: dict) -> None:
     write_safely(folder / CHECKPOINT, partial(write_torch, content), checksum=True)
 
 
+class TensorUnpickler(pickle.Unpickler):
+    """Builds tensors and plain containers, and can call nothing else."""
+
+    ALLOWED = (
+        "argparse.Namespace",
+        "collections.OrderedDict",
+        "torch._utils._rebuild_parameter",
+        "torch._utils._rebuild_tensor",
+        "torch._utils._rebuild_tensor_v2",
+        "torch.nn.parameter.Parameter",
+    )
+
+    def find_class(self, module: str, name: str) -> Any:
+        if f"{module}.{name}" not in self.ALLOWED:
+            raise ValueError(f"loading its {name} could run code. Save model.state_dict() alone")
+        return super().find_class(module, name)
+
+
+def read_old_torch(path: Path) -> Any:
+    """Read the format from before PyTorch 1.6, which many published weights have."""
+    check_file(path)
+    # Recent releases refuse this format under weights_only, so we restrict the unpickler ourselves.
+    restricted = ModuleType("restricted_pickle")
+    vars(restricted).update(
+        Unpickler=TensorUnpickler,
+        load=lambda file, **options: TensorUnpickler(file, **options).load(),
+    )
+    return torch.load(path, map_location="cpu", pickle_module=restricted, weights_only=False)
+
+
 def read_model(path: Path) -> dict:
     """Read a checkpoint, a state dict or a safetensors file. Loading these cannot run code."""
     if path.suffix == ".safetensors":
@@ -22,11 +52,11 @@ def read_model(path: Path) -> dict:
 
         check_file(path)
         return {"model": load_file(path)}
-    saved = read_torch(path)
+    saved = read_torch(path) if zipfile.is_zipfile(path) else read_old_torch(path)
     if not isinstance(saved, dict):
         raise ValueError(f"it holds a {type(saved).__name__}, and not a state dict")
     if {"format", "metrics", "model"} <= saved.keys():
-        return check_format(saved)
+        return {"transform_input": False} | check_format(saved)  # not every checkpoint records it
     keys = [key for key in MODEL_KEYS if isinstance(saved.get(key), dict)]
     weights = saved[keys[0]] if keys else saved
     if not any(isinstance(value, Tensor) for value in weights.values()):
@@ -47,10 +77,15 @@ def unwrapped(weights: dict, own_names: Iterable[str]) -> dict[str, Tensor]:
 
 def load_weights(model: nn.Module, classes: int, args: Namespace) -> None:
     own = model.state_dict()
-    saved = unwrapped(read_model(args.weights)["model"], own)
-    for name in list(saved):
-        if name.startswith(EXTRA_HEADS) and name not in own:
-            del saved[name]
+    content = read_model(args.weights)
+    restore_input_scaling(model, content)
+    saved = {}
+    for name, tensor in unwrapped(content["model"], own).items():
+        if name in own:
+            saved[name] = tensor
+        elif not name.startswith(EXTRA_HEADS):
+            # The published DenseNets say norm.1 and conv.1 where the model says norm1 and conv1.
+            saved[re.sub(r"(denselayer\d+\.(norm|conv))\.", r"\1", name)] = tensor
     # BatchNorm's counters have no dimensions, and older files lack them.
     ours = {name: tensor.shape for name, tensor in own.items() if tensor.ndim}
     theirs = {name: tensor.shape for name, tensor in saved.items() if tensor.ndim}
@@ -61,7 +96,20 @@ def load_weights(model: nn.Module, classes: int, args: Namespace) -> None:
 def load_checkpoint(model: nn.Module, path: Path) -> dict:
     saved = read_model(path)
     model.load_state_dict(saved.pop("model"))
+    restore_input_scaling(model, saved)
     return saved
+
+
+def restore_input_scaling(model: nn.Module, saved: dict) -> None:
+    """googlenet and inception_v3 must scale their input as they did when they were trained."""
+    if hasattr(model, "transform_input") and "transform_input" in saved:
+        model.transform_input = saved["transform_input"]
+
+
+def share_input_scaling(model: nn.Module) -> None:
+    """Horovod: only rank 0 has read the file, and this setting is not among the weights."""
+    if hasattr(model, "transform_input"):
+        model.transform_input = hvd.broadcast_object(model.transform_input, name="scaling")
 
 
 @cache

@@ -11,14 +11,14 @@ def count_classes(model: nn.Module, data: Data) -> int:
 
 
 def save_checkpoint(
-    folder: Path, model: nn.Module, optimizer: Optimizer, metrics: dict, rates: Rates | None = None
+    folder: Path, model: nn.Module, optimizer: Optimizer, metrics: dict, rates: Rates
 ) -> None:
     content = {
         "format": FORMAT,
         "metrics": metrics,
         "model": model.state_dict(),
         "optimizer": optimizer.state_dict()["state"],
-        "rates": rates.state_dict() if rates else None,
+        "rates": rates.state_dict(),
     }
     write_safely(folder / CHECKPOINT, partial(write_torch, content), checksum=True)
 

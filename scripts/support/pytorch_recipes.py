@@ -1,5 +1,7 @@
 """What PyTorch's short recipes share."""
 
+MODEL = "model.pt"
+
 
 def start(no_cuda: bool, guard: Callable[[int | None], None] = check_launch) -> torch.device:
     """Initialise Horovod, divide the host's cores among its ranks, and pin the device."""

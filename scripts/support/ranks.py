@@ -33,7 +33,20 @@ def require_not_negative(parser: ArgumentParser, args: Namespace, *names: str) -
             parser.error(f"--{name.replace('_', '-')} must be at least 0")
 
 
+def require_folder_to_resume(parser: ArgumentParser, args: Namespace) -> None:
+    """The default --output-dir is a new folder, so --resume alone would start from epoch 1."""
+    if not args.resume or args.output_dir != Path(parser.get_default("output_dir")):
+        return
+    checkpoints = Path("runs").glob(f"*/{CHECKPOINT}")
+    ours = [path for path in checkpoints if path.parent.name.startswith(f"{Path(__file__).stem}-")]
+    if not ours:
+        parser.error("--resume needs --output-dir, the folder of the run to continue")
+    newest = max(ours, key=os.path.getmtime).parent
+    parser.error(f"--resume needs --output-dir. For the newest run, add: --output-dir {newest}")
+
+
 def check_common_flags(parser: ArgumentParser, args: Namespace) -> None:
+    require_folder_to_resume(parser, args)
     require_positive(parser, args, "epochs", "batch_size", "val_batch_size", "log_interval", "lr")
     require_not_negative(parser, args, "warmup_epochs", "momentum", "seed")
     if args.momentum >= 1:

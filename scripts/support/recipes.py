@@ -32,27 +32,27 @@ def load_digits(split: str) -> Split:
     return Split(pixels / np.float32(255), digits.astype(np.int64))
 
 
-def has_metrics(folder: Path) -> bool:
-    path = folder / "metrics.jsonl"
-    return path.exists() and path.stat().st_size > 0
+def files_in_the_way(folder: Path, *outputs: str) -> str:
+    """The names of the files that a new run would spoil. `outputs` are names or patterns."""
+    names = [path.name for pattern in outputs for path in sorted(folder.glob(pattern))]
+    if has_epochs(folder):
+        names.append("metrics.jsonl")
+    return ", ".join(names)
 
 
-def require_new_folder(parser: ArgumentParser, args: Namespace) -> None:
-    if has_metrics(args.output_dir):
-        parser.error(f"{args.output_dir} holds a run already. Change --output-dir.")
+def require_new_folder(parser: ArgumentParser, args: Namespace, *outputs: str) -> None:
+    """`outputs` names the files that this script writes. If you add a file, add its name."""
+    names = files_in_the_way(args.output_dir, *outputs)
+    if names:
+        parser.error(f"{args.output_dir} holds a run already ({names}). Change --output-dir.")
 
 
-def require_new_folder_or_resume(parser: ArgumentParser, args: Namespace) -> None:
-    is_used = has_metrics(args.output_dir) or (args.output_dir / CHECKPOINT).exists()
-    if is_used and not args.resume:
+def require_new_folder_or_resume(parser: ArgumentParser, args: Namespace, *outputs: str) -> None:
+    require_folder_to_resume(parser, args)
+    if not os.path.exists(args.output_dir / CHECKPOINT):
+        require_new_folder(parser, args, *outputs)
+    elif not args.resume:
         parser.error(f"{args.output_dir} holds a run already. Add --resume, or change the folder.")
-
-
-def start_afresh(folder: Path) -> None:
-    """Start without a checkpoint, unless that would overwrite an earlier run's results."""
-    if has_metrics(folder):
-        raise ValueError("it is missing, though the folder holds a run")
-    log(f"No checkpoint in {folder}, so starting afresh.")
 
 
 def open_folder(folder: Path) -> Path:

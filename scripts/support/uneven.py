@@ -67,5 +67,5 @@ def parse_args() -> Namespace:
     require_positive(parser, args, "epochs", "batch_size", "lr")
     if min(args.file_sizes) < 0 or not 0 < sum(args.file_sizes) <= 6001:
         parser.error("--file-sizes must not be negative, and must add up to 1 to 6001 samples")
-    require_new_folder(parser, args)
+    require_new_folder(parser, args, MODEL, "files")
     return args

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import machines
 from tests.support.equivalence import assert_same_training, exact_flags
-from tests.support.jobs import hvdbook, wait_until, write
+from tests.support.jobs import ROOT, hvdbook, wait_until, write
 from tests.support.recipes import metrics
 
 pytestmark = pytest.mark.cluster
@@ -96,6 +96,33 @@ def test_the_cpu_script_trains_on_two_ranks_and_resumes_when_requeued(skeleton, 
     assert "starting afresh" in output and "Resuming from" in output
     assert [line["world_size"] for line in metrics(log.parent)] == [2] * 4
     assert_same_training(metrics(log.parent), exact_run(skeleton, 2, 4).metrics)
+
+
+SAVES_WHEN_STOPPED_ONCE = """
+import os, pathlib, signal, sys, time
+folder = pathlib.Path(sys.argv[-1])
+folder.mkdir(exist_ok=True)
+restarts = os.getenv("SLURM_RESTART_COUNT", "0")
+if restarts == "0":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit((folder / "checkpoint.pt").touch()))
+(folder / f"started-{restarts}").touch()
+time.sleep(1000)
+"""
+
+
+@pytest.mark.parametrize("kind", ["cpu", pytest.param("gpu", marks=pytest.mark.full)])
+def test_requeues_end_when_a_whole_allocation_has_saved_nothing(node, kind):
+    script = write(node.disk / "slow.py", SAVES_WHEN_STOPPED_ONCE).name
+    one_task = ["--nodes=1", "--ntasks-per-node=1", "--ntasks=1", "--cpus-per-task=1"]
+    batch = [*one_task, "--gpus-per-node=1", ROOT / f"examples/slurm/{kind}.sbatch"]
+    submitted = inside(node, "sbatch", "--parsable", *batch, script, "--output-dir", kind)
+    job = submitted.ok().output.strip()
+    for restarts in (0, 1):
+        wait_until((node.disk / f"{kind}/started-{restarts}").exists)
+        node.sh("scancel", "--batch", "--signal=USR1", job)
+    ended, output = outcome(node, job)
+    assert (ended, state(node, job, "Restarts")) == ("FAILED", "2"), output
+    assert f"saved no checkpoint in {kind}. Raise --time" in output
 
 
 @pytest.mark.full

@@ -105,7 +105,7 @@ def parse_args() -> Namespace:
     add("--no-cuda", action="store_true", help="train on the CPU")
     args = parser.parse_args()
     require_positive(parser, args, "epochs", "batch_size", "lr", "batches_per_allreduce", "clip")
-    require_new_folder(parser, args)
+    require_new_folder(parser, args, "model.pt")
     return args
 
 
@@ -251,6 +251,13 @@ def lock_folder(folder: Path) -> None:
         print(f"Cannot lock {folder} ({error.strerror}). Start no other job there.", flush=True)
 
 
+def has_epochs(folder: Path) -> bool:
+    """Whether metrics.jsonl holds anything but the lines that --evaluate writes."""
+    path = folder / "metrics.jsonl"
+    lines = path.read_bytes().splitlines() if path.is_file() else []
+    return not all(line.startswith(b'{"val_loss"') for line in lines)
+
+
 def append_metrics(folder: Path, metrics: dict) -> bool:
     """Append a line to metrics.jsonl unless it is already there. Return whether it was new."""
     path = folder / "metrics.jsonl"
@@ -346,14 +353,19 @@ def load_digits(split: str) -> Split:
     return Split(pixels / np.float32(255), digits.astype(np.int64))
 
 
-def has_metrics(folder: Path) -> bool:
-    path = folder / "metrics.jsonl"
-    return path.exists() and path.stat().st_size > 0
+def files_in_the_way(folder: Path, *outputs: str) -> str:
+    """The names of the files that a new run would spoil. `outputs` are names or patterns."""
+    names = [path.name for pattern in outputs for path in sorted(folder.glob(pattern))]
+    if has_epochs(folder):
+        names.append("metrics.jsonl")
+    return ", ".join(names)
 
 
-def require_new_folder(parser: ArgumentParser, args: Namespace) -> None:
-    if has_metrics(args.output_dir):
-        parser.error(f"{args.output_dir} holds a run already. Change --output-dir.")
+def require_new_folder(parser: ArgumentParser, args: Namespace, *outputs: str) -> None:
+    """`outputs` names the files that this script writes. If you add a file, add its name."""
+    names = files_in_the_way(args.output_dir, *outputs)
+    if names:
+        parser.error(f"{args.output_dir} holds a run already ({names}). Change --output-dir.")
 
 
 def open_folder(folder: Path) -> Path:

@@ -23,6 +23,7 @@ import re
 import shutil
 import sys
 import time
+import unicodedata
 import zlib
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
 from collections.abc import Callable, Iterable
@@ -33,6 +34,7 @@ from typing import Any
 import horovod.torch as hvd
 import numpy as np
 import torch
+from bs4 import UnicodeDammit
 from horovod.common.exceptions import HorovodInternalError
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
@@ -46,7 +48,7 @@ def main() -> None:
     device = start(args.no_cuda)
     folder = open_folder(args.output_dir)
     path = args.data or find_text("authors.csv")
-    advice = "--data takes a CSV file in UTF-8, with the columns text and label."
+    advice = "--data takes a CSV file, with the columns text and label."
     texts, labels = on_rank_0("table", path, partial(read_table, path), advice)
     model, tokenizer = share_model(args.model, classes=sorted(set(labels)))
     data = Data(texts, labels, model, tokenizer, args.max_length)
@@ -100,6 +102,9 @@ def share_model(name: str, classes: list[str]) -> tuple[nn.Module, Any]:
 def load_pretrained(name: str, classes: list[str]) -> tuple[nn.Module, Any]:
     transformers_logging.disable_progress_bar()
     tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    # Without its files, a tokenizer still loads, and turns every word into the unknown token.
+    if len(tokenizer.get_vocab().keys() - tokenizer.all_special_tokens) <= 1:
+        raise ValueError("its tokenizer's files are missing. Add them with save_pretrained")
     if tokenizer.pad_token is None:  # as in GPT-2
         tokenizer.pad_token = tokenizer.eos_token
     model = AutoModelForSequenceClassification.from_pretrained(
@@ -198,9 +203,7 @@ def parse_args() -> Namespace:
     args = parser.parse_args()
     require_positive(parser, args, "epochs", "batch_size", "lr", "head_lr", "max_length")
     require_not_negative(parser, args, "frozen_epochs")
-    require_new_folder(parser, args)
-    if (args.output_dir / "model").exists():
-        parser.error(f"{args.output_dir} holds a model already. Change --output-dir.")
+    require_new_folder(parser, args, "model", "partial-model")
     return args
 
 
@@ -209,6 +212,17 @@ def parse_args() -> Namespace:
 
 LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 LARGEST_FILE = 2**28  # in bytes. Every rank holds the whole text in memory
+MISSING = (
+    "na",
+    "n/a",
+    "#n/a",
+    "<na>",
+    "nan",
+    "null",
+    "\\n",
+)  # as R, Excel, pandas and SQL write it
+QUOTING_ADVICE = "Put the whole cell in quotation marks, and double those inside it"
+Rows = dict[int, list[str]]  # by the number of the line on which each starts
 
 
 def shard(count: int, batch_size: int, epoch: int) -> np.ndarray:
@@ -357,6 +371,13 @@ def lock_folder(folder: Path) -> None:
         print(f"Cannot lock {folder} ({error.strerror}). Start no other job there.", flush=True)
 
 
+def has_epochs(folder: Path) -> bool:
+    """Whether metrics.jsonl holds anything but the lines that --evaluate writes."""
+    path = folder / "metrics.jsonl"
+    lines = path.read_bytes().splitlines() if path.is_file() else []
+    return not all(line.startswith(b'{"val_loss"') for line in lines)
+
+
 def append_metrics(folder: Path, metrics: dict) -> bool:
     """Append a line to metrics.jsonl unless it is already there. Return whether it was new."""
     path = folder / "metrics.jsonl"
@@ -416,14 +437,19 @@ def sum_over_ranks(values: np.ndarray) -> list[float]:
     return hvd.allreduce(torch.from_numpy(values), op=hvd.Sum, name="metrics").tolist()
 
 
-def has_metrics(folder: Path) -> bool:
-    path = folder / "metrics.jsonl"
-    return path.exists() and path.stat().st_size > 0
+def files_in_the_way(folder: Path, *outputs: str) -> str:
+    """The names of the files that a new run would spoil. `outputs` are names or patterns."""
+    names = [path.name for pattern in outputs for path in sorted(folder.glob(pattern))]
+    if has_epochs(folder):
+        names.append("metrics.jsonl")
+    return ", ".join(names)
 
 
-def require_new_folder(parser: ArgumentParser, args: Namespace) -> None:
-    if has_metrics(args.output_dir):
-        parser.error(f"{args.output_dir} holds a run already. Change --output-dir.")
+def require_new_folder(parser: ArgumentParser, args: Namespace, *outputs: str) -> None:
+    """`outputs` names the files that this script writes. If you add a file, add its name."""
+    names = files_in_the_way(args.output_dir, *outputs)
+    if names:
+        parser.error(f"{args.output_dir} holds a run already ({names}). Change --output-dir.")
 
 
 def open_folder(folder: Path) -> Path:
@@ -470,77 +496,119 @@ def read_text(path: Path) -> str:
     if path.stat().st_size > LARGEST_FILE:
         raise ValueError(f"it is larger than {LARGEST_FILE // 2**20} MiB")
     check_not_placeholder(path)
-    text = path.read_text(encoding="utf-8-sig")
-    if "\0" in text:
-        raise ValueError("it is not text in UTF-8")
-    return text
+    text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup
+    if text is None or "\0" in text:
+        raise ValueError("it is not text in UTF-8, UTF-16 or Windows-1252")
+    return io.StringIO(text, newline=None).read()  # every kind of line end becomes \n
 
 
-def is_header(line: str) -> bool:
-    names = {cell.strip().strip('"').strip() for cell in re.split(r"[,;\t|]", line.lower())}
-    return {"text", "label"} <= names
+def is_header(cells: list[str]) -> bool:
+    return {"text", "label"} <= {cell.strip().lower() for cell in cells}
 
 
-def read_rows(path: Path) -> dict[int, list[str]]:
-    """A CSV file's rows from the header on, by line number. The header sets the delimiter."""
-    lines = io.StringIO(read_text(path)).readlines()
-    title_lines = next((number for number, line in enumerate(lines) if is_header(line)), None)
-    if title_lines is None:
-        raise ValueError("no line of it names the columns `text` and `label`")
-    table = lines[title_lines:]
-    separator = max(",;\t|", key=table[0].count)
-    csv.field_size_limit(LARGEST_FILE)
+def find_header(lines: list[str]) -> tuple[int, str]:
+    """The number of lines above the header, and the delimiter that divides the header."""
+    for number, line in enumerate(lines):
+        for delimiter in ",;\t|":
+            if is_header(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))):
+                return number, delimiter
+    raise ValueError("no line of it names the columns `text` and `label`")
+
+
+def parse_rows(lines: list[str], first_line: int, delimiter: str, quoting: Any) -> Rows:
     # Without strict=True, an unclosed quotation mark would swallow the rows after it.
-    reader = csv.reader(table, delimiter=separator, skipinitialspace=True, strict=True)
+    reader = csv.reader(
+        lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True
+    )
     rows = {}
-    line = title_lines + 1
+    line = first_line
     try:
         for row in reader:
             rows[line] = [cell.strip() for cell in row]
-            line = title_lines + reader.line_num + 1
+            line = first_line + reader.line_num
     except csv.Error:
         raise ValueError(
-            f"in line {line}, a quotation mark starts a cell and does not end it. "
-            "Put the whole cell in quotation marks, and double those inside it"
+            f"in line {line}, a quotation mark starts a cell and does not end it. {QUOTING_ADVICE}"
         ) from None
     return {line: row for line, row in rows.items() if any(row)}
 
 
+def read_rows(path: Path) -> Rows:
+    """A table's rows from the header on."""
+    text = read_text(path).replace("\ufeff", "")  # joined exports have this mark in the middle
+    text = unicodedata.normalize("NFC", text)  # an accent can be spelt in two ways
+    lines = io.StringIO(text).readlines()
+    csv.field_size_limit(LARGEST_FILE)
+    title_lines, delimiter = find_header(lines)
+    parse = partial(parse_rows, lines[title_lines:], title_lines + 1, delimiter)
+    if delimiter in ",;":
+        return parse(csv.QUOTE_MINIMAL)
+
+    # With tabs or bars, many programs quote nothing, so a quotation mark may belong to the text.
+    unquoted = parse(csv.QUOTE_NONE)
+    header = [name.lower() for name in unquoted[title_lines + 1]]
+    shortest = min(map(len, unquoted.values()))
+    if not is_header(header[:shortest]):  # some line is not a row, so cells are quoted
+        return parse(csv.QUOTE_MINIMAL)
+    try:
+        quoted = parse(csv.QUOTE_MINIMAL)
+    except ValueError:
+        return unquoted
+    swallowed = [line for line in unquoted.keys() - quoted.keys() if set(unquoted[line]) != {'""'}]
+    if swallowed:
+        raise ValueError(
+            f"line {min(swallowed)} may be a row, or may continue a quotation from line "
+            f"{min(swallowed) - 1}. {QUOTING_ADVICE}"
+        )
+    return quoted
+
+
 def read_table(path: Path) -> tuple[list[str], list[str]]:
-    """The texts and the labels of a CSV file."""
+    """The texts and the labels of a table."""
     rows = read_rows(path)
-    header = [name.lower() for name in rows.pop(min(rows))]
-    if header.count("text") != 1 or header.count("label") != 1:
-        raise ValueError("its header must name one column `text` and one column `label`")
+    lengths = {len(row) for row in rows.values() if not is_header(row)}
     texts = []
-    labels = []
-    are_equally_long = len(set(map(len, rows.values()))) == 1  # as with trailing commas
+    labels = {}
     for line, row in rows.items():
+        if is_header(row):  # joined exports have one each
+            header = [name.lower() for name in row]
+            if header.count("text") != 1 or header.count("label") != 1:
+                raise ValueError(f"line {line} must name one column `text` and one column `label`")
+            continue
         surplus = row[len(header) :]
-        if any(surplus) or (surplus and not are_equally_long):
+        if any(surplus) or (surplus and len(lengths) > 1):  # all rows may have a trailing comma
             raise ValueError(f"line {line} has {len(row)} cells, not {len(header)}")
         cells = dict(zip(header, row))
         if "text" not in cells or not cells.get("label"):
             raise ValueError(f"line {line} lacks its text or its label")
         texts.append(cells["text"])
-        labels.append(cells["label"])
+        labels[line] = re.sub(r"^(-?\d+)[.,]00?$", r"\1", cells["label"])  # 1.0 is the class 1
     check_labels(labels)
     if not any(texts):
         raise ValueError("its column `text` is empty")
-    return texts, labels
+    return texts, list(labels.values())
 
 
-def check_labels(labels: list[str]) -> None:
-    if not 2 <= len(set(labels)) <= len(labels) / 2:
+def check_labels(labels: dict[int, str]) -> None:
+    """`labels` has each line's label."""
+    spellings: dict[str | float, str] = {}
+    for line, label in labels.items():
+        if label.casefold() in MISSING:
+            raise ValueError(
+                f"line {line} has the label {label!r}, which marks a missing value. "
+                "Remove such rows, or rename the class"
+            )
+        is_number = re.fullmatch(r"[-+]?\d*\.?\d+", label)
+        first = spellings.setdefault(float(label) if is_number else label.casefold(), label)
+        if label != first:
+            raise ValueError(
+                f"it has both {first!r} and {label!r}, in line {line}. Spell each label in one way"
+            )
+    if not 2 <= len(spellings) <= len(labels) / 2:
         raise ValueError(
-            f"its {len(labels)} rows have {len(set(labels))} different label(s). "
+            f"its {len(labels)} rows have {len(spellings)} different label(s). "
             "It needs two or more, and at least twice as many rows"
         )
-    spellings: dict[str, str] = {}
-    for label in labels:
-        first = spellings.setdefault(label.casefold(), label)
-        if label != first:
-            raise ValueError(f"it has both {first!r} and {label!r}. Spell each label in one way")
 
 
 def hold_out(count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -18,10 +18,11 @@ import json
 import math
 import os
 import sys
+import threading
 import time
 import zlib
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -41,6 +42,7 @@ os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 
 import ray
 from horovod.ray import RayExecutor
+from ray.util.queue import Queue
 
 
 def main() -> None:
@@ -67,7 +69,8 @@ def launch(data: dict[str, Split], args: Namespace) -> dict:
     executor = RayExecutor(RayExecutor.create_settings(), args.num_proc, use_gpu=use_gpu)
     try:
         executor.start()
-        results = executor.run(train_in_a_worker, args=[data, args])
+        with saving_metrics(args.output_dir) as report:
+            results = executor.run(train_in_a_worker, args=[data, args, report])
         executor.shutdown()
     except TimeoutError:
         sys.exit(f"Ray cannot schedule {args.num_proc} ranks at once. Ask for fewer.")
@@ -76,8 +79,29 @@ def launch(data: dict[str, Split], args: Namespace) -> dict:
     return results[0]
 
 
-def train(data: dict[str, Split], args: Namespace) -> dict:
-    """An ordinary Horovod job. It uses no files, because a worker may not see your disk."""
+@contextlib.contextmanager
+def saving_metrics(folder: Path) -> Iterator[Callable[[dict], None]]:
+    """Yield a function that a worker can call to have the driver save an epoch's metrics."""
+    queue = Queue(actor_options={"num_cpus": 0})
+
+    def save_each() -> None:
+        for metrics in iter(queue.get, None):
+            log_epoch(folder, metrics)
+
+    saver = threading.Thread(target=save_each, daemon=True)
+    saver.start()
+    try:
+        yield queue.put
+    finally:
+        queue.put(None)
+        saver.join()
+
+
+def train(data: dict[str, Split], args: Namespace, report: Callable[[dict], None]) -> dict:
+    """An ordinary Horovod job. It uses no files, because a worker may not see your disk.
+
+    `report` sends an epoch's metrics to the driver at once, so that they outlive a failure.
+    """
     device = start(args.no_cuda)
     training = [torch.tensor(array) for array in data["train"]]
     images, labels = (torch.tensor(array, device=device) for array in data["t10k"])
@@ -93,17 +117,18 @@ def train(data: dict[str, Split], args: Namespace) -> dict:
             sys.exit(f"The loss is not finite in epoch {epoch + 1}. Lower --lr.")
         metrics = {"epoch": epoch + 1, "world_size": hvd.size(), "train_loss": train_loss}
         history.append(metrics | score_on(model, images, labels))
-        log(in_words(history[-1]))
+        if hvd.rank() == 0:
+            report(history[-1])
     check_replicas(weights_of(model))
     # The driver collects every rank's result and may have no GPU, so only rank 0 returns the
     # weights, on the CPU.
     return {"history": history, "weights": model.cpu().state_dict()} if hvd.rank() == 0 else {}
 
 
-def train_in_a_worker(data: dict[str, Split], args: Namespace) -> dict:
+def train_in_a_worker(data: dict[str, Split], args: Namespace, report: Callable) -> dict:
     """Return the message of a sys.exit as an error, or the launcher would report a crash."""
     try:
-        return train(data, args)
+        return train(data, args, report)
     except SystemExit as stop:
         return {"error": str(stop)}
 
@@ -125,7 +150,7 @@ def parse_args() -> Namespace:
     add("--no-cuda", action="store_true", help="train on the CPU")
     args = parser.parse_args()
     require_positive(parser, args, "epochs", "batch_size", "lr", "num_proc")
-    require_new_folder(parser, args)
+    require_new_folder(parser, args, "model.pt")
     return args
 
 
@@ -206,11 +231,6 @@ def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") 
     return result
 
 
-def log(text: str, end: str = "\n") -> None:
-    if hvd.rank() == 0:  # Horovod: only one rank prints
-        print(text + end, end="", flush=True)  # a single write, because mpirun tags each one
-
-
 def check_launch(gpu: int | None) -> None:
     check_size()
     placement = (os.uname().nodename, None if gpu is None else gpu_uuid(gpu))
@@ -274,6 +294,13 @@ def lock_folder(folder: Path) -> None:
         sys.exit(f"Another job is writing to {folder}. Wait for it, or change --output-dir.")
     except OSError as error:  # some cluster file systems have no locks
         print(f"Cannot lock {folder} ({error.strerror}). Start no other job there.", flush=True)
+
+
+def has_epochs(folder: Path) -> bool:
+    """Whether metrics.jsonl holds anything but the lines that --evaluate writes."""
+    path = folder / "metrics.jsonl"
+    lines = path.read_bytes().splitlines() if path.is_file() else []
+    return not all(line.startswith(b'{"val_loss"') for line in lines)
 
 
 def append_metrics(folder: Path, metrics: dict) -> bool:
@@ -344,6 +371,15 @@ def find_sample() -> Path:
     return Path("data/mnist-sample")
 
 
+def log_epoch(folder: Path, metrics: dict) -> None:
+    """Print the metrics, and append them to metrics.jsonl unless it already has them."""
+    if not all(map(math.isfinite, metrics.values())):
+        sys.exit(f"The loss is not finite in epoch {metrics['epoch']}. Lower --lr.")
+    folder.mkdir(parents=True, exist_ok=True)
+    if append_metrics(folder, metrics):
+        print(in_words(metrics), flush=True)
+
+
 def write_torch(content: dict, path: Path) -> None:
     with path.open("wb") as file:  # given a path, torch.save hides why a write failed
         torch.save(content, file)
@@ -362,14 +398,19 @@ def load_digits(split: str) -> Split:
     return Split(pixels / np.float32(255), digits.astype(np.int64))
 
 
-def has_metrics(folder: Path) -> bool:
-    path = folder / "metrics.jsonl"
-    return path.exists() and path.stat().st_size > 0
+def files_in_the_way(folder: Path, *outputs: str) -> str:
+    """The names of the files that a new run would spoil. `outputs` are names or patterns."""
+    names = [path.name for pattern in outputs for path in sorted(folder.glob(pattern))]
+    if has_epochs(folder):
+        names.append("metrics.jsonl")
+    return ", ".join(names)
 
 
-def require_new_folder(parser: ArgumentParser, args: Namespace) -> None:
-    if has_metrics(args.output_dir):
-        parser.error(f"{args.output_dir} holds a run already. Change --output-dir.")
+def require_new_folder(parser: ArgumentParser, args: Namespace, *outputs: str) -> None:
+    """`outputs` names the files that this script writes. If you add a file, add its name."""
+    names = files_in_the_way(args.output_dir, *outputs)
+    if names:
+        parser.error(f"{args.output_dir} holds a run already ({names}). Change --output-dir.")
 
 
 def open_folder(folder: Path) -> Path:
@@ -433,7 +474,7 @@ def save_result(folder: Path, result: dict) -> None:
     if "error" in result:
         sys.exit(result["error"])
     write_safely(folder / "model.pt", partial(write_torch, result["weights"]))
-    for metrics in result["history"]:
+    for metrics in result["history"]:  # in case the last reports have not arrived
         append_metrics(folder, metrics)
     print(f"Saved in {folder}: {in_words(result['history'][-1])}")
 
@@ -441,7 +482,7 @@ def save_result(folder: Path, result: dict) -> None:
 def train_under_horovodrun(data: dict[str, Split], args: Namespace) -> None:
     hvd.init()
     folder = open_folder(args.output_dir)
-    result = train(data, args)
+    result = train(data, args, partial(log_epoch, folder))
     if hvd.rank() == 0:
         save_result(folder, result)
 

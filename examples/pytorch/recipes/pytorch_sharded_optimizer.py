@@ -167,7 +167,7 @@ def resume(folder: Path, model: nn.Module, optimizer: ShardedAdamW) -> int:
 
     def load() -> int:
         if not path.exists():
-            start_afresh(folder)
+            log(f"No checkpoint in {folder}, so starting afresh.")
             return 0
         saved = read_torch(path)
         check_resumable(path, saved)
@@ -236,6 +236,18 @@ def require_positive(parser: ArgumentParser, args: Namespace, *names: str) -> No
     for name in names:
         if not getattr(args, name) > 0:
             parser.error(f"--{name.replace('_', '-')} must be above 0")
+
+
+def require_folder_to_resume(parser: ArgumentParser, args: Namespace) -> None:
+    """The default --output-dir is a new folder, so --resume alone would start from epoch 1."""
+    if not args.resume or args.output_dir != Path(parser.get_default("output_dir")):
+        return
+    checkpoints = Path("runs").glob(f"*/{CHECKPOINT}")
+    ours = [path for path in checkpoints if path.parent.name.startswith(f"{Path(__file__).stem}-")]
+    if not ours:
+        parser.error("--resume needs --output-dir, the folder of the run to continue")
+    newest = max(ours, key=os.path.getmtime).parent
+    parser.error(f"--resume needs --output-dir. For the newest run, add: --output-dir {newest}")
 
 
 def cpu_quota() -> float:
@@ -354,6 +366,13 @@ def lock_folder(folder: Path) -> None:
         sys.exit(f"Another job is writing to {folder}. Wait for it, or change --output-dir.")
     except OSError as error:  # some cluster file systems have no locks
         print(f"Cannot lock {folder} ({error.strerror}). Start no other job there.", flush=True)
+
+
+def has_epochs(folder: Path) -> bool:
+    """Whether metrics.jsonl holds anything but the lines that --evaluate writes."""
+    path = folder / "metrics.jsonl"
+    lines = path.read_bytes().splitlines() if path.is_file() else []
+    return not all(line.startswith(b'{"val_loss"') for line in lines)
 
 
 def append_metrics(folder: Path, metrics: dict) -> bool:
@@ -519,22 +538,27 @@ def load_digits(split: str) -> Split:
     return Split(pixels / np.float32(255), digits.astype(np.int64))
 
 
-def has_metrics(folder: Path) -> bool:
-    path = folder / "metrics.jsonl"
-    return path.exists() and path.stat().st_size > 0
+def files_in_the_way(folder: Path, *outputs: str) -> str:
+    """The names of the files that a new run would spoil. `outputs` are names or patterns."""
+    names = [path.name for pattern in outputs for path in sorted(folder.glob(pattern))]
+    if has_epochs(folder):
+        names.append("metrics.jsonl")
+    return ", ".join(names)
 
 
-def require_new_folder_or_resume(parser: ArgumentParser, args: Namespace) -> None:
-    is_used = has_metrics(args.output_dir) or (args.output_dir / CHECKPOINT).exists()
-    if is_used and not args.resume:
+def require_new_folder(parser: ArgumentParser, args: Namespace, *outputs: str) -> None:
+    """`outputs` names the files that this script writes. If you add a file, add its name."""
+    names = files_in_the_way(args.output_dir, *outputs)
+    if names:
+        parser.error(f"{args.output_dir} holds a run already ({names}). Change --output-dir.")
+
+
+def require_new_folder_or_resume(parser: ArgumentParser, args: Namespace, *outputs: str) -> None:
+    require_folder_to_resume(parser, args)
+    if not os.path.exists(args.output_dir / CHECKPOINT):
+        require_new_folder(parser, args, *outputs)
+    elif not args.resume:
         parser.error(f"{args.output_dir} holds a run already. Add --resume, or change the folder.")
-
-
-def start_afresh(folder: Path) -> None:
-    """Start without a checkpoint, unless that would overwrite an earlier run's results."""
-    if has_metrics(folder):
-        raise ValueError("it is missing, though the folder holds a run")
-    log(f"No checkpoint in {folder}, so starting afresh.")
 
 
 def open_folder(folder: Path) -> Path:

@@ -15,6 +15,7 @@ import contextlib
 import ctypes
 import fcntl
 import gzip
+import io
 import json
 import math
 import os
@@ -56,11 +57,11 @@ def launch(data: dict[str, Split], args: Namespace) -> dict:
     try:
         results = horovod.spark.run(
             train_in_a_worker,
-            args=(data, args),
+            args=(data, args, print_metrics),
             num_proc=args.num_proc,
             use_gloo=True,  # Horovod: a build with MPI would otherwise use MPI
             start_timeout=args.start_timeout,
-            stdout=sys.stdout,  # otherwise the ranks' output stays in the executors' logs
+            stdout=RanksOutput(args.output_dir),  # otherwise it stays in the executors' logs
             stderr=sys.stderr,
         )
     except TimeoutException:
@@ -68,6 +69,26 @@ def launch(data: dict[str, Split], args: Namespace) -> dict:
     finally:
         spark.stop()
     return results[0]
+
+
+def print_metrics(metrics: dict) -> None:
+    """A rank's output is its only way to reach the driver before the job ends."""
+    print(f"metrics={json.dumps(metrics)}", flush=True)
+
+
+class RanksOutput(io.TextIOBase):
+    """Gets each line that a rank prints. Saves the metrics among them, and shows the rest."""
+
+    def __init__(self, folder: Path):
+        self.folder = folder
+
+    def write(self, line: str) -> int:
+        _, found, metrics = line.partition("<stdout>:metrics=")
+        if found:
+            log_epoch(self.folder, json.loads(metrics))
+        else:
+            print(line, end="", flush=True)
+        return len(line)
 
 
 def start_spark(args: Namespace) -> SparkSession:
@@ -84,8 +105,11 @@ def start_spark(args: Namespace) -> SparkSession:
     return builder.config("spark.ui.enabled", False).getOrCreate()
 
 
-def train(data: dict[str, Split], args: Namespace) -> dict:
-    """An ordinary Horovod job. It uses no files, because a worker may not see your disk."""
+def train(data: dict[str, Split], args: Namespace, report: Callable[[dict], None]) -> dict:
+    """An ordinary Horovod job. It uses no files, because a worker may not see your disk.
+
+    `report` sends an epoch's metrics to the driver at once, so that they outlive a failure.
+    """
     device = start(args.no_cuda)
     training = [torch.tensor(array) for array in data["train"]]
     images, labels = (torch.tensor(array, device=device) for array in data["t10k"])
@@ -101,17 +125,18 @@ def train(data: dict[str, Split], args: Namespace) -> dict:
             sys.exit(f"The loss is not finite in epoch {epoch + 1}. Lower --lr.")
         metrics = {"epoch": epoch + 1, "world_size": hvd.size(), "train_loss": train_loss}
         history.append(metrics | score_on(model, images, labels))
-        log(in_words(history[-1]))
+        if hvd.rank() == 0:
+            report(history[-1])
     check_replicas(weights_of(model))
     # The driver collects every rank's result and may have no GPU, so only rank 0 returns the
     # weights, on the CPU.
     return {"history": history, "weights": model.cpu().state_dict()} if hvd.rank() == 0 else {}
 
 
-def train_in_a_worker(data: dict[str, Split], args: Namespace) -> dict:
+def train_in_a_worker(data: dict[str, Split], args: Namespace, report: Callable) -> dict:
     """Return the message of a sys.exit as an error, or the launcher would report a crash."""
     try:
-        return train(data, args)
+        return train(data, args, report)
     except SystemExit as stop:
         return {"error": str(stop)}
 
@@ -134,7 +159,7 @@ def parse_args() -> Namespace:
     add("--no-cuda", action="store_true", help="train on the CPU")
     args = parser.parse_args()
     require_positive(parser, args, "epochs", "batch_size", "lr", "num_proc", "start_timeout")
-    require_new_folder(parser, args)
+    require_new_folder(parser, args, "model.pt")
     return args
 
 
@@ -215,11 +240,6 @@ def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") 
     return result
 
 
-def log(text: str, end: str = "\n") -> None:
-    if hvd.rank() == 0:  # Horovod: only one rank prints
-        print(text + end, end="", flush=True)  # a single write, because mpirun tags each one
-
-
 def check_launch(gpu: int | None) -> None:
     check_size()
     placement = (os.uname().nodename, None if gpu is None else gpu_uuid(gpu))
@@ -283,6 +303,13 @@ def lock_folder(folder: Path) -> None:
         sys.exit(f"Another job is writing to {folder}. Wait for it, or change --output-dir.")
     except OSError as error:  # some cluster file systems have no locks
         print(f"Cannot lock {folder} ({error.strerror}). Start no other job there.", flush=True)
+
+
+def has_epochs(folder: Path) -> bool:
+    """Whether metrics.jsonl holds anything but the lines that --evaluate writes."""
+    path = folder / "metrics.jsonl"
+    lines = path.read_bytes().splitlines() if path.is_file() else []
+    return not all(line.startswith(b'{"val_loss"') for line in lines)
 
 
 def append_metrics(folder: Path, metrics: dict) -> bool:
@@ -353,6 +380,15 @@ def find_sample() -> Path:
     return Path("data/mnist-sample")
 
 
+def log_epoch(folder: Path, metrics: dict) -> None:
+    """Print the metrics, and append them to metrics.jsonl unless it already has them."""
+    if not all(map(math.isfinite, metrics.values())):
+        sys.exit(f"The loss is not finite in epoch {metrics['epoch']}. Lower --lr.")
+    folder.mkdir(parents=True, exist_ok=True)
+    if append_metrics(folder, metrics):
+        print(in_words(metrics), flush=True)
+
+
 def write_torch(content: dict, path: Path) -> None:
     with path.open("wb") as file:  # given a path, torch.save hides why a write failed
         torch.save(content, file)
@@ -371,14 +407,19 @@ def load_digits(split: str) -> Split:
     return Split(pixels / np.float32(255), digits.astype(np.int64))
 
 
-def has_metrics(folder: Path) -> bool:
-    path = folder / "metrics.jsonl"
-    return path.exists() and path.stat().st_size > 0
+def files_in_the_way(folder: Path, *outputs: str) -> str:
+    """The names of the files that a new run would spoil. `outputs` are names or patterns."""
+    names = [path.name for pattern in outputs for path in sorted(folder.glob(pattern))]
+    if has_epochs(folder):
+        names.append("metrics.jsonl")
+    return ", ".join(names)
 
 
-def require_new_folder(parser: ArgumentParser, args: Namespace) -> None:
-    if has_metrics(args.output_dir):
-        parser.error(f"{args.output_dir} holds a run already. Change --output-dir.")
+def require_new_folder(parser: ArgumentParser, args: Namespace, *outputs: str) -> None:
+    """`outputs` names the files that this script writes. If you add a file, add its name."""
+    names = files_in_the_way(args.output_dir, *outputs)
+    if names:
+        parser.error(f"{args.output_dir} holds a run already ({names}). Change --output-dir.")
 
 
 def open_folder(folder: Path) -> Path:
@@ -442,7 +483,7 @@ def save_result(folder: Path, result: dict) -> None:
     if "error" in result:
         sys.exit(result["error"])
     write_safely(folder / "model.pt", partial(write_torch, result["weights"]))
-    for metrics in result["history"]:
+    for metrics in result["history"]:  # in case the last reports have not arrived
         append_metrics(folder, metrics)
     print(f"Saved in {folder}: {in_words(result['history'][-1])}")
 
@@ -450,7 +491,7 @@ def save_result(folder: Path, result: dict) -> None:
 def train_under_horovodrun(data: dict[str, Split], args: Namespace) -> None:
     hvd.init()
     folder = open_folder(args.output_dir)
-    result = train(data, args)
+    result = train(data, args, partial(log_epoch, folder))
     if hvd.rank() == 0:
         save_result(folder, result)
 

@@ -15,6 +15,7 @@ import contextlib
 import copy
 import ctypes
 import fcntl
+import io
 import json
 import math
 import os
@@ -33,6 +34,7 @@ from typing import Any, NamedTuple
 import horovod.torch as hvd
 import numpy as np
 import torch
+from bs4 import UnicodeDammit
 from horovod.common.exceptions import HorovodInternalError
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
@@ -50,7 +52,7 @@ def main() -> None:
     device = start(args.no_cuda)
     folder = open_folder(args.output_dir)
     path = args.data or find_text("alice.txt")
-    text = on_rank_0("text", path, partial(load_text, path), "--data takes a text file in UTF-8.")
+    text = on_rank_0("text", path, partial(load_text, path), "--data takes a text file.")
     model = build_model(args).to(device)
     optimizer = hvd.DistributedOptimizer(
         build_optimizer(model),
@@ -281,6 +283,8 @@ class Records:
 
     def end_epoch(self, scores: dict) -> None:
         progress = self.progress
+        if not progress.history:
+            self.save()  # --resume refuses a best.pt that has no checkpoint beside it
         is_the_best = all(scores["val_loss"] < line["val_loss"] for line in progress.history)
         metrics = {"epoch": len(progress.history) + 1, "world_size": hvd.size()}
         progress.history.append(metrics | {"train_loss": progress.loss / progress.tokens} | scores)
@@ -317,7 +321,7 @@ def load_checkpoint(folder: Path, model: nn.Module, text: Text) -> tuple[dict, P
     """Load the weights. Return the optimizer's state and the job's progress."""
     path = folder / CHECKPOINT
     if not path.exists():
-        start_afresh(folder)
+        log(f"No checkpoint in {folder}, so starting afresh.")
         return {}, Progress(text.checksum)
     saved = read_torch(path)
     check_resumable(path, saved)
@@ -348,7 +352,7 @@ def parse_args() -> Namespace:
     run = new_run_folder()
     parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
-    add("--data", type=Path, help="a text file in UTF-8; None uses the shipped sample")
+    add("--data", type=Path, help="a text file; None uses the shipped sample")
     add("--width", type=int, default=64, help="model dimension, a multiple of 4")
     add("--layers", type=int, default=2, help="number of transformer blocks")
     add("--dropout", type=float, default=0.05, help="dropout probability")
@@ -370,7 +374,7 @@ def parse_args() -> Namespace:
         parser.error(f"--width must be a multiple of {HEADS}")
     if not (0 <= args.warmup < 1 and 0 <= args.dropout < 1):
         parser.error("--warmup and --dropout must be at least 0, and below 1")
-    require_new_folder_or_resume(parser, args)
+    require_new_folder_or_resume(parser, args, "best.pt", "model.pt2")
     return args
 
 
@@ -393,6 +397,18 @@ def require_positive(parser: ArgumentParser, args: Namespace, *names: str) -> No
     for name in names:
         if not getattr(args, name) > 0:
             parser.error(f"--{name.replace('_', '-')} must be above 0")
+
+
+def require_folder_to_resume(parser: ArgumentParser, args: Namespace) -> None:
+    """The default --output-dir is a new folder, so --resume alone would start from epoch 1."""
+    if not args.resume or args.output_dir != Path(parser.get_default("output_dir")):
+        return
+    checkpoints = Path("runs").glob(f"*/{CHECKPOINT}")
+    ours = [path for path in checkpoints if path.parent.name.startswith(f"{Path(__file__).stem}-")]
+    if not ours:
+        parser.error("--resume needs --output-dir, the folder of the run to continue")
+    newest = max(ours, key=os.path.getmtime).parent
+    parser.error(f"--resume needs --output-dir. For the newest run, add: --output-dir {newest}")
 
 
 def cpu_quota() -> float:
@@ -517,6 +533,13 @@ def lock_folder(folder: Path) -> None:
         sys.exit(f"Another job is writing to {folder}. Wait for it, or change --output-dir.")
     except OSError as error:  # some cluster file systems have no locks
         print(f"Cannot lock {folder} ({error.strerror}). Start no other job there.", flush=True)
+
+
+def has_epochs(folder: Path) -> bool:
+    """Whether metrics.jsonl holds anything but the lines that --evaluate writes."""
+    path = folder / "metrics.jsonl"
+    lines = path.read_bytes().splitlines() if path.is_file() else []
+    return not all(line.startswith(b'{"val_loss"') for line in lines)
 
 
 def append_metrics(folder: Path, metrics: dict) -> bool:
@@ -671,22 +694,27 @@ def read_torch(path: Path) -> Any:
         ) from None
 
 
-def has_metrics(folder: Path) -> bool:
-    path = folder / "metrics.jsonl"
-    return path.exists() and path.stat().st_size > 0
+def files_in_the_way(folder: Path, *outputs: str) -> str:
+    """The names of the files that a new run would spoil. `outputs` are names or patterns."""
+    names = [path.name for pattern in outputs for path in sorted(folder.glob(pattern))]
+    if has_epochs(folder):
+        names.append("metrics.jsonl")
+    return ", ".join(names)
 
 
-def require_new_folder_or_resume(parser: ArgumentParser, args: Namespace) -> None:
-    is_used = has_metrics(args.output_dir) or (args.output_dir / CHECKPOINT).exists()
-    if is_used and not args.resume:
+def require_new_folder(parser: ArgumentParser, args: Namespace, *outputs: str) -> None:
+    """`outputs` names the files that this script writes. If you add a file, add its name."""
+    names = files_in_the_way(args.output_dir, *outputs)
+    if names:
+        parser.error(f"{args.output_dir} holds a run already ({names}). Change --output-dir.")
+
+
+def require_new_folder_or_resume(parser: ArgumentParser, args: Namespace, *outputs: str) -> None:
+    require_folder_to_resume(parser, args)
+    if not os.path.exists(args.output_dir / CHECKPOINT):
+        require_new_folder(parser, args, *outputs)
+    elif not args.resume:
         parser.error(f"{args.output_dir} holds a run already. Add --resume, or change the folder.")
-
-
-def start_afresh(folder: Path) -> None:
-    """Start without a checkpoint, unless that would overwrite an earlier run's results."""
-    if has_metrics(folder):
-        raise ValueError("it is missing, though the folder holds a run")
-    log(f"No checkpoint in {folder}, so starting afresh.")
 
 
 def open_folder(folder: Path) -> Path:
@@ -745,10 +773,10 @@ def read_text(path: Path) -> str:
     if path.stat().st_size > LARGEST_FILE:
         raise ValueError(f"it is larger than {LARGEST_FILE // 2**20} MiB")
     check_not_placeholder(path)
-    text = path.read_text(encoding="utf-8-sig")
-    if "\0" in text:
-        raise ValueError("it is not text in UTF-8")
-    return text
+    text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup
+    if text is None or "\0" in text:
+        raise ValueError("it is not text in UTF-8, UTF-16 or Windows-1252")
+    return io.StringIO(text, newline=None).read()  # every kind of line end becomes \n
 
 
 if __name__ == "__main__":

@@ -153,17 +153,18 @@ def write_results(state: KerasState) -> None:
     def write() -> None:
         for metrics in state.history:
             log_epoch(state.folder, metrics)
-        save_model(state.model, state.folder / "model.weights.h5")
+        save_model(state.model, state.folder / MODEL)
 
     on_rank_0("results", state.folder, write)
 
 
 def check_workers(state: KerasState) -> None:
     """The job continues when one worker exits, so all workers must agree to end it."""
-    is_used = not state.history and has_metrics(state.folder)
-    if any(hvd.allgather_object(is_used, name="used")):
+    mine = "" if state.history else files_in_the_way(state.folder, MODEL)
+    names = max(hvd.allgather_object(mine, name="used"))
+    if names:
         why = "an earlier job's, or this job's if every worker that held its state has left"
-        sys.exit(f"{state.folder} holds a run already: {why}. Change --output-dir.")
+        sys.exit(f"{state.folder} holds a run already ({names}): {why}. Change --output-dir.")
     if not state.history and not state.done:  # later, a departing rank 0 may hold the lock
         open_folder(state.folder)
     print(f"Process {os.getpid()} is rank {hvd.rank()} of {hvd.size()}.", flush=True)
@@ -200,6 +201,7 @@ def parse_args() -> Namespace:
 
 LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 CHECKSUM_LINE = b"\ncrc32 %08x\n"  # appended to a checkpoint; the frameworks' loaders ignore it
+MODEL = "model.weights.h5"
 
 
 def new_run_folder() -> str:
@@ -326,6 +328,13 @@ def lock_folder(folder: Path) -> None:
         print(f"Cannot lock {folder} ({error.strerror}). Start no other job there.", flush=True)
 
 
+def has_epochs(folder: Path) -> bool:
+    """Whether metrics.jsonl holds anything but the lines that --evaluate writes."""
+    path = folder / "metrics.jsonl"
+    lines = path.read_bytes().splitlines() if path.is_file() else []
+    return not all(line.startswith(b'{"val_loss"') for line in lines)
+
+
 def append_metrics(folder: Path, metrics: dict) -> bool:
     """Append a line to metrics.jsonl unless it is already there. Return whether it was new."""
     path = folder / "metrics.jsonl"
@@ -438,9 +447,12 @@ def load_digits(split: str) -> Split:
     return Split(pixels / np.float32(255), digits.astype(np.int64))
 
 
-def has_metrics(folder: Path) -> bool:
-    path = folder / "metrics.jsonl"
-    return path.exists() and path.stat().st_size > 0
+def files_in_the_way(folder: Path, *outputs: str) -> str:
+    """The names of the files that a new run would spoil. `outputs` are names or patterns."""
+    names = [path.name for pattern in outputs for path in sorted(folder.glob(pattern))]
+    if has_epochs(folder):
+        names.append("metrics.jsonl")
+    return ", ".join(names)
 
 
 def open_folder(folder: Path) -> Path:

@@ -71,3 +71,11 @@ def test_progress_is_a_bar_on_a_terminal_and_lines_in_a_log(example, capsys, mon
 def test_a_loss_that_is_not_finite_stops_an_epoch_midway(example, loss):
     with pytest.raises(SystemExit, match=f"The loss is {loss} on rank 0. Lower --lr"):
         example.log_step(0, 10, 40, float(loss))
+
+
+@pytest.mark.parametrize("flags", [[], ["--resume"]])
+def test_metrics_without_a_checkpoint_are_refused_and_kept(main, tmp_path, flags):
+    (tmp_path / "metrics.jsonl").write_text('{"epoch": 1}')
+    with pytest.raises(SystemExit, match=r"metrics\.jsonl holds a run"):
+        main(*flags)
+    assert (tmp_path / "metrics.jsonl").read_text() == '{"epoch": 1}'

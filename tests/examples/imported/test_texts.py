@@ -21,7 +21,12 @@ ORDINARY = {
     "spaces": TABLE.replace(",", ", "),
     "an index, as pandas writes it": "\t" + TABLE.strip().replace(",", "\t").replace("\n", "\n7\t"),
     "a comma after each row": TABLE.replace("drink", "drink,").replace("food", "food,"),
+    "two exports, joined": ("\ufeff" + TABLE).replace("Rye", '\ufeff"text",label\nRye'),
+    "joined, in another order": TABLE.partition("Rye")[0] + "label,text\nfood,Rye bread\nfood,Soup",
+    "a decomposed accent": TABLE.replace("é", "e\u0301"),
+    "commas in a heading": TABLE.replace(",", ";").replace("label", "label;by, on, at, in"),
 }
+SPEECH = ['"Stop," she said.', '"It goes on', 'and ends here."', 'A 5" nail']
 UNFIT = {
     "is empty": b"",
     "names the columns": TABLE.partition("\n")[2].encode(),
@@ -32,7 +37,10 @@ UNFIT = {
     "line 5 lacks": TABLE.replace("Soup,food", "Soup").encode(),
     "line 3, a quotation mark": TABLE.replace("Tea", '"Tea').replace("Soup", '"Soup').encode(),
     "1 different label": TABLE.replace("food", "drink").encode(),
-    "utf-8": TABLE.encode("utf-16"),
+    "line 6 has the label 'NA'": (TABLE + "Egg,NA\nRice,NA\n").encode(),
+    "both '1' and '01', in line 3": b"text,label\na,1\nb,01\nc,2\nd,2\n",
+    "line 3 may be a row": b'text\tlabel\n"Go on\ta\nto the end"\tb\nc\ta\nd\ta\ne\tb\n',
+    "not text": b"PK\3\4\0\0",
 }
 
 
@@ -50,6 +58,28 @@ def path(tmp_path):
 def test_an_ordinary_table_is_read(recipe, path, name):
     path.write_bytes(ORDINARY[name].encode())
     assert recipe.read_table(path) == READ
+
+
+@pytest.mark.parametrize(("encoding", "separator"), [("cp1252", ","), ("utf-16", "\t")])
+def test_excels_other_formats_are_read(recipe, path, encoding, separator):
+    path.write_text(TABLE.replace(",", separator), encoding, newline="\r\n")
+    assert recipe.read_table(path) == READ
+
+
+def test_one_class_in_two_forms_is_one_class(recipe, path):
+    path.write_text("text,label\na,0\nb,0.0\nc,caf\u00e9\nd,cafe\u0301\n", "utf-8")
+    assert recipe.read_table(path)[1] == ["0", "0", "caf\u00e9", "caf\u00e9"]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_an_unquoted_table_with_speech_never_loses_a_row(recipe, path, seed):
+    texts = random.Random(seed).choices(SPEECH[seed % 2 :], k=18)
+    lines = [f"{text}\t{number % 2}" for number, text in enumerate(texts)]
+    path.write_text("\n".join(["text\tlabel", *lines]))
+    try:
+        assert recipe.read_table(path) == (texts, ["0", "1"] * 9)
+    except ValueError as error:  # it is a valid quoted table too
+        assert "may continue a quotation from line" in str(error) and SPEECH[0] not in texts
 
 
 @pytest.mark.parametrize("cause", UNFIT)

@@ -55,3 +55,18 @@ def test_it_runs_at_other_sizes(recipe, tmp_path, ranks):
     lines = launch(recipe, tmp_path, "--epochs", 2, ranks=ranks).ok().metrics
     assert [(line["epoch"], line["world_size"]) for line in lines] == [(1, ranks), (2, ranks)]
     assert recipe.path.stem == "pytorch_gan" or lines[1]["train_loss"] < lines[0]["train_loss"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "name"),
+    [
+        ("pytorch_elastic", "model.pt"),
+        pytest.param("keras_elastic", "model.weights.h5", marks=pytest.mark.full),
+    ],
+    indirect=["recipe"],
+)
+def test_an_elastic_job_does_not_overwrite_a_model(recipe, name, tmp_path):
+    """The other recipes refuse while they read their flags: see ../imported/test_folders.py."""
+    (tmp_path / name).write_text("mine")
+    launch(recipe, tmp_path, "--epochs", 1).fails_with(f"holds a run already ({name})")
+    assert (tmp_path / name).read_text() == "mine"

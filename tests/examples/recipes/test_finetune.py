@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from tests.support.jobs import ROOT, train, write
@@ -30,3 +32,10 @@ def test_each_trap_gives_another_model(run, trap):
 def test_a_model_that_is_not_there_is_named_on_every_rank(recipe, tmp_path):
     run = train(RECIPE, tmp_path, "--model", tmp_path / "nothing", env=OFFLINE)
     assert run.fails_with("nothing").output.count("--model takes") == 2
+
+
+def test_a_model_without_its_tokenizer_is_refused(recipe, run, tmp_path):
+    without = shutil.ignore_patterns("tokenizer*", "vocab*")
+    folder = shutil.copytree(run.folder / "pretrained-0", tmp_path / "model", ignore=without)
+    refused = train(RECIPE, tmp_path / "run", "--model", folder, ranks=1, env=OFFLINE)
+    refused.fails_with("its tokenizer's files are missing")

@@ -42,6 +42,17 @@ def test_three_ranks_match_one_process_unless_the_averaging_is_cut(recipe, tmp_p
     run.fails_with("The ranks' weights differ")
 
 
+@both
+@pytest.mark.parametrize("failure", ["1 / 0", "os._exit(1)"])
+def test_a_job_that_fails_leaves_the_metrics_of_its_finished_epochs(recipe, tmp_path, failure):
+    copy = Copy(recipe.path)
+    line = "        train_loss = train_on_shard("
+    assert copy.text.count(line) == 1
+    copy.text = copy.text.replace(line, f"        epoch < 2 or hvd.rank() or {failure}\n{line}")
+    run = train(edited(recipe, tmp_path, copy).path, tmp_path / "run", **without_a_network(recipe))
+    assert run.status != 0 and [line["epoch"] for line in run.metrics] == [1, 2], run.output
+
+
 def listeners(process):
     """All in the job's network."""
     command = ["nsenter", f"--target={process.pid}", "-U", "-n", "--preserve-credentials"]

@@ -96,4 +96,4 @@ def test_a_resume_takes_other_ranks_but_no_other_text(recipe, tmp_path):
     lines = train(RECIPE, tmp_path / "run", *flags, ranks=3).ok().metrics
     assert [line["world_size"] for line in lines] == [2, 3]
     (tmp_path / "run/checkpoint.pt").unlink()
-    train(RECIPE, tmp_path / "run", *flags).fails_with("missing, though the folder holds a run")
+    train(RECIPE, tmp_path / "run", *flags).fails_with("holds a run already")

@@ -113,19 +113,23 @@ def test_the_loader_reads_only_a_little_ahead(example, photos_in, tmp_path):
     assert [int(images[0, 0, 0, 2]) for images, _ in batches] == [0] * 7 + [255] * 32
 
 
-@pytest.mark.parametrize(
-    ("dtype", "white"),
-    [("float32", 1), ("float32", 255), ("float32", 65535), ("int32", 255), ("int32", 65535)],
-)
-def test_a_tiff_of_floats_or_32_bits_keeps_its_greys(example, tmp_path, dtype, white):
-    greys = np.array([[0, 51, 102, 204]])
-    save(tmp_path / "1.tif", Image.fromarray((greys * white / 255).astype(dtype)), format="TIFF")
-    photo = np.asarray(example.read_photo(tmp_path, "1.tif"))
-    assert np.array_equal(photo, np.dstack([greys] * 3))
+@pytest.mark.parametrize(("dtype", "white"), [("float32", 1), ("float32", 255), ("int32", 65535)])
+def test_tiffs_of_floats_or_32_bits_share_one_scale(example, tmp_path, monkeypatch, dtype, white):
+    if white != 1:
+        monkeypatch.setattr(example, "WHITE", white)
+    for greys in np.array([[[0, 51, 102, 204]], [[0, 0, 1, 1]]]):  # a bright and a dark image
+        image = Image.fromarray((greys * white / 255).astype(dtype))
+        save(tmp_path / "1.tif", image, format="TIFF")
+        assert np.array_equal(example.read_photo(tmp_path, "1.tif"), np.dstack([greys] * 3))
 
 
-@pytest.mark.parametrize("values", [[-1, 1], [0, 3.5], [0, 1000], [0, np.nan]])
-def test_one_whose_scale_is_unclear_is_named(example, tmp_path, values):
+@pytest.mark.parametrize("values", [[-1, 1], [0, 200], [0, 60000], [0, np.nan]])
+def test_one_on_another_scale_is_named(example, tmp_path, values):
     save(tmp_path / "1.tif", Image.fromarray(np.array([values], "float32")), format="TIFF")
-    with pytest.raises(example.BadPhoto, match=r"1\.tif: its values.* fit no usual scale"):
+    with pytest.raises(example.BadPhoto, match=r"1\.tif: its values.* set WHITE"):
         example.read_photo(tmp_path, "1.tif")
+
+
+def test_a_png_with_a_large_colour_profile_is_read(example, tmp_path):
+    Image.new("RGB", (4, 4), ORANGE).save(tmp_path / "1.png", icc_profile=bytes(2 * 2**20))
+    assert example.read_photo(tmp_path, "1.png").getpixel((0, 0)) == ORANGE

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import pickle
+import re
 from pathlib import Path
 
 import numpy as np
@@ -161,15 +162,85 @@ if FRAMEWORK == "pytorch":
         scores = evaluate(tmp_path / "saved.pt", "--train-dir", files / "all")
         assert scores["val_loss"] == pytest.approx(LOSS, rel=1e-5)
 
-    @pytest.mark.parametrize(("name", "side"), [("googlenet", 32), ("inception_v3", 75)])
-    def test_the_extra_heads_are_left_out(evaluate, files, tmp_path, name, side):
-        model = torchvision.models.get_model(name, num_classes=3, init_weights=False)
-        head = {"fc.weight": 0 * model.fc.weight.data, "fc.bias": torch.from_numpy(BIAS)}
-        torch.save(model.state_dict() | head, tmp_path / "saved.pt")
-        flags = ["--model", name, "--image-size", side, "--train-dir", files / "all"]
-        assert evaluate(tmp_path / "saved.pt", *flags)["val_loss"] == pytest.approx(LOSS, rel=1e-5)
+    def loss_of(model, example, files, side):
+        """Sets BatchNorm's statistics first, or a random network would ignore its input."""
+        paths = sorted((files / "some").glob("*/*.png"))
+        crops = [example.centre_crop(example.read_photo(files, path), side) for path in paths]
+        images = torch.stack([*map(torchvision.transforms.functional.to_tensor, crops)])
+        images = torchvision.transforms.functional.normalize(
+            images, example.MEAN, example.DEVIATION
+        )
+        batch = torch.cat([images, torch.randn(13, 3, side, side)])
+        torch.optim.swa_utils.update_bn([batch], model)
+        loss = torch.nn.functional.cross_entropy(model.eval()(images), torch.tensor([1, 1, 2]))
+        return pytest.approx(loss.item(), rel=1e-4)
 
-    def test_a_whole_pickled_model_is_refused_with_the_way_out(evaluate, tmp_path):
-        torch.save(torch.nn.Linear(1, 1), tmp_path / "saved.pt")
+    @pytest.mark.parametrize(("name", "side"), [("googlenet", 32), ("inception_v3", 75)])
+    def test_published_weights_get_their_input_scaling_and_lose_their_extra_heads(
+        example, evaluate, files, tmp_path, name, side
+    ):
+        options = {"num_classes": 3, "init_weights": False, "transform_input": True}
+        with_heads = torchvision.models.get_model(name, **options)
+        model = torchvision.models.get_model(name, **options, aux_logits=False)
+        expected = loss_of(model, example, files, side)
+        torch.save(with_heads.state_dict() | model.state_dict(), tmp_path / "saved.pt")
+        flags = ["--model", name, "--image-size", side, "--train-dir", files / "all"]
+        assert evaluate(tmp_path / "saved.pt", *flags)["val_loss"] == expected
+
+    @pytest.mark.parametrize("record", [{}, {"transform_input": True}])
+    def test_a_checkpoint_keeps_the_scaling_that_it_was_trained_with(
+        example, evaluate, files, tmp_path, record
+    ):
+        model = torchvision.models.googlenet(num_classes=3, init_weights=False, **record)
+        expected = loss_of(model, example, files, 32)
+        run = {"metrics": {}, "classes": ["a", "b", "c"], **record}
+        example.save_checkpoint(tmp_path, {"model": model.state_dict()}, run)
+        assert evaluate(tmp_path / "checkpoint.pt", "--model", "googlenet")["val_loss"] == expected
+
+    def test_a_densenet_loads_with_its_published_names(example, evaluate, files, tmp_path):
+        model = torchvision.models.densenet121(num_classes=3)
+        expected = loss_of(model, example, files, 32)
+        state = {
+            re.sub(r"(denselayer\d+\.[a-z]+)(\d)", r"\1.\2", name): tensor
+            for name, tensor in model.state_dict().items()
+        }
+        assert "features.denseblock1.denselayer1.norm.1.weight" in state
+        torch.save(state, tmp_path / "saved.pth", _use_new_zipfile_serialization=False)
+        flags = ["--model", "densenet121", "--train-dir", files / "all"]
+        assert evaluate(tmp_path / "saved.pth", *flags)["val_loss"] == expected
+
+    @pytest.mark.parametrize("is_zip", [True, False])
+    def test_a_whole_pickled_model_is_refused_with_the_way_out(evaluate, tmp_path, is_zip):
+        path = tmp_path / "saved.pt"
+        torch.save(torch.nn.Linear(1, 1), path, _use_new_zipfile_serialization=is_zip)
         with pytest.raises(SystemExit, match=r"could run code\. Save model\.state_dict\(\) alone"):
             evaluate(tmp_path / "saved.pt")
+
+
+if FRAMEWORK == "tensorflow":
+    import keras
+
+    MEAN = 0.485, 0.456, 0.406
+
+    def test_a_published_efficientnet_gets_the_input_that_keras_gives_it(
+        example, flags, tmp_path, monkeypatch
+    ):
+        """Keras builds its extra layer only for its own download, which this file stands in for."""
+        published = keras.applications.EfficientNetB0(weights=None, input_shape=(32, 32, 3))
+        published.layers[2].set_weights([np.array(MEAN), np.array(example.DEVIATION), np.array(0)])
+        path = tmp_path / "efficientnetb0.h5"
+        published.save(path)
+        monkeypatch.setattr("keras.src.utils.file_utils.get_file", lambda *_, **__: str(path))
+        downloaded = keras.applications.EfficientNetB0(weights="imagenet", input_shape=(32, 32, 3))
+
+        def stem_of(model):
+            images = np.random.default_rng(0).uniform(0, 255, (1, 32, 32, 3))
+            return keras.Model(model.input, model.get_layer("stem_conv").output)(images).numpy()
+
+        for _ in ("the published file", "a checkpoint that is made from it"):
+            model = example.build_model("efficientnetb0", 1000, 32)
+            example.load_weights(model, 1000, flags("--weights", path))
+            example.refresh_input_scaling(model)
+            assert stem_of(model) == pytest.approx(stem_of(downloaded), abs=1e-5)
+            example.save_checkpoint(tmp_path, model, {})
+            path = tmp_path / example.CHECKPOINT

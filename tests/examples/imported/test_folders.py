@@ -1,0 +1,62 @@
+"""No script starts where it would lose earlier work."""
+
+import os
+import re
+import sys
+
+import pytest
+
+from hvdbook.content import catalog
+from scripts.write_examples import readers_part
+from tests.examples.imported.conftest import FRAMEWORK, load
+from tests.support.jobs import MINIMAL, RECIPES, write
+
+HERE = {
+    name: script
+    for name, script in catalog.examples().items()
+    if script.framework == FRAMEWORK and name not in MINIMAL
+}
+SHORT_RECIPES = [name for name in HERE if name in RECIPES and not HERE[name].takes("--seed")]
+RESUMABLE = [name for name in HERE if HERE[name].takes("--resume")]
+
+
+@pytest.fixture
+def refusal(monkeypatch, capsys, tmp_path):
+    """What a script says to these words."""
+
+    def of(script, *words):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", [script.__file__, *map(str, words)])
+        with pytest.raises(SystemExit):
+            script.parse_args()
+        return capsys.readouterr().err.splitlines()[-1]
+
+    return of
+
+
+def loaded(name):
+    for package in HERE[name].source.packages & {"ray", "pyspark", "transformers"}:
+        pytest.importorskip(package)
+    return load(name)
+
+
+@pytest.mark.parametrize("name", RESUMABLE)
+def test_resume_alone_is_refused_with_the_newest_runs_folder(name, refusal, tmp_path):
+    script = loaded(name)
+    assert "--resume needs --output-dir" in refusal(script, "--resume")
+    for folder, time in ((f"{name}-1", 20), (f"{name}-2", 10), ("another-3", 30)):
+        os.utime(write(tmp_path / "runs" / folder / script.CHECKPOINT, ""), (time, time))
+    (tmp_path / f"runs/{name}-4").mkdir()
+    assert refusal(script, "--resume").endswith(f"--output-dir runs/{name}-1")
+
+
+@pytest.mark.parametrize("name", [name for name in SHORT_RECIPES if "elastic" not in name])
+def test_each_file_that_a_recipe_writes_is_refused_if_it_exists(name, refusal, tmp_path):
+    script, source = loaded(name), readers_part(HERE[name].path)
+    patterns = re.findall(r'\b(?:folder|output_dir) / f?"([^"]+)"', source)
+    files = {re.sub("{.*?}", "0", pattern) for pattern in patterns} - {"tensorboard"}
+    files |= {"metrics.jsonl", getattr(script, "MODEL", "metrics.jsonl")}
+    for number, file in enumerate(files):
+        folder = write(tmp_path / str(number) / file, "mine").parent
+        for flags in [[], ["--resume"]] if name in RESUMABLE else [[]]:
+            assert f"({file})" in refusal(script, "--output-dir", folder, *flags)
