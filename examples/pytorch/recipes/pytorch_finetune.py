@@ -599,7 +599,8 @@ def check_labels(labels: dict[int, str]) -> None:
                 "Remove such rows, or rename the class"
             )
         is_number = re.fullmatch(r"[-+]?\d*\.?\d+", label)
-        first = spellings.setdefault(float(label) if is_number else label.casefold(), label)
+        word = unicodedata.normalize("NFKC", label).casefold()  # without case or full-width letters
+        first = spellings.setdefault(float(label) if is_number else word, label)
         if label != first:
             raise ValueError(
                 f"it has both {first!r} and {label!r}, in line {line}. Spell each label in one way"
