@@ -6,6 +6,7 @@ import contextlib
 import errno
 import json
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -19,6 +20,8 @@ from hvdbook.processes import undisturbed
 
 NO_OVERLAYS = "HVDBOOK_NO_OVERLAYS"
 NO_ROOM = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
+OF_SHARED_MEMORY = re.compile(r"</torch_|shared memory|/dev/shm")
+REFUSALS = (os.strerror(errno.EROFS), "readonly database", "unable to open database file")
 LEAST_FREE_BYTES = 2**16
 
 

@@ -126,11 +126,13 @@ def end_of(log: Path) -> str:
 
 def cause_of_a_crash(ranks: list[Rank], output: str, is_protected: bool) -> Ending:
     """The sandbox's own limits must not be blamed on the script."""
-    messages = "".join(rank.crash or "" for rank in ranks) or output
-    if is_protected and any(text in messages for text in sandbox.NO_ROOM):
+    tracebacks = "".join(rank.crash or "" for rank in ranks) or output
+    messages = re.sub(r"(?m)^ .*", "", tracebacks)  # without the frames
+    lacks_room = any(text in messages for text in sandbox.NO_ROOM)
+    if is_protected and lacks_room and not sandbox.OF_SHARED_MEMORY.search(messages):
         return Ending.FULL
     refused = [str(path) for rank in ranks for path in rank.refused]
-    if refused and re.search("|".join(["(?i)read-?only", *map(re.escape, refused)]), messages):
+    if refused and any(text in messages for text in [*sandbox.REFUSALS, *refused]):
         return Ending.REFUSED
     return Ending.CRASHED
 

@@ -2,6 +2,9 @@
 
 LARGEST_FILE = 2**28  # in bytes. Every rank holds the whole text in memory
 
+# How UTF-8 and other alphabets look when they are read as Windows-1252.
+GARBLED = re.compile("[ÂÃÐÑ][\x80-¿]|â€|ï»¿|[À-ÿ]{4}")
+
 MISSING = (
     "na",
     "n/a",
@@ -29,9 +32,15 @@ def read_text(path: Path) -> str:
     if path.stat().st_size > LARGEST_FILE:
         raise ValueError(f"it is larger than {LARGEST_FILE // 2**20} MiB")
     check_not_placeholder(path)
-    text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup
-    if text is None or "\0" in text:
+    decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"])
+    text = decoded.unicode_markup or ""
+    encoding = decoded.original_encoding or ""
+    if "\0" in text or not encoding.startswith(("utf", "cp1252")):
         raise ValueError("it is not text in UTF-8, UTF-16 or Windows-1252")
+    garbled = GARBLED.search(text) if encoding == "cp1252" else None
+    if garbled:
+        line = text.count("\n", 0, garbled.start()) + 1
+        raise ValueError(f"it is not all UTF-8, and line {line} is not Windows-1252. Save as UTF-8")
     return io.StringIO(text, newline=None).read()  # every kind of line end becomes \n
 
 
@@ -124,7 +133,7 @@ def read_table(path: Path) -> tuple[list[str], list[str]]:
 
 def check_labels(labels: dict[int, str]) -> None:
     """`labels` has each line's label."""
-    spellings: dict[str | float, str] = {}
+    spellings: dict[str | Decimal, str] = {}
     for line, label in labels.items():
         if label.casefold() in MISSING:
             raise ValueError(
@@ -133,7 +142,7 @@ def check_labels(labels: dict[int, str]) -> None:
             )
         is_number = re.fullmatch(r"[-+]?\d*\.?\d+", label)
         word = unicodedata.normalize("NFKC", label).casefold()  # without case or full-width letters
-        first = spellings.setdefault(float(label) if is_number else word, label)
+        first = spellings.setdefault(Decimal(label) if is_number else word, label)
         if label != first:
             raise ValueError(
                 f"it has both {first!r} and {label!r}, in line {line}. Spell each label in one way"

@@ -13,6 +13,8 @@ from types import SimpleNamespace
 import pytest
 
 from hvdbook.check import sandbox
+from hvdbook.check.records import Rank
+from hvdbook.check.watch import Ending, cause_of_a_crash
 from tests.check.kernels import LANDLOCK, SECCOMP, UNSHARE, furnish, lacking, snapshot
 from tests.support.jobs import write
 
@@ -76,9 +78,10 @@ for name in filter(os.path.isfile, names):
 """
 
 
-def confined(kernel, code, here, **options):
+def confined(kernel, code, here, *flags, **options):
     with sandbox.scratch_folder() as scratch:
-        job = SimpleNamespace(script=SimpleNamespace(path=here / "train.py"), arguments=[])
+        job = SimpleNamespace(script=SimpleNamespace(path=here / "train.py"), arguments=flags)
+        code = f"import json; argv = json.load(open('{scratch}/sandbox.json'))['argv']\n{code}"
         command = sandbox.confined([sys.executable, "-c", code], job, scratch, protects=True)
         run = subprocess.run(
             [*kernel, *command], cwd=here, capture_output=True, text=True, timeout=60, **options
@@ -134,13 +137,58 @@ def test_a_script_sees_its_changes_as_on_the_real_disk(kernel, tmp_path, seed):
     assert snapshot(tmp_path) == before
 
 
-def test_a_folder_too_large_to_copy_can_be_read_and_written(tmp_path):
+def test_a_large_folder_can_be_searched_before_and_after_a_write(tmp_path):
     for number in range(2100):
-        write(tmp_path / f"data/{number}", "old")
-    code = "import os; open('data/7', 'a').write('+'); open('data/new', 'w')\n"
-    code += "print(len(os.listdir('data')), open('data/7').read(), open('data/8').read())"
-    assert confined(lacking(UNSHARE), code, tmp_path)[0] == "2101 old+ old\n"
-    assert (tmp_path / "data/7").read_text() == "old" and not (tmp_path / "data/new").exists()
+        write(tmp_path / f"data/train/{number}.jpg", "old")
+    code = """
+import os, pathlib
+for change in "0", "os.makedirs('data', exist_ok=True)", "open('data/cache', 'w')":
+    eval(change)
+    print(len(list(pathlib.Path("data").rglob("*.jpg"))))
+"""
+    assert confined(lacking(UNSHARE), code, tmp_path)[0].split() == ["2100"] * 3
+    assert not (tmp_path / "data/cache").exists()
+
+
+def test_the_home_and_the_paths_in_flags_take_writes(kernel, tmp_path):
+    here, home = furnish(tmp_path / "here"), furnish(tmp_path / "home")
+    (home / ".cache/huggingface/hub").mkdir(parents=True)
+    (here / "closed").mkdir()
+    (here / "closed/file").touch()
+    (here / "closed").chmod(0o644)
+    flags = [f"{tmp_path}/lr=0.1", f"--out={tmp_path}/a=b", "../beside", "/not-there-yet/run"]
+    code = """
+import pathlib
+home = pathlib.Path.home()
+for name in *argv[1:], home / "new", home / ".cache/huggingface/hub/new":
+    folder = pathlib.Path(str(name).removeprefix("--out=")).resolve()
+    folder.mkdir(parents=True)
+    print((folder / "file").write_text("x"))
+"""
+    before = os.listdir(tmp_path), snapshot(home)
+    output, _ = confined(kernel, code, here, *flags, env=os.environ | {"HOME": str(home)})
+    assert output.split() == ["1"] * 6 and (os.listdir(tmp_path), snapshot(home)) == before
+
+
+def test_a_long_tmpdir_still_takes_a_socket(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", tempfile.mkdtemp("x" * 40, dir=tmp_path))
+    code = "from multiprocessing.connection import Listener; print(Listener().close())"
+    assert confined(lacking(UNSHARE), code, tmp_path)[0] == "None\n"
+
+
+@pytest.mark.parametrize(
+    ("crash", "ending"),
+    [
+        ("OSError: [Errno 30] Read-only file system", Ending.REFUSED),
+        ("OperationalError: unable to open database file", Ending.REFUSED),
+        ('  File "/opt/x/a.py"\nValueError: assignment destination is read-only', Ending.CRASHED),
+        ("OSError: [Errno 28] No space left on device", Ending.FULL),
+        ("unable to write to file </torch_1_2>: No space left on device", Ending.CRASHED),
+    ],
+)
+def test_only_a_crash_that_the_sandbox_caused_is_excused(crash, ending):
+    rank = Rank(0, crash=crash, refused={Path("/opt/x"): ()})
+    assert cause_of_a_crash([rank], "", is_protected=True) is ending
 
 
 def test_a_disk_below_the_working_folder_is_protected_too(tmp_path):

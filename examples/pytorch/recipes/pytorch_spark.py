@@ -121,10 +121,10 @@ def train(data: dict[str, Split], args: Namespace, report: Callable[[dict], None
     history = []
     for epoch in range(args.epochs):
         train_loss = train_on_shard(model, optimizer, training, args.batch_size, epoch)
-        if not math.isfinite(train_loss):
-            sys.exit(f"The loss is not finite in epoch {epoch + 1}. Lower --lr.")
         metrics = {"epoch": epoch + 1, "world_size": hvd.size(), "train_loss": train_loss}
         history.append(metrics | score_on(model, images, labels))
+        if not all(map(math.isfinite, history[-1].values())):
+            sys.exit(f"The loss is not finite in epoch {epoch + 1}. Lower --lr.")
         if hvd.rank() == 0:
             report(history[-1])
     check_replicas(weights_of(model))

@@ -386,6 +386,8 @@ FORMAT = 2  # the checkpoint format. Format 1 (no checksum or learning rates) st
 CHECKSUM_LINE = b"\ncrc32 %08x\n"  # appended to a checkpoint; the frameworks' loaders ignore it
 CHECKPOINT = "checkpoint.pt"
 LARGEST_FILE = 2**28  # in bytes. Every rank holds the whole text in memory
+# How UTF-8 and other alphabets look when they are read as Windows-1252.
+GARBLED = re.compile("[ÂÃÐÑ][\x80-¿]|â€|ï»¿|[À-ÿ]{4}")
 
 
 def new_run_folder() -> str:
@@ -773,9 +775,15 @@ def read_text(path: Path) -> str:
     if path.stat().st_size > LARGEST_FILE:
         raise ValueError(f"it is larger than {LARGEST_FILE // 2**20} MiB")
     check_not_placeholder(path)
-    text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup
-    if text is None or "\0" in text:
+    decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"])
+    text = decoded.unicode_markup or ""
+    encoding = decoded.original_encoding or ""
+    if "\0" in text or not encoding.startswith(("utf", "cp1252")):
         raise ValueError("it is not text in UTF-8, UTF-16 or Windows-1252")
+    garbled = GARBLED.search(text) if encoding == "cp1252" else None
+    if garbled:
+        line = text.count("\n", 0, garbled.start()) + 1
+        raise ValueError(f"it is not all UTF-8, and line {line} is not Windows-1252. Save as UTF-8")
     return io.StringIO(text, newline=None).read()  # every kind of line end becomes \n
 
 

@@ -11,6 +11,7 @@ from __future__ import annotations
 import json
 import os
 import queue
+import re
 import signal
 import subprocess
 import sys
@@ -23,6 +24,8 @@ from hvdbook.in_env.sandbox.view import DEVICES, View, is_in
 from hvdbook.processes import PR_SET_CHILD_SUBREAPER, PR_SET_PDEATHSIG, exit_status
 
 CACHES = ("HOME", "XDG_CACHE_HOME", "HF_HOME", "TORCH_HOME", "KERAS_HOME", "MXNET_HOME")
+IN_THE_CACHES = (".cache/huggingface/hub", "huggingface/hub", "hub")
+LONGEST_TMPDIR = 70  # a socket's path in it must stay below 108 bytes
 NO_PROTECTION = (
     "the script was not run, because this kernel cannot protect your files from it. That takes "
     "user namespaces on Linux 5.12, or Landlock and seccomp on Linux 5.13. To run the script "
@@ -30,9 +33,14 @@ NO_PROTECTION = (
 )
 
 
+def value_of(word: str) -> str:
+    """Takes the name off --name=value or name=value."""
+    return re.sub(r"^[^/=]*=", "", word)
+
+
 def likely_folders(words: list[str], temporary: Path) -> set[Path]:
     """Where a script is likely to write."""
-    paths = [word.rpartition("=")[2] for word in words]
+    paths = [value_of(word) for word in words]
     paths += [".", "/tmp", str(temporary), *filter(None, map(os.getenv, CACHES))]
     paths += [entry.name for entry in os.scandir() if entry.is_symlink() and os.path.isdir(entry)]
     folders = set()
@@ -43,21 +51,34 @@ def likely_folders(words: list[str], temporary: Path) -> set[Path]:
     return {folder for folder in folders if not is_in(folder, DEVICES)} | {SHARED_MEMORY}
 
 
-def move_into(view: View, covered: list[Path], argv: list[str]) -> list[str]:
-    """Sends the job to the view wherever there is no overlay. Returns the script's new argv."""
+def moved(text: str, view: View, covered: list[Path]) -> str:
+    """The view of a path that no overlay covers. Any other text stays as it is."""
+    first_part = text.lstrip("/").partition("/")[0]
+    is_a_path = "/" in text and first_part and ":" not in first_part  # unlike a URL, or /gpu:0
+    if not is_a_path or is_in(Path(os.path.realpath(text)), [*covered, *DEVICES, view.root]):
+        return text
+    if not os.path.isabs(text) and Path.cwd().is_relative_to(view.root):
+        return text
+    return str(view.of(Path(text).absolute())) + "/" * text.endswith("/")
 
-    def moved(text: str) -> str:
-        path = Path(text)
-        is_a_path = path.is_absolute() and path.name and os.path.isdir(Path(*path.parts[:2]))
-        if not is_a_path or is_in(Path(os.path.realpath(path)), [*covered, *DEVICES]):
-            return text
-        return str(view.of(path)) + "/" * text.endswith("/")  # scripts often append a name
 
+def move_variables(view: View, covered: list[Path]) -> None:
     scratch = view.root.parent
     if not is_in(scratch.parent, covered):
-        (scratch / "tmp").mkdir()
-        os.environ["TMPDIR"] = str(scratch / "tmp")
-    os.environ.update({name: moved(os.environ[name]) for name in CACHES if name in os.environ})
+        folder = scratch / "tmp"
+        folder.mkdir()
+        short_cut = f"/proc/{os.getpid()}/fd/{os.open(folder, os.O_PATH)}"
+        os.environ["TMPDIR"] = str(folder) if len(bytes(folder)) < LONGEST_TMPDIR else short_cut
+    for name in os.environ.keys() & CACHES:
+        os.environ[name] = moved(os.environ[name], view, covered)
+        for inner in IN_THE_CACHES:  # libraries resolve these, and a link would lead them out
+            view.resolve(Path(os.environ[name], inner).absolute())
+
+
+def move_into(view: View, covered: list[Path], argv: list[str]) -> list[str]:
+    """Sends the job to the view wherever there is no overlay. Returns the script's new argv."""
+    move_variables(view, covered)
+    searched = [Path.cwd()]
     here = Path.cwd()
     if not is_in(here, covered):
         here = view.resolve(view.of(here))
@@ -66,13 +87,16 @@ def move_into(view: View, covered: list[Path], argv: list[str]) -> list[str]:
     os.environ["PWD"] = str(here)
 
     script, *flags = argv
-    words = [moved(script)]
+    words = [moved(script, view, covered)]
     view.resolve(Path(words[0]))  # or Path(__file__).resolve() would lead out of the view
     for flag in flags:
-        name, equals, value = flag.rpartition("=")
-        words.append(name + equals + moved(value))
-        if words[-1] != flag:
-            view.replace_if_small(Path(moved(value)))
+        value = value_of(flag)
+        new_value = moved(value, view, covered)
+        words.append(flag.removesuffix(value) + new_value)
+        if new_value != value:
+            view.replace_if_small(Path(new_value))
+            searched.append(Path(os.path.realpath(value)))
+    view.searched = searched
     return words
 
 

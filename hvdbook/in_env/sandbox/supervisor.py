@@ -60,6 +60,8 @@ class Supervisor:
             return errno.ELOOP
 
     def outcome_of_a_change(self, call: Call, paths: list[Path]) -> int | None:
+        if call.kind is Kind.MAKE and os.path.lexists(paths[-1]):
+            return errno.EEXIST
         is_open = call.kind is Kind.OPEN
         empties = is_open and bool(call.flags & os.O_TRUNC)
         follows = call.kind is Kind.ALTER or (is_open and not call.flags & os.O_EXCL)
@@ -70,10 +72,9 @@ class Supervisor:
         creates = call.kind in (Kind.MAKE, Kind.RENAME) or bool(call.flags & os.O_CREAT)
         if not os.path.lexists(target.parent if creates else target):
             return None if not is_a_file(target) else errno.ENOENT
-        if call.kind is Kind.MAKE and os.path.lexists(target):
-            return errno.EEXIST
-        if target.parent == SHARED_MEMORY and not os.path.lexists(target):
-            self.shared_memory.update([] if self.may_change(target) else [target])
+        is_a_folder_or_link = call.kind is Kind.MAKE and len(paths) == 1
+        if target.parent == SHARED_MEMORY and not (os.path.lexists(target) or is_a_folder_or_link):
+            self.note_shared_memory(target)
 
         refused = [path for path in paths if not self.may_change(path)]
         if refused:
@@ -85,6 +86,11 @@ class Supervisor:
         if call.kind is Kind.RENAME and not call.flags:
             return self.move(call.thread, paths)
         return None
+
+    def note_shared_memory(self, path: Path) -> None:
+        """Without an overlay, the job may make new files in the real folder. We remove them."""
+        if not is_in(path, self.writable):
+            self.shared_memory.add(path)
 
     def may_change(self, path: Path) -> bool:
         return is_in(path, self.writable) or path in self.shared_memory or not is_a_file(path)

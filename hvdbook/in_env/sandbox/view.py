@@ -31,13 +31,14 @@ def entries_below(folder: Path, most: int) -> int:
 class View:
     def __init__(self, root: Path) -> None:
         self.root = root
+        self.searched: list[Path] = []  # the real folders in which a script may search for files
         self.spare_entries = EARLY_ENTRIES
         self.spare_bytes = EARLY_BYTES
         root.symlink_to(STAND_IN)
 
     def original_of(self, path: Path) -> Path | None:
         """What the path stands in for, unless that must never be copied."""
-        if not (path.is_symlink() and os.readlink(path).startswith(STAND_IN)):
+        if not (os.path.islink(path) and os.readlink(path).startswith(STAND_IN)):
             return None
         original = Path(os.readlink(path))
         return None if is_in(original, [*DEVICES, self.root.parent]) else original
@@ -46,16 +47,21 @@ class View:
         draft = path.with_name(".hvdbook-draft")
         draft.mkdir()
         names = os.listdir(original) if os.access(original, os.R_OK) else []
-        for name in {*names, needed} - {"", ".."}:  # a folder may be closed, or mount on demand
-            entry = original / name
-            if entry.is_symlink():
+        if needed not in ("", "..") and os.path.lexists(original / needed):
+            names.append(needed)  # the folder may be closed to listing, or mount on demand
+        for name in set(names):
+            entry = os.path.join(original, name)
+            target = STAND_IN + entry.lstrip("/")
+            if os.path.islink(entry):  # it stays a link, to the view of its target
                 target = os.readlink(entry)
-                prefix = self.root if os.path.isabs(target) else ""
-                (draft / name).symlink_to(f"{prefix}{target}")
-            elif entry.exists():
-                (draft / name).symlink_to(f"{STAND_IN}{entry.relative_to('/')}")
+                target = f"{self.root}{target}" if os.path.isabs(target) else target
+            os.symlink(target, os.path.join(draft, name))
         path.unlink()
         draft.rename(path)
+        if is_in(original, self.searched):  # a search would not follow links to the sub-folders
+            for name in next(os.walk(original), ("", [], []))[1]:
+                if inner := self.original_of(path / name):
+                    self.replace_folder(path / name, inner)
 
     def replace_file(self, path: Path, original: Path, with_content: bool) -> None:
         draft = path.with_name(".hvdbook-draft")
@@ -69,11 +75,11 @@ class View:
         for part, following in itertools.zip_longest(path.parts[1:], path.parts[2:], fillvalue=""):
             here = here.parent if part == ".." else here / part
             original = self.original_of(here)
-            if original and original.is_dir():
+            if original and os.path.isdir(original):
                 self.replace_folder(here, original, following)
             elif not (following or follows):
                 break
-            elif original and original.is_file():
+            elif original and os.path.isfile(original):
                 self.replace_file(here, original, with_content)
             elif here.is_symlink():
                 here = self.resolve(here.parent / os.readlink(here), with_content=with_content)

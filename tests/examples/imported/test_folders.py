@@ -54,7 +54,8 @@ def test_resume_alone_is_refused_with_the_newest_runs_folder(name, refusal, tmp_
 def test_each_file_that_a_recipe_writes_is_refused_if_it_exists(name, refusal, tmp_path):
     script, source = loaded(name), readers_part(HERE[name].path)
     patterns = re.findall(r'\b(?:folder|output_dir) / f?"([^"]+)"', source)
-    files = {re.sub("{.*?}", "0", pattern) for pattern in patterns} - {"tensorboard"}
+    files = {re.sub("{.*?}", "0", pattern) for pattern in patterns}
+    files -= {"tensorboard", "part-0.npz"}  # the first only grows, and the second is in files/
     files |= {"metrics.jsonl", getattr(script, "MODEL", "metrics.jsonl")}
     for number, file in enumerate(files):
         folder = write(tmp_path / str(number) / file, "mine").parent

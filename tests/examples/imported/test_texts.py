@@ -40,6 +40,8 @@ UNFIT = {
     "line 6 has the label 'NA'": (TABLE + "Egg,NA\nRice,NA\n").encode(),
     "both '1' and '01', in line 3": b"text,label\na,1\nb,01\nc,2\nd,2\n",
     "line 3 may be a row": b'text\tlabel\n"Go on\ta\nto the end"\tb\nc\ta\nd\ta\ne\tb\n',
+    "line 2 is not Windows-1252": TABLE.encode() + TABLE.encode("cp1252"),
+    "line 3 is not Windows-1252": b"text,label\na,b\n" + "привет".encode("cp1251"),
     "not text": b"PK\3\4\0\0",
 }
 

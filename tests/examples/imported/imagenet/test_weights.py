@@ -226,19 +226,19 @@ if FRAMEWORK == "tensorflow":
         example, flags, tmp_path, monkeypatch
     ):
         """Keras builds its extra layer only for its own download, which this file stands in for."""
-        published = keras.applications.EfficientNetB0(weights=None, input_shape=(32, 32, 3))
+        published = keras.applications.EfficientNetB0(weights=None)
         published.layers[2].set_weights([np.array(MEAN), np.array(example.DEVIATION), np.array(0)])
         path = tmp_path / "efficientnetb0.h5"
         published.save(path)
         monkeypatch.setattr("keras.src.utils.file_utils.get_file", lambda *_, **__: str(path))
-        downloaded = keras.applications.EfficientNetB0(weights="imagenet", input_shape=(32, 32, 3))
+        downloaded = keras.applications.EfficientNetB0(weights="imagenet")
 
         def stem_of(model):
-            images = np.random.default_rng(0).uniform(0, 255, (1, 32, 32, 3))
+            images = np.random.default_rng(0).uniform(0, 255, (1, 224, 224, 3))
             return keras.Model(model.input, model.get_layer("stem_conv").output)(images).numpy()
 
         for _ in ("the published file", "a checkpoint that is made from it"):
-            model = example.build_model("efficientnetb0", 1000, 32)
+            model = example.build_model("efficientnetb0", 1000, 224)
             example.load_weights(model, 1000, flags("--weights", path))
             example.refresh_input_scaling(model)
             assert stem_of(model) == pytest.approx(stem_of(downloaded), abs=1e-5)
