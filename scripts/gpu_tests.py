@@ -23,6 +23,7 @@ KIT = ROOT / "build/gpu-kit"
 ENVIRONMENT = ROOT / "build/gpu"
 PYTHON = ENVIRONMENT / "bin/python"
 PLATFORMS = ["manylinux_2_28_x86_64", "manylinux2014_x86_64", "manylinux2010_x86_64"]
+FOR_THE_TESTS = ["pytest", "beautifulsoup4"]  # the recipes that read text need the second
 OFFLINE = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": KIT.as_uri()}
 
 
@@ -37,7 +38,7 @@ def pack_the_kit(python_version: str) -> None:
     download = [install.ensure(SPECS["tools"]).program("pip"), "download", "--dest", KIT]
     for_that_machine = ["--python-version", python_version, "--only-binary", ":all:"]
     for_that_machine += [f"--platform={platform}" for platform in PLATFORMS]
-    call(*download, *for_that_machine, "-r", PINS / "workshop.in", "pytest")
+    call(*download, *for_that_machine, "-r", PINS / "workshop.in", *FOR_THE_TESTS)
     release = ["--no-deps", "--no-binary", "horovod", "-r", PINS / "horovod.txt"]
     call(*download, *release)
 
@@ -51,7 +52,7 @@ def build() -> None:
     theirs = [folder for folder in sys.path if folder.endswith(("site-packages", "dist-packages"))]
     lines = [f"import site; site.addsitedir({folder!r})\n" for folder in theirs]
     (site / "the-machines.pth").write_text("".join(lines))
-    call(PYTHON, "-m", "pip", "install", "--quiet", "pytest", **OFFLINE)
+    call(PYTHON, "-m", "pip", "install", "--quiet", *FOR_THE_TESTS, **OFFLINE)
 
     variables = dict(OFFLINE)
     cards = machine.ask(["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"])
