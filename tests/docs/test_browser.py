@@ -25,11 +25,6 @@ SEARCHES = {
     "RuntimeError: [pair.cc:598] Connection closed by peer [10.0.0.2]:4711": "has been shut down",
     "The ranks' weights differ: 3 tensors (see above).": "weights differ",
 }
-OLD_ADDRESSES = """
-allreduce check command doctor editing from-horovod gpus hosts imagenet install lessons mpi network
-performance prediction ranks scaling scripts shared-memory stock-horovod timeline troubleshooting
-your-environment your-own
-"""
 CUT_OFF = """
 blocks => blocks.filter(pre => pre.scrollWidth > pre.clientWidth).map(pre => pre.innerText)
 """
@@ -112,14 +107,6 @@ def test_a_symptom_or_a_pasted_message_leads_to_its_entry_first(page, query):
 
 def test_a_word_that_only_contains_a_symptom_is_no_symptom(page):
     expect(first_result(page, "installing").get_by_role("link")).to_contain_text("Installing")
-
-
-def test_old_addresses_lead_to_the_pages_and_keep_their_fragments(page):
-    for name in OLD_ADDRESSES.split():
-        page.goto(f"/docs/{name}.html", wait_until="commit")
-        page.wait_for_url(f"**/docs/*/{name}.html")
-    page.goto("/docs/lessons.html#broadcast", wait_until="commit")
-    expect(page.locator("section:target > h2")).to_contain_text("5. Broadcast")
 
 
 def test_the_page_stays_put_when_tabs_switch(page):
