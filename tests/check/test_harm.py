@@ -8,6 +8,7 @@ import pytest
 
 from tests.check.kernels import LANDLOCK, UNSHARE, furnish, lacking, skip_unless, snapshot
 from tests.check.running import SCRIPTS, check, edited, place_of
+from tests.support.jobs import SCRIPTS as SCRIPTS_BY_NAME
 from tests.support.jobs import alive, as_in_a_terminal, family, hvdbook, started, wait_until, write
 
 HVDBOOK = [sys.executable, "-m", "hvdbook"]
@@ -166,3 +167,9 @@ def test_a_full_tmpdir_is_not_blamed_on_the_script(pytorch, tmp_path):
     assert f"TMPDIR ({tmp_path}/tmp) is full" in report.gives({"failed": "error"}, 2).cause(
         "failed"
     )
+
+
+@pytest.mark.parametrize("script", SCRIPTS_BY_NAME.keys() & {"keras_mnist"}, indirect=True)
+def test_the_check_does_not_make_two_writers_of_an_hdf5_file_crash(script, tmp_path):
+    report = check(SCRIPTS / "hdf5_clash.py", cwd=tmp_path)
+    assert "0.h5 at" in report.cause("shared-file") and "crashed" not in report.alarms

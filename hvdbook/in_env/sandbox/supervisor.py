@@ -129,7 +129,9 @@ class Supervisor:
                 return
             # The rank answers this signal by dumping its stack. Other programs ignore it.
             offset = (self.scratch / f"rank-{rank}.stacks").stat().st_size
-            libc.call("syscall", TKILL, call.thread, signal.SIGURG)
+            # HDF5 crashes if another rank writes just after its open, so it must not pause there.
+            if not (event == "empty" and call.flags & os.O_RDWR):
+                libc.call("syscall", TKILL, call.thread, signal.SIGURG)
             facts = {"event": event, "path": str(path), "stack_offset": offset}
             with (self.scratch / f"rank-{rank}.writes").open("a") as file:
                 print(json.dumps(facts), file=file)
