@@ -730,8 +730,8 @@ def lock_folder(folder: Path) -> None:
 def has_epochs(folder: Path) -> bool:
     """Whether metrics.jsonl holds anything but the lines that --evaluate writes."""
     path = folder / "metrics.jsonl"
-    lines = path.read_bytes().splitlines() if path.is_file() else []
-    return not all(line.startswith(b'{"val_loss"') for line in lines)
+    lines = path.read_bytes().splitlines(keepends=True) if path.is_file() else []
+    return not all(line.startswith(b'{"val_loss"') and line.endswith(b"\n") for line in lines)
 
 
 def append_metrics(folder: Path, metrics: dict) -> bool:

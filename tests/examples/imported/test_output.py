@@ -73,9 +73,10 @@ def test_a_loss_that_is_not_finite_stops_an_epoch_midway(example, loss):
         example.log_step(0, 10, 40, float(loss))
 
 
+@pytest.mark.parametrize("text", ['{"epoch": 1}\n', '{"val_loss": 1}'])
 @pytest.mark.parametrize("flags", [[], ["--resume"]])
-def test_metrics_without_a_checkpoint_are_refused_and_kept(main, tmp_path, flags):
-    (tmp_path / "metrics.jsonl").write_text('{"epoch": 1}')
+def test_metrics_without_a_checkpoint_are_refused_and_kept(main, tmp_path, flags, text):
+    (tmp_path / "metrics.jsonl").write_text(text)
     with pytest.raises(SystemExit, match=r"metrics\.jsonl holds a run"):
         main(*flags)
-    assert (tmp_path / "metrics.jsonl").read_text() == '{"epoch": 1}'
+    assert (tmp_path / "metrics.jsonl").read_text() == text

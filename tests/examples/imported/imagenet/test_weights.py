@@ -244,3 +244,12 @@ if FRAMEWORK == "tensorflow":
             assert stem_of(model) == pytest.approx(stem_of(downloaded), abs=1e-5)
             example.save_checkpoint(tmp_path, model, {})
             path = tmp_path / example.CHECKPOINT
+
+
+def test_a_folder_may_hold_scores_but_not_a_run_without_its_checkpoint(example, flags, tmp_path):
+    args = flags("--output-dir", tmp_path, "--resume")
+    example.append_metrics(tmp_path, example.score([(BIAS[None], np.array([1]))]))
+    assert example.open_run(args, ["a", "b"], load=None)["metrics"]["epoch"] == 0
+    example.append_metrics(tmp_path, {"epoch": 1})
+    with pytest.raises(SystemExit, match=r"metrics\.jsonl holds a run"):
+        example.open_run(args, ["a", "b"], load=None)
