@@ -16,6 +16,7 @@ from hvdbook.envs.cores import usable_cores
 from hvdbook.envs.environments import Environment, UsersEnvironment
 from hvdbook.envs.specs import FRAMEWORKS
 from hvdbook.errors import UserError
+from hvdbook.files import IN_ENV
 from hvdbook.launch import elastic, hosts, keras_hint, network, notebooks
 from hvdbook.launch.attending import attend
 
@@ -153,11 +154,12 @@ def torchrun(job: Job, environment: Environment) -> list[str]:
             "this machine only. Pass only -np. For several hosts, start torchrun on each host. "
             "If it is actually a Horovod script, pass --launch-with horovodrun."
         )
-    flags = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={job.ranks}"]
+    on_loopback = [environment.program("python"), str(IN_ENV / "torchrun.py")]
     # torchrun would give each rank one thread, however many cores there are.
     threads = [] if job.runner else share_cores(job.ranks)
-    launcher = [*threads, *batch_policy(job, environment), environment.program("torchrun"), *flags]
-    return [*launcher, "--", *job.runner, str(job.script.path), *job.arguments]
+    launcher = [*threads, *batch_policy(job, environment), *on_loopback]
+    script = [*job.runner, str(job.script.path), *job.arguments]
+    return [*launcher, f"--nproc-per-node={job.ranks}", "--", *script]
 
 
 def rank_command(job: Job, environment: Environment) -> list[str]:

@@ -4,6 +4,7 @@ import shlex
 import subprocess
 import textwrap
 
+import psutil
 import pytest
 
 from hvdbook.content import catalog
@@ -12,10 +13,16 @@ from hvdbook.envs.environments import Environment
 from hvdbook.envs.specs import FRAMEWORKS
 from hvdbook.errors import UserError
 from hvdbook.launch import elastic, launcher
-from tests.support.jobs import hvdbook, write
+from tests.support.jobs import family, finish, hvdbook, started, wait_until, write
 
 ELASTIC = "import horovod.torch as hvd\n@hvd.elastic.run\ndef train(state): pass"
 DDP = "import torch.distributed as dist\ndist.init_process_group('gloo')"
+WAITS = """
+import os, time
+open(f"ready-{dist.get_rank()}", "w").close()
+while not os.path.exists("go"):
+    time.sleep(0.05)
+"""
 RAY = "import horovod.torch\nfrom horovod.ray import RayExecutor\nRayExecutor(settings)"
 SPARK = "import horovod.spark, torch\nhorovod.spark.run(train)"
 
@@ -39,7 +46,7 @@ def line(text, folder, ranks=2, arguments=(), **options):
         (ELASTIC, {"hosts": "localhost:2"}, "horovodrun -np 2 -H localhost:2 --gloo"),
         (ELASTIC, {"mpi": True}, "horovodrun -np 2 --mpi"),
         ("import horovod.torch  # no hvd.elastic.run", {}, "horovodrun -np 2 --gloo"),
-        (DDP, {"ranks": 3}, "torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=3"),
+        (DDP, {"ranks": 3}, "torchrun.py --nproc-per-node=3"),
         ('"""No hvd.elastic.run."""\nimport horovod.torch', {}, "horovodrun -np 2 --gloo"),
         (DDP + "\nchoices = ['gloo', 'mpi']", {}, "torchrun"),
         (DDP.replace("gloo", "mpi"), {"mpi": True}, "horovodrun -np 2 --mpi"),
@@ -155,6 +162,16 @@ def test_the_flag_overrules_what_the_script_seems_to_need(pytorch, tmp_path):
     code = f"import os\nif False:\n{textwrap.indent(DDP, '    ')}\nprint(os.getenv('HOROVOD_SIZE'))"
     run = hvdbook("run", write(tmp_path / "mine.py", code), "--launch-with", "horovodrun").ok()
     assert run.lines(0) == run.lines(1) == ["2"]
+
+
+def test_a_ddp_job_listens_on_loopback_only(pytorch, tmp_path):
+    with started("run", write(tmp_path / "mine.py", DDP + WAITS), cwd=tmp_path) as process:
+        wait_until(lambda: len(list(tmp_path.glob("ready-*"))) == 2 or process.poll() is not None)
+        sockets = [socket for member in family(process) for socket in member.net_connections()]
+        (tmp_path / "go").touch()
+        finish(process).ok()
+    listeners = [socket for socket in sockets if socket.status == psutil.CONN_LISTEN]
+    assert {socket.laddr.ip for socket in listeners} == {"127.0.0.1"}
 
 
 def test_workers_that_may_become_more_get_one_thread_each(tmp_path, monkeypatch):

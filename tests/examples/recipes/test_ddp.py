@@ -25,7 +25,7 @@ def test_it_differs_from_its_twin_only_where_the_libraries_do():
 def test_it_has_its_twins_losses_and_resumes_its_checkpoint(recipe, exact_run, tmp_path):
     twin = exact_run(TWIN, 2, 2)
     fresh = train_exactly(recipe.path, tmp_path / "fresh").ok()
-    assert "/torchrun " in fresh.output.splitlines()[0]
+    assert "/torchrun.py " in fresh.output.splitlines()[0]
     assert_same_training(fresh.metrics, twin.metrics[:1])
     assert list(fresh.metrics[0]) == list(twin.metrics[0]) and fresh.metrics[0]["world_size"] == 2
 
