@@ -23,7 +23,7 @@ KIT = ROOT / "build/gpu-kit"
 ENVIRONMENT = ROOT / "build/gpu"
 PYTHON = ENVIRONMENT / "bin/python"
 PLATFORMS = ["manylinux_2_28_x86_64", "manylinux2014_x86_64", "manylinux2010_x86_64"]
-FOR_THE_TESTS = ["pytest", "beautifulsoup4"]  # the recipes that read text need the second
+FOR_THE_TESTS = ["pytest", "chardet"]  # the recipes that read text need the second
 OFFLINE = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": KIT.as_uri()}
 
 

@@ -625,6 +625,12 @@ def check_finite(loss: float) -> None:
         sys.exit(f"The loss is {loss} on rank {hvd.rank()}. Lower --lr, or raise --warmup-epochs.")
 
 
+def check_no_nan(weights: Iterable[np.ndarray]) -> None:
+    """On the CPU, ReLU may turn NaN into 0, so a model that has diverged can have a finite loss."""
+    if any(np.isnan(array).any() for array in weights):
+        sys.exit("The weights contain NaN, so they were not saved. Lower --lr.")
+
+
 def check_replicas(weights: Iterable[np.ndarray]) -> None:
     compare_weights(weights)
     log("All ranks ended with the same weights.")
@@ -804,6 +810,8 @@ def load_data(args: Namespace) -> tuple[list[str], Data]:
     """The classes and the datasets. Horovod: only rank 0 lists files, so all ranks share a list."""
     if args.train_dir and args.train_dir.is_file() != args.val_dir.is_file():
         sys.exit(f"{args.train_dir} and {args.val_dir} must both be RecordIO files, or neither.")
+    if args.train_dir and args.train_dir.is_file():
+        on_rank_0("labels", args.val_dir, partial(check_same_labels, args.train_dir, args.val_dir))
     classes = classes_to_score(args)
     if args.synthetic:
         return synthetic_data(classes, args)
@@ -1066,6 +1074,29 @@ def check_photos(photos: Photos) -> None:
         pass
 
 
+def labels_by_folder(source: Path) -> dict[str, set[float]]:
+    """Read the list that im2rec packed the file from, if it is still there."""
+    path = source.with_suffix(".lst")
+    labels: dict[str, set[float]] = {}
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        if line.count(b"\t") == 2:
+            _, label, image = os.fsdecode(line).split("\t")
+            folder = os.path.basename(os.path.dirname(image))
+            labels.setdefault(folder, set()).add(float(label))
+    return labels
+
+
+def check_same_labels(train_file: Path, val_file: Path) -> None:
+    """im2rec numbers each split's folders by itself, so one stray folder shifts the labels."""
+    training = labels_by_folder(train_file)
+    for folder, labels in sorted(labels_by_folder(val_file).items()):
+        if labels.isdisjoint(training.get(folder, labels)):
+            raise ValueError(
+                f"the class {folder!r} has another label in {train_file}. "
+                "Give both splits the same class folders, and pack them again"
+            )
+
+
 def read_record(file: BinaryIO, limit: int = 2**29) -> tuple[mx.recordio.IRHeader, bytes]:
     """Read the record at the current position.
 
@@ -1218,6 +1249,7 @@ def write_mxnet(save: Callable[[str], None], path: Path) -> None:
 
 def write_checkpoint(folder: Path, state: dict[str, NDArray], run: dict) -> None:
     """Write an mx.nd.save file that also holds `run`, as an array of JSON bytes."""
+    check_no_nan(array.asnumpy() for array in state.values())
     text = json.dumps({"format": FORMAT, **run}).encode()
     arrays = {"run": mx.nd.array(np.frombuffer(text, np.uint8), dtype="uint8"), **state}
     save = partial(mx.nd.save, data=arrays)

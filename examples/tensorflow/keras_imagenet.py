@@ -683,6 +683,12 @@ def check_finite(loss: float) -> None:
         sys.exit(f"The loss is {loss} on rank {hvd.rank()}. Lower --lr, or raise --warmup-epochs.")
 
 
+def check_no_nan(weights: Iterable[np.ndarray]) -> None:
+    """On the CPU, ReLU may turn NaN into 0, so a model that has diverged can have a finite loss."""
+    if any(np.isnan(array).any() for array in weights):
+        sys.exit("The weights contain NaN, so they were not saved. Lower --lr.")
+
+
 def check_replicas(weights: Iterable[np.ndarray]) -> None:
     compare_weights(weights)
     log("All ranks ended with the same weights.")
@@ -1305,6 +1311,7 @@ class WeightsInMemory(io.BytesIO):
 
 def write_keras(model: keras.Model, run: dict, path: Path) -> None:
     """Write a standard Keras weights file, with optimizer state, and `run` as an attribute."""
+    check_no_nan(weight.numpy() for weight in model.trainable_weights)
     weights = WeightsInMemory(model)
     with h5py.File(weights, "a") as file:
         file.attrs["run"] = json.dumps({"format": FORMAT, **run})

@@ -85,7 +85,7 @@ def main() -> None:
     callbacks = Callbacks(build_callbacks(args))
 
     # With --resume, rank 0 reads the checkpoint and shares it. The variables follow in lesson 5.
-    saved = open_run(args.output_dir, args.resume, partial(load_checkpoint, model))
+    saved = open_run(args, data, partial(load_checkpoint, model))
     rates.load_state_dict(saved.get("rates"))
     callbacks.load_state_dict(saved.get("callbacks"))
 
@@ -484,6 +484,12 @@ def check_finite(loss: float) -> None:
         sys.exit(f"The loss is {loss} on rank {hvd.rank()}. Lower --lr, or raise --warmup-epochs.")
 
 
+def check_no_nan(weights: Iterable[np.ndarray]) -> None:
+    """On the CPU, ReLU may turn NaN into 0, so a model that has diverged can have a finite loss."""
+    if any(np.isnan(array).any() for array in weights):
+        sys.exit("The weights contain NaN, so they were not saved. Lower --lr.")
+
+
 def check_replicas(weights: Iterable[np.ndarray]) -> None:
     compare_weights(weights)
     log("All ranks ended with the same weights.")
@@ -773,8 +779,16 @@ def log_epoch(folder: Path, metrics: dict) -> None:
     log(text.format(**metrics))
 
 
-def open_run(folder: Path, resume: bool, load: Callable[[Path], dict]) -> dict:
+def check_same_data(metrics: dict, data: Data, folder: Path) -> None:
+    """Without --data-dir, a run that was trained on other data would continue on the sample."""
+    _, (_, labels) = data
+    if folder == find_sample() and metrics.get("val_samples", len(labels)) != len(labels):
+        sys.exit(f"This run was not trained on {folder}. Pass the --data-dir that it started with.")
+
+
+def open_run(args: Namespace, data: Data, load: Callable[[Path], dict]) -> dict:
     """Start or resume a run. Only rank 0 reads the folder, so no shared disk is needed."""
+    folder = args.output_dir
     path = folder / CHECKPOINT
 
     def look() -> dict:
@@ -782,14 +796,15 @@ def open_run(folder: Path, resume: bool, load: Callable[[Path], dict]) -> dict:
         if not path.exists():
             if has_epochs(folder):
                 raise FileNotFoundError("it is missing, though metrics.jsonl holds a run")
-            if resume:
+            if args.resume:
                 log(f"No checkpoint, so starting afresh. Writing to {folder}")
             else:
                 log(f"Writing to {folder}")
             return {"metrics": {"epoch": 0, "step": 0}}
-        if not resume:
+        if not args.resume:
             raise FileExistsError("it exists, and --resume was not given")
         saved = load(path)
+        check_same_data(saved["metrics"], data, args.data_dir)
         log(f"Resuming from {path}")
         if saved["metrics"]["epoch"]:  # the job may have died before logging these
             log_epoch(folder, saved["metrics"])
@@ -985,6 +1000,7 @@ class WeightsInMemory(io.BytesIO):
 
 def write_keras(model: keras.Model, run: dict, path: Path) -> None:
     """Write a standard Keras weights file, with optimizer state, and `run` as an attribute."""
+    check_no_nan(weight.numpy() for weight in model.trainable_weights)
     weights = WeightsInMemory(model)
     with h5py.File(weights, "a") as file:
         file.attrs["run"] = json.dumps({"format": FORMAT, **run})

@@ -31,6 +31,7 @@ def score(model: Block, device: mx.Context) -> dict:
 
 
 def save_model(model: Block, path: Path) -> None:
+    check_no_nan(weight.data().asnumpy() for weight in model.collect_params().values())
     write_safely(path, partial(write_mxnet, model.save_parameters))
 
 

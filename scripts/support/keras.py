@@ -211,6 +211,7 @@ class WeightsInMemory(io.BytesIO):
 
 def write_keras(model: keras.Model, run: dict, path: Path) -> None:
     """Write a standard Keras weights file, with optimizer state, and `run` as an attribute."""
+    check_no_nan(weight.numpy() for weight in model.trainable_weights)
     weights = WeightsInMemory(model)
     with h5py.File(weights, "a") as file:
         file.attrs["run"] = json.dumps({"format": FORMAT, **run})

@@ -34,6 +34,7 @@ def score(model: keras.Model) -> dict:
 
 
 def save_model(model: keras.Model, path: Path) -> None:
+    check_no_nan(weight.numpy() for weight in model.trainable_weights)
     weights = WeightsInMemory(model)
     write_safely(path, lambda draft: draft.write_bytes(weights.getbuffer()))
 

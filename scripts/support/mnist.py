@@ -224,8 +224,16 @@ def log_epoch(folder: Path, metrics: dict) -> None:
     log(text.format(**metrics))
 
 
-def open_run(folder: Path, resume: bool, load: Callable[[Path], dict]) -> dict:
+def check_same_data(metrics: dict, data: Data, folder: Path) -> None:
+    """Without --data-dir, a run that was trained on other data would continue on the sample."""
+    _, (_, labels) = data
+    if folder == find_sample() and metrics.get("val_samples", len(labels)) != len(labels):
+        sys.exit(f"This run was not trained on {folder}. Pass the --data-dir that it started with.")
+
+
+def open_run(args: Namespace, data: Data, load: Callable[[Path], dict]) -> dict:
     """Start or resume a run. Only rank 0 reads the folder, so no shared disk is needed."""
+    folder = args.output_dir
     path = folder / CHECKPOINT
 
     def look() -> dict:
@@ -233,14 +241,15 @@ def open_run(folder: Path, resume: bool, load: Callable[[Path], dict]) -> dict:
         if not path.exists():
             if has_epochs(folder):
                 raise FileNotFoundError("it is missing, though metrics.jsonl holds a run")
-            if resume:
+            if args.resume:
                 log(f"No checkpoint, so starting afresh. Writing to {folder}")
             else:
                 log(f"Writing to {folder}")
             return {"metrics": {"epoch": 0, "step": 0}}
-        if not resume:
+        if not args.resume:
             raise FileExistsError("it exists, and --resume was not given")
         saved = load(path)
+        check_same_data(saved["metrics"], data, args.data_dir)
         log(f"Resuming from {path}")
         if saved["metrics"]["epoch"]:  # the job may have died before logging these
             log_epoch(folder, saved["metrics"])

@@ -102,6 +102,7 @@ def write_mxnet(save: Callable[[str], None], path: Path) -> None:
 
 def write_checkpoint(folder: Path, state: dict[str, NDArray], run: dict) -> None:
     """Write an mx.nd.save file that also holds `run`, as an array of JSON bytes."""
+    check_no_nan(array.asnumpy() for array in state.values())
     text = json.dumps({"format": FORMAT, **run}).encode()
     arrays = {"run": mx.nd.array(np.frombuffer(text, np.uint8), dtype="uint8"), **state}
     save = partial(mx.nd.save, data=arrays)

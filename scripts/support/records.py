@@ -13,6 +13,8 @@ def load_data(args: Namespace) -> tuple[list[str], Data]:
     """The classes and the datasets. Horovod: only rank 0 lists files, so all ranks share a list."""
     if args.train_dir and args.train_dir.is_file() != args.val_dir.is_file():
         sys.exit(f"{args.train_dir} and {args.val_dir} must both be RecordIO files, or neither.")
+    if args.train_dir and args.train_dir.is_file():
+        on_rank_0("labels", args.val_dir, partial(check_same_labels, args.train_dir, args.val_dir))
     classes = classes_to_score(args)
     if args.synthetic:
         return synthetic_data(classes, args)
@@ -21,6 +23,29 @@ def load_data(args: Namespace) -> tuple[list[str], Data]:
         if source:
             classes, data[split] = list_on_rank_0(split, source, classes, args)
     return classes, data
+
+
+def labels_by_folder(source: Path) -> dict[str, set[float]]:
+    """Read the list that im2rec packed the file from, if it is still there."""
+    path = source.with_suffix(".lst")
+    labels: dict[str, set[float]] = {}
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        if line.count(b"\t") == 2:
+            _, label, image = os.fsdecode(line).split("\t")
+            folder = os.path.basename(os.path.dirname(image))
+            labels.setdefault(folder, set()).add(float(label))
+    return labels
+
+
+def check_same_labels(train_file: Path, val_file: Path) -> None:
+    """im2rec numbers each split's folders by itself, so one stray folder shifts the labels."""
+    training = labels_by_folder(train_file)
+    for folder, labels in sorted(labels_by_folder(val_file).items()):
+        if labels.isdisjoint(training.get(folder, labels)):
+            raise ValueError(
+                f"the class {folder!r} has another label in {train_file}. "
+                "Give both splits the same class folders, and pack them again"
+            )
 
 
 def open_photo(source: Path, name: str) -> BinaryIO:

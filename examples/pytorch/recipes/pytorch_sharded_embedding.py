@@ -3,7 +3,8 @@
     python3 -m hvdbook run pytorch_sharded_embedding --no-cuda
 
 Expect about 78% at telling three authors apart, by their words and pairs of words. For your own
-texts, pass --data FILE.csv. The pattern is in ShardedEmbedding and main.
+texts, pass --data FILE.csv. It needs Python 3.10 and chardet 7. The pattern is in ShardedEmbedding
+and main.
 The `# mark:` comments label lines for tools such as `hvdbook scale`. They do not affect training.
 """
 
@@ -30,10 +31,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import chardet
 import horovod.torch as hvd
 import numpy as np
 import torch
-from bs4 import UnicodeDammit
 from horovod.common.exceptions import HorovodInternalError
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
@@ -206,8 +207,12 @@ def parse_args() -> Namespace:
 LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 CHECKSUM_LINE = b"\ncrc32 %08x\n"  # appended to a checkpoint; the frameworks' loaders ignore it
 LARGEST_FILE = 2**28  # in bytes. Every rank holds the whole text in memory
-# How UTF-8 and other alphabets look when they are read as Windows-1252.
-GARBLED = re.compile("[ÂÃÐÑ][\x80-¿]|â€|ï»¿|[À-ÿ]{4}")
+# Unicode, and the code pages in which Excel saves a plain CSV file in each part of the world.
+ENCODINGS = [
+    *("utf-8", "utf-8-sig", "utf-16"),
+    *(f"cp{number}" for number in range(1250, 1258)),
+    *("cp932", "cp949", "gb18030", "big5hkscs"),
+]
 MISSING = (
     "na",
     "n/a",
@@ -508,16 +513,21 @@ def read_text(path: Path) -> str:
     if path.stat().st_size > LARGEST_FILE:
         raise ValueError(f"it is larger than {LARGEST_FILE // 2**20} MiB")
     check_not_placeholder(path)
-    decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"])
-    text = decoded.unicode_markup or ""
-    encoding = decoded.original_encoding or ""
-    if "\0" in text or not encoding.startswith(("utf", "cp1252")):
-        raise ValueError("it is not text in UTF-8, UTF-16 or Windows-1252")
-    garbled = GARBLED.search(text) if encoding == "cp1252" else None
-    if garbled:
-        line = text.count("\n", 0, garbled.start()) + 1
-        raise ValueError(f"it is not all UTF-8, and line {line} is not Windows-1252. Save as UTF-8")
-    return io.StringIO(text, newline=None).read()  # every kind of line end becomes \n
+    content = path.read_bytes()
+    guess = chardet.detect(content, max_bytes=LARGEST_FILE, include_encodings=ENCODINGS)
+    if not guess["encoding"]:
+        raise ValueError("it is not text. Save it as UTF-8")
+    if not guess["encoding"].lower().startswith("utf"):
+        check_not_partly_utf8(content)
+    return path.read_text(guess["encoding"])
+
+
+def check_not_partly_utf8(content: bytes) -> None:
+    """Joined exports may differ in encoding. Any one encoding would then garble a part."""
+    for number, line in enumerate(content.splitlines(), start=1):
+        is_utf8 = line.decode(errors="ignore").encode() == line
+        if is_utf8 and not line.isascii():
+            raise ValueError(f"line {number} is UTF-8, but others are not. Save it all as UTF-8")
 
 
 def is_header(cells: list[str]) -> bool:

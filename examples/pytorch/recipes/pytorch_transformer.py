@@ -3,8 +3,8 @@
     python3 -m hvdbook run pytorch_transformer --no-cuda
 
 Expect a validation loss of about 1.7 on the shipped text, where random guessing gives 5.5. For your
-own text, pass --data FILE. Continue a stopped run with --resume. It needs PyTorch 2.4. The pattern
-is in take_step.
+own text, pass --data FILE. Continue a stopped run with --resume and its --output-dir. It needs
+PyTorch 2.4, Python 3.10 and chardet 7. The pattern is in take_step.
 The `# mark:` comments label lines for tools such as `hvdbook scale`. They do not affect training.
 """
 
@@ -15,7 +15,6 @@ import contextlib
 import copy
 import ctypes
 import fcntl
-import io
 import json
 import math
 import os
@@ -31,10 +30,10 @@ from functools import partial
 from pathlib import Path, PosixPath
 from typing import Any, NamedTuple
 
+import chardet
 import horovod.torch as hvd
 import numpy as np
 import torch
-from bs4 import UnicodeDammit
 from horovod.common.exceptions import HorovodInternalError
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
@@ -386,8 +385,12 @@ FORMAT = 2  # the checkpoint format. Format 1 (no checksum or learning rates) st
 CHECKSUM_LINE = b"\ncrc32 %08x\n"  # appended to a checkpoint; the frameworks' loaders ignore it
 CHECKPOINT = "checkpoint.pt"
 LARGEST_FILE = 2**28  # in bytes. Every rank holds the whole text in memory
-# How UTF-8 and other alphabets look when they are read as Windows-1252.
-GARBLED = re.compile("[ÂÃÐÑ][\x80-¿]|â€|ï»¿|[À-ÿ]{4}")
+# Unicode, and the code pages in which Excel saves a plain CSV file in each part of the world.
+ENCODINGS = [
+    *("utf-8", "utf-8-sig", "utf-16"),
+    *(f"cp{number}" for number in range(1250, 1258)),
+    *("cp932", "cp949", "gb18030", "big5hkscs"),
+]
 
 
 def new_run_folder() -> str:
@@ -775,16 +778,21 @@ def read_text(path: Path) -> str:
     if path.stat().st_size > LARGEST_FILE:
         raise ValueError(f"it is larger than {LARGEST_FILE // 2**20} MiB")
     check_not_placeholder(path)
-    decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"])
-    text = decoded.unicode_markup or ""
-    encoding = decoded.original_encoding or ""
-    if "\0" in text or not encoding.startswith(("utf", "cp1252")):
-        raise ValueError("it is not text in UTF-8, UTF-16 or Windows-1252")
-    garbled = GARBLED.search(text) if encoding == "cp1252" else None
-    if garbled:
-        line = text.count("\n", 0, garbled.start()) + 1
-        raise ValueError(f"it is not all UTF-8, and line {line} is not Windows-1252. Save as UTF-8")
-    return io.StringIO(text, newline=None).read()  # every kind of line end becomes \n
+    content = path.read_bytes()
+    guess = chardet.detect(content, max_bytes=LARGEST_FILE, include_encodings=ENCODINGS)
+    if not guess["encoding"]:
+        raise ValueError("it is not text. Save it as UTF-8")
+    if not guess["encoding"].lower().startswith("utf"):
+        check_not_partly_utf8(content)
+    return path.read_text(guess["encoding"])
+
+
+def check_not_partly_utf8(content: bytes) -> None:
+    """Joined exports may differ in encoding. Any one encoding would then garble a part."""
+    for number, line in enumerate(content.splitlines(), start=1):
+        is_utf8 = line.decode(errors="ignore").encode() == line
+        if is_utf8 and not line.isascii():
+            raise ValueError(f"line {number} is UTF-8, but others are not. Save it all as UTF-8")
 
 
 if __name__ == "__main__":

@@ -296,6 +296,12 @@ def check_gpus(seats: list[tuple]) -> None:
             sys.exit(f"{host} has more ranks than GPUs. Lower -np, or pass --no-cuda.")
 
 
+def check_no_nan(weights: Iterable[np.ndarray]) -> None:
+    """On the CPU, ReLU may turn NaN into 0, so a model that has diverged can have a finite loss."""
+    if any(np.isnan(array).any() for array in weights):
+        sys.exit("The weights contain NaN, so they were not saved. Lower --lr.")
+
+
 def check_replicas(weights: Iterable[np.ndarray]) -> None:
     compare_weights(weights)
 
@@ -490,6 +496,7 @@ def score(model: keras.Model) -> dict:
 
 
 def save_model(model: keras.Model, path: Path) -> None:
+    check_no_nan(weight.numpy() for weight in model.trainable_weights)
     weights = WeightsInMemory(model)
     write_safely(path, lambda draft: draft.write_bytes(weights.getbuffer()))
 

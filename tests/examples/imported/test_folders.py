@@ -1,5 +1,6 @@
 """No script starts where it would lose earlier work."""
 
+import math
 import os
 import re
 import sys
@@ -61,3 +62,18 @@ def test_each_file_that_a_recipe_writes_is_refused_if_it_exists(name, refusal, t
         folder = write(tmp_path / str(number) / file, "mine").parent
         for flags in [[], ["--resume"]] if name in RESUMABLE else [[]]:
             assert f"({file})" in refusal(script, "--output-dir", folder, *flags)
+
+
+@pytest.mark.skipif(FRAMEWORK == "pytorch", reason="its ReLU passes NaN on to the loss")
+@pytest.mark.parametrize("name", SHORT_RECIPES)
+def test_a_recipe_does_not_replace_its_model_by_nan(name, tmp_path):
+    script = loaded(name)
+    model = script.build_model()
+    if FRAMEWORK == "mxnet":
+        model.initialize(script.mx.init.Constant(math.nan))
+    else:
+        model.set_weights([array * math.nan for array in model.get_weights()])
+    path = write(tmp_path / "model", "sound")
+    with pytest.raises(SystemExit, match="The weights contain NaN"):
+        script.save_model(model, path)
+    assert path.read_text() == "sound"

@@ -102,6 +102,22 @@ def test_a_failed_write_keeps_the_old_files_and_says_so(example, train, folder, 
     assert contents(folder) == before and "Traceback" not in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("train")  # for the stored model
+def test_a_run_does_not_continue_on_the_sample_by_accident(example, call, folder):
+    before = contents(folder)
+    with pytest.raises(SystemExit, match="Pass the --data-dir that it started with"):
+        call(example.main, "--no-cuda", "--output-dir", folder, "--resume")
+    assert contents(folder) == before
+
+
+def test_a_model_that_has_diverged_is_not_saved(example, call, tmp_path, monkeypatch):
+    """At this learning rate, ReLU hides the NaN from the loss in Gluon and in Keras."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    with pytest.raises(SystemExit, match="Lower --lr"):
+        call(example.main, "--no-cuda", "--output-dir", tmp_path, "--epochs", 1, "--lr", 1e30)
+    assert contents(tmp_path) == {"metrics.jsonl": b""}
+
+
 def test_a_line_that_does_not_fit_is_taken_back(example, folder):
     before = contents(folder)
     with room_for(len(before["metrics.jsonl"]) + 5), pytest.raises(SystemExit) as stop:

@@ -1,4 +1,5 @@
 """The reader of the recipes for text, on tables as people save them."""
+# ruff: noqa: RUF001  # it takes letters of other alphabets for mistyped Latin ones
 
 import csv
 import random
@@ -26,6 +27,15 @@ ORDINARY = {
     "a decomposed accent": TABLE.replace("é", "e\u0301"),
     "commas in a heading": TABLE.replace(",", ";").replace("label", "label;by, on, at, in"),
 }
+CODE_PAGES = {
+    "cp1250": "Zupa była gorąca, a chleb świeży. Ciężko było wybrać deser.",
+    "cp1251": "Суп был горячим, а хлеб свежим. Десерт мы выбирали долго.",
+    "cp1252": "La soupe était brûlante, et la crème à 5 € nous a déçus.",
+    "cp1253": "Η σούπα ήταν ζεστή και το ψωμί φρέσκο. Θα έρθουμε ξανά.",
+    "cp1254": "Çorba sıcaktı, ekmek tazeydi. Tatlıyı seçmek kolay değilmiş.",
+    "cp932": "スープは温かく、パンは焼きたてでした。また来たいと思います。",
+    "gbk": "汤是热的，面包也很新鲜。我们下次还会再来这家餐厅。",
+}
 SPEECH = ['"Stop," she said.', '"It goes on', 'and ends here."', 'A 5" nail']
 UNFIT = {
     "is empty": b"",
@@ -40,8 +50,8 @@ UNFIT = {
     "line 6 has the label 'NA'": (TABLE + "Egg,NA\nRice,NA\n").encode(),
     "both '1' and '01', in line 3": b"text,label\na,1\nb,01\nc,2\nd,2\n",
     "line 3 may be a row": b'text\tlabel\n"Go on\ta\nto the end"\tb\nc\ta\nd\ta\ne\tb\n',
-    "line 2 is not Windows-1252": TABLE.encode() + TABLE.encode("cp1252"),
-    "line 3 is not Windows-1252": b"text,label\na,b\n" + "привет".encode("cp1251"),
+    "line 2 is UTF-8, but others are not": TABLE.encode() + TABLE.encode("cp1252"),
+    "line 6 is UTF-8, but others are not": TABLE.encode("cp1252") + TABLE.encode("utf-8-sig"),
     "not text": b"PK\3\4\0\0",
 }
 
@@ -66,6 +76,20 @@ def test_an_ordinary_table_is_read(recipe, path, name):
 def test_excels_other_formats_are_read(recipe, path, encoding, separator):
     path.write_text(TABLE.replace(",", separator), encoding, newline="\r\n")
     assert recipe.read_table(path) == READ
+
+
+@pytest.mark.parametrize("encoding", CODE_PAGES)
+def test_excels_plain_csv_is_read_in_each_code_page(recipe, path, encoding):
+    text = CODE_PAGES[encoding]
+    path.write_text(TABLE.replace("Café au lait", text).replace(text, f'"{text}"'), encoding)
+    assert recipe.read_table(path) == ([text, *READ[0][1:]], READ[1])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_first_accent_that_comes_late_is_read(recipe, path, encoding):
+    text = "The soup was hot, and the bread was fresh.\n" * 50_000 + "We paid £5 in the café.\n"
+    path.write_text(text, encoding)
+    assert recipe.read_text(path) == text
 
 
 def test_one_class_in_two_forms_is_one_class(recipe, path):

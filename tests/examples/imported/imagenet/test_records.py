@@ -78,3 +78,25 @@ def test_numbers_are_not_matched_with_names(example, flags, tmp_path, pair):
     args = flags(pair[0], tmp_path, pair[1], pack(tmp_path / "a.rec", [(0, b"")]))
     with pytest.raises(SystemExit, match="must both be RecordIO files, or neither"):
         example.load_data(args)
+
+
+@pytest.mark.parametrize(
+    ("val_folders", "is_sound"),
+    [
+        ("cat dog fox", True),
+        ("val/cat val/dog val/fox", True),
+        (". . .", True),
+        ("ant cat dog", False),
+    ],
+)
+def test_a_class_has_one_label_in_both_splits(example, flags, tmp_path, val_folders, is_sound):
+    for split, folders in (("train", "cat dog fox"), ("val", val_folders)):
+        lines = [f"{n}\t{n:f}\t{folder}/{n}.jpg\n" for n, folder in enumerate(folders.split())]
+        (tmp_path / f"{split}.lst").write_text("".join(lines))
+        pack(tmp_path / f"{split}.rec", [(n, b"") for n in range(3)])
+    args = flags("--rec-train", tmp_path / "train.rec", "--rec-val", tmp_path / "val.rec")
+    if is_sound:
+        assert len(example.load_data(args)[0]) == 3
+    else:
+        with pytest.raises(SystemExit, match="the class 'cat' has another label in"):
+            example.load_data(args)
