@@ -117,8 +117,8 @@ WRITING = (
     "if hvd.rank() == 0:"
 )
 REFUSED_WRITE = (
-    "To check the rest of the script, have it write to a relative path, or to a path that a flag "
-    "gives it. Or pass --unprotected, which lets it change real files."
+    "To check the rest of the script, have it write to a new file with a relative path, or to a "
+    "path that a flag gives it. Or work in a copy of your files, and pass --unprotected."
 )
 AGREE_ON_STEPS = 'steps = min(hvd.allgather_object(len(batches), name="steps"))'
 STALL = (

@@ -170,6 +170,28 @@ for name in *argv[1:], home / "new", home / ".cache/huggingface/hub/new":
     assert output.split() == ["1"] * 6 and (os.listdir(tmp_path), snapshot(home)) == before
 
 
+def test_a_flag_or_a_link_may_lead_to_another_disk(kernel, tmp_path, far_away):
+    before = snapshot(furnish(far_away))
+    (tmp_path / "outputs").symlink_to(far_away)
+    (tmp_path / "log").symlink_to("/dev/null")
+    code = """
+for name in "outputs/new", "outputs/cut", argv[1] + "/shell", argv[2], "log":
+    print(open(name, "w").write("x"))
+"""
+    assert confined(kernel, code, tmp_path, str(far_away), "/dev/null")[0].split() == ["1"] * 5
+    assert snapshot(far_away) == before
+
+
+def test_files_and_folders_keep_their_times(kernel, tmp_path):
+    names = ["runs/b/inner/model.pt", "runs/a/model.pt", "runs/b/inner", "runs/a", "runs/b", "runs"]
+    for name in names[:2]:
+        write(tmp_path / name, "old")
+    for time, name in enumerate(names):
+        os.utime(tmp_path / name, (time, time))
+    code = f"import os; print([int(os.path.getmtime(name)) for name in {names}])"
+    assert confined(kernel, code, tmp_path)[0] == "[0, 1, 2, 3, 4, 5]\n"
+
+
 def test_a_long_tmpdir_still_takes_a_socket(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", tempfile.mkdtemp("x" * 40, dir=tmp_path))
     code = "from multiprocessing.connection import Listener; print(Listener().close())"

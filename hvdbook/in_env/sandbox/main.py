@@ -19,8 +19,8 @@ import threading
 from pathlib import Path
 
 from hvdbook.in_env.sandbox import landlock, libc, mounts, syscalls
-from hvdbook.in_env.sandbox.supervisor import SHARED_MEMORY, Supervisor
-from hvdbook.in_env.sandbox.view import DEVICES, View, is_in
+from hvdbook.in_env.sandbox.supervisor import Supervisor
+from hvdbook.in_env.sandbox.view import SHARED_MEMORY, View, is_a_device, is_in
 from hvdbook.processes import PR_SET_CHILD_SUBREAPER, PR_SET_PDEATHSIG, exit_status
 
 CACHES = ("HOME", "XDG_CACHE_HOME", "HF_HOME", "TORCH_HOME", "KERAS_HOME", "MXNET_HOME")
@@ -48,14 +48,15 @@ def likely_folders(words: list[str], temporary: Path) -> set[Path]:
         while not os.path.isdir(path):
             path = os.path.dirname(path)
         folders.add(Path(path))
-    return {folder for folder in folders if not is_in(folder, DEVICES)} | {SHARED_MEMORY}
+    return {folder for folder in folders if not is_a_device(folder)} | {SHARED_MEMORY}
 
 
 def moved(text: str, view: View, covered: list[Path]) -> str:
     """The view of a path that no overlay covers. Any other text stays as it is."""
     first_part = text.lstrip("/").partition("/")[0]
     is_a_path = "/" in text and first_part and ":" not in first_part  # unlike a URL, or /gpu:0
-    if not is_a_path or is_in(Path(os.path.realpath(text)), [*covered, *DEVICES, view.root]):
+    real = Path(os.path.realpath(text))
+    if not is_a_path or is_a_device(real) or is_in(real, [*covered, view.root]):
         return text
     if not os.path.isabs(text) and Path.cwd().is_relative_to(view.root):
         return text

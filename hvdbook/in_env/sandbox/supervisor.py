@@ -17,16 +17,14 @@ from pathlib import Path
 
 from hvdbook.in_env.sandbox import libc
 from hvdbook.in_env.sandbox.syscalls import Call, Kind
-from hvdbook.in_env.sandbox.view import DEVICES, View, is_in
+from hvdbook.in_env.sandbox.view import SHARED_MEMORY, View, is_a_device, is_in
 
-SHARED_MEMORY = Path("/dev/shm")
 TKILL = 200
 
 
 def is_a_file(path: Path) -> bool:
     """As opposed to a device, a pipe, or a file that has no name."""
-    is_a_device = is_in(path, DEVICES) and not path.is_relative_to(SHARED_MEMORY)
-    return not (is_a_device or path.name.endswith(" (deleted)"))
+    return not (is_a_device(path) or path.name.endswith(" (deleted)"))
 
 
 class Supervisor:

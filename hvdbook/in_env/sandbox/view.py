@@ -10,10 +10,12 @@ import contextlib
 import itertools
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 STAND_IN = "/./"  # starts the target of a stand-in, and of no link that a script would make
-DEVICES = [Path("/dev"), Path("/proc"), Path("/sys")]
+OF_THE_KERNEL = [Path("/proc"), Path("/sys")]
+SHARED_MEMORY = Path("/dev/shm")
 # Links behave a little differently from what they stand for, so small things are replaced early.
 SMALL_FOLDER, EARLY_ENTRIES = 2_000, 20_000
 SMALL_FILE, EARLY_BYTES = 2**20, 2**26
@@ -21,6 +23,27 @@ SMALL_FILE, EARLY_BYTES = 2**20, 2**26
 
 def is_in(path: Path, folders: list[Path]) -> bool:
     return any(map(path.is_relative_to, folders))
+
+
+def is_a_device(path: Path) -> bool:
+    return is_in(path, [Path("/dev"), *OF_THE_KERNEL]) and not path.is_relative_to(SHARED_MEMORY)
+
+
+def set_times(path: Path, facts: os.stat_result) -> None:
+    os.utime(path, ns=(facts.st_atime_ns, facts.st_mtime_ns))
+
+
+@contextlib.contextmanager
+def replacing(stand_in: Path) -> Iterator[Path]:
+    """Yields a draft to fill. No time changes, since a script may look for its newest run."""
+    of_the_original, of_the_parent = stand_in.stat(), stand_in.parent.stat()
+    draft = stand_in.with_name(".hvdbook-draft")
+    yield draft
+    if draft.is_dir():
+        stand_in.unlink()
+    draft.replace(stand_in)
+    set_times(stand_in, of_the_original)
+    set_times(stand_in.parent, of_the_parent)
 
 
 def entries_below(folder: Path, most: int) -> int:
@@ -41,33 +64,32 @@ class View:
         if not (os.path.islink(path) and os.readlink(path).startswith(STAND_IN)):
             return None
         original = Path(os.readlink(path))
-        return None if is_in(original, [*DEVICES, self.root.parent]) else original
+        return None if is_in(original, [*OF_THE_KERNEL, self.root.parent]) else original
+
+    def link_for(self, entry: str) -> str:
+        """The target of an entry's stand-in. A link stays a link, to the view of its target."""
+        if not os.path.islink(entry):
+            return STAND_IN + entry.lstrip("/")
+        target = os.readlink(entry)
+        return f"{self.root}{target}" if os.path.isabs(target) else target
 
     def replace_folder(self, path: Path, original: Path, needed: str = "") -> None:
-        draft = path.with_name(".hvdbook-draft")
-        draft.mkdir()
         names = os.listdir(original) if os.access(original, os.R_OK) else []
         if needed not in ("", "..") and os.path.lexists(original / needed):
             names.append(needed)  # the folder may be closed to listing, or mount on demand
-        for name in set(names):
-            entry = os.path.join(original, name)
-            target = STAND_IN + entry.lstrip("/")
-            if os.path.islink(entry):  # it stays a link, to the view of its target
-                target = os.readlink(entry)
-                target = f"{self.root}{target}" if os.path.isabs(target) else target
-            os.symlink(target, os.path.join(draft, name))
-        path.unlink()
-        draft.rename(path)
+        with replacing(path) as draft:
+            draft.mkdir()
+            for name in set(names):
+                os.symlink(self.link_for(os.path.join(original, name)), os.path.join(draft, name))
         if is_in(original, self.searched):  # a search would not follow links to the sub-folders
             for name in next(os.walk(original), ("", [], []))[1]:
                 if inner := self.original_of(path / name):
                     self.replace_folder(path / name, inner)
 
     def replace_file(self, path: Path, original: Path, with_content: bool) -> None:
-        draft = path.with_name(".hvdbook-draft")
-        shutil.copyfile(original if with_content else os.devnull, draft)
-        shutil.copystat(original, draft)
-        draft.replace(path)
+        with replacing(path) as draft:
+            shutil.copyfile(original if with_content else os.devnull, draft)
+            shutil.copystat(original, draft)
 
     def resolve(self, path: Path, follows: bool = True, with_content: bool = True) -> Path:
         """Resolves links, and replaces stand-ins on the way. `follows` is for the last part."""
