@@ -40,7 +40,9 @@ IMAGENET = "docs/how-to/imagenet.md"
 LEFT_OUT_OF_CI = {
     IMAGENET,
     "docs/how-to/doctor.md",
+    "docs/how-to/scaling.md",
     "docs/recipes/README.md",
+    "docs/testing.md",
     *(f"examples/{framework}/README.md" for framework in ("mxnet", "pytorch", "tensorflow")),
 }
 
@@ -112,7 +114,7 @@ def is_clean(report):
     return report.endswith("0 error(s), 0 warning(s).\n")
 
 
-@pytest.mark.more
+@pytest.mark.full
 def test_your_own_model_and_data_give_what_the_page_promises(clone):
     outputs = read_through(YOUR_OWN, clone)
     accuracies = re.findall(r"epoch 10 .* accuracy ([\d.]+)%", "".join(outputs))
@@ -129,7 +131,7 @@ def test_your_own_model_and_data_give_what_the_page_promises(clone):
     assert all(is_clean(report) and "Not checked" not in report for report in reports), reports
 
 
-@pytest.mark.more
+@pytest.mark.full
 def test_each_inherited_script_has_the_two_mistakes_until_it_is_fixed(clone):
     reports = reports_in(read_through(BRING_YOUR_OWN, clone))
     assert len(reports) == 8

@@ -69,6 +69,7 @@ def late(framework, seconds):
     )
 
 
+@pytest.mark.full
 def test_the_others_wait_for_a_rank_that_reaches_init_late(any_framework, tmp_path):
     """Ranks 0 and 2 must not time out on each other meanwhile."""
     path = write(tmp_path / "late.py", late(any_framework, 35) + "print(hvd.allgather_object(1))")

@@ -153,7 +153,7 @@ TWO_HOSTS = ["-H", "localhost:2,127.0.0.1:1"]
     [
         ([], 1, signal.SIGKILL, "Rank 1 has ended"),
         ([], 1, signal.SIGSTOP, "Rank 1 does not answer"),
-        (TWO_HOSTS, 2, signal.SIGSTOP, "Timed out"),
+        pytest.param(TWO_HOSTS, 2, signal.SIGSTOP, "Timed out", marks=pytest.mark.full),
     ],
     ids=["dies", "stops", "stops-on-another-host"],
 )

@@ -77,12 +77,14 @@ def built(pytorch, tmp_path_factory):
     return theirs, folder / "my wheels", before
 
 
+@pytest.mark.full
 def test_only_horovod_and_what_it_lacks_are_added(built):
     theirs, _, before = built
     assert before < packages(theirs)
     assert {name.split("-")[0] for name in packages(theirs) - before} == {"horovod", "cloudpickle"}
 
 
+@pytest.mark.full
 def test_run_and_doctor_use_it(built, exact_run, tmp_path):
     script = ALL_SCRIPTS["pytorch_mnist"]
     nothing_of_ours = {"HVDBOOK_HOME": tmp_path / "home"}
@@ -104,6 +106,7 @@ def test_so_do_scale_and_check(built, tmp_path):
     assert not list(tmp_path.glob("home/pytorch*"))
 
 
+@pytest.mark.full
 def test_the_kept_wheel_needs_no_compiler_and_no_network(built, tmp_path):
     node = with_pytorch(tmp_path / "node")
     run = hvdbook("setup", "pytorch", "--into", node, "--wheel", built[1], env=NO_TOOLS).ok()
@@ -121,6 +124,7 @@ def with_a_horovod(built, tmp_path):
     return words, site / "torch/__init__.py"
 
 
+@pytest.mark.full
 def test_a_failed_proof_leaves_all_as_it_was(with_a_horovod, tmp_path):
     words, torch = with_a_horovod
     write(torch, "raise ImportError('a broken PyTorch')")
@@ -129,7 +133,8 @@ def test_a_failed_proof_leaves_all_as_it_was(with_a_horovod, tmp_path):
     assert contents(tmp_path / "env") == before
 
 
-@pytest.mark.parametrize("signum", [signal.SIGKILL, pytest.param(15, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGTERM])
 def test_so_does_a_kill(with_a_horovod, tmp_path, signum):
     words, torch = with_a_horovod
     write(torch, f"import time; open('{tmp_path}/proving', 'w'); time.sleep(600)")

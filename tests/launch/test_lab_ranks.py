@@ -109,6 +109,7 @@ def test_cells_run_on_both_ranks_and_survive_an_error_and_an_interrupt(student):
     assert {socket.laddr.ip for socket in sockets if socket.status == "LISTEN"} == {"127.0.0.1"}
 
 
+@pytest.mark.full
 def test_a_stall_a_deaf_or_dead_rank_and_a_restart_each_end_in_new_ranks(student):
     def assert_replaced(old_ranks):
         assert len(old_ranks) == 2
