@@ -5,8 +5,8 @@ LARGEST_FILE = 2**28  # in bytes. Every rank holds the whole text in memory
 # Unicode, and the code pages in which Excel saves a plain CSV file in each part of the world.
 ENCODINGS = [
     *("utf-8", "utf-8-sig", "utf-16"),
-    *(f"cp{number}" for number in range(1250, 1258)),
-    *("cp932", "cp949", "gb18030", "big5hkscs"),
+    *(f"cp{number}" for number in range(1250, 1259)),
+    *("cp874", "cp932", "cp949", "gb18030", "big5hkscs"),
 ]
 
 MISSING = (
