@@ -6,7 +6,7 @@ GPU_PYTHON ?= 3.12
 HVDBOOK = $(PYTHON) -m hvdbook
 TOOLS = $(HVDBOOK) exec tools --
 
-.PHONY: test-quick test test-more test-cluster test-full test-gpu gpu-kit test-upstream pins lint docs examples notebooks bench setup
+.PHONY: test-quick test test-more test-cluster test-full test-gpu gpu-kit test-upstream horovod-tree horovod-patches pins lint docs examples notebooks bench setup
 
 # Many of these tests start a new hvdbook process, so let Python cache its bytecode.
 test-quick:  # the tests that need no launch and no framework
@@ -40,6 +40,12 @@ test-gpu-scripts test-gpu-recipes: test-gpu-%:
 
 test-upstream: setup  # Horovod's own tests: make test-upstream HOROVOD=a/checkout/of/v0.28.1
 	$(PYTHON) -m scripts.upstream_tests "$(HOROVOD)" $(FRAMEWORKS)
+
+horovod-tree:  # Horovod's patched source in build/horovod, with a commit for each patch
+	$(PYTHON) -m scripts.horovod_tree tree
+
+horovod-patches:  # writes those commits back to hvdbook/engine/patches
+	$(PYTHON) -m scripts.horovod_tree patches
 
 lint:
 	$(TOOLS) ruff check
