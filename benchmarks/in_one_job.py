@@ -89,7 +89,7 @@ def training_step(build: Callable[[], tuple[nn.Module, Batch]], arm: str) -> Ste
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(inputs), labels).backward()
         if arm == "no data":
-            hvd.allreduce_(torch.zeros(1), name="meeting")
+            hvd.allreduce_(torch.zeros(1), name="barrier")
         optimizer.step()
 
     return step

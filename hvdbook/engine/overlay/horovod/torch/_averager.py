@@ -61,7 +61,7 @@ MIXED_UP = (
 living: weakref.WeakSet[Averager] = weakref.WeakSet()
 serials = itertools.count()
 made_so_far: Counter[str] = Counter()
-stalemates = mpi_ops.mpi_lib.horovod_torch_stalemates
+stalemates = mpi_ops.mpi_lib.horovod_torch_deadlocks
 
 
 def take_over(parameters: Iterable[torch.Tensor], heir: Averager | None) -> None:
@@ -274,7 +274,7 @@ class Averager:
         while True:
             if self.vote is None:
                 self.vote = self.cast_a_vote(final)
-            if not final and not mpi_ops.mpi_lib.horovod_torch_wait_unless_stalemate(self.vote):
+            if not final and not mpi_ops.mpi_lib.horovod_torch_wait_while_training(self.vote, 1, True):
                 return None
             handle, self.vote = self.vote, None
             sums = mpi_ops.synchronize(handle)

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "../shared_memory/collectives.h"
-#include "../shared_memory/team.h"
+#include "../shared_memory/host_group.h"
 #include "collective_operations.h"
 
 #if HAVE_GLOO
@@ -59,7 +59,7 @@ inline bool IsOnCpus(const Response& response) {
 }
 
 inline bool NeedsNoPause(const Response& last, const ProcessSet& process_set) {
-  return process_set.controller->team.needs_no_pause && IsOnCpus(last);
+  return process_set.controller->host_group.needs_no_pause && IsOnCpus(last);
 }
 
 class AllreduceOperation : public AllreduceOp {
@@ -69,9 +69,9 @@ public:
 
   bool Enabled(const ParameterManager&, const Entries& entries,
                const Response& response) const override {
-    const bool has_a_team = SetOf(entries).controller->team.reach != Reach::NONE;
+    const bool shares_memory = SetOf(entries).controller->host_group.reach != Reach::NONE;
     const bool is_our_type = WithType(entries[0].tensor->dtype(), [](auto) {});
-    return has_a_team && is_our_type && IsOnCpus(response);
+    return shares_memory && is_our_type && IsOnCpus(response);
   }
 
   Status Execute(Entries& entries, const Response& response) override {
@@ -85,7 +85,7 @@ public:
     }
     WithType(entries[0].tensor->dtype(), [&](auto number) {
       using T = decltype(number);
-      if (controller.team.reach == Reach::ALL) {
+      if (controller.host_group.reach == Reach::ALL) {
         ReduceOnThisHost(entries, PiecesOf<T>(entries), reduction);
       } else {
         ReduceAcrossHosts<T>(entries, reduction);
@@ -100,7 +100,7 @@ private:
   }
 
   Mailboxes& BoxesOf(const Entries& entries) const {
-    return *SetOf(entries).controller->team.boxes;
+    return *SetOf(entries).controller->host_group.boxes;
   }
 
   template <typename T> static std::vector<Piece<T>> PiecesOf(const Entries& entries) {
@@ -161,7 +161,7 @@ private:
   }
 
   void ReduceAmongLeaders(Entries& entries, void* sums, ReduceOp op) {
-#if HAVE_GLOO // without it, no team reaches across hosts
+#if HAVE_GLOO // without it, no group reaches across hosts
     GlooContext leaders;
     leaders.ctx = SetOf(entries).gloo_context.cross_ctx;
     const std::unique_ptr<IGlooAlgorithms> gloo(

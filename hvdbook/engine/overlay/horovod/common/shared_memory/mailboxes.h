@@ -31,13 +31,13 @@ using Timeout = std::optional<std::chrono::milliseconds>; // none: wait as long 
 
 class Mailboxes {
 public:
-  static size_t BytesFor(size_t members) { return sizeof(Meeting) + members * sizeof(Member); }
+  static size_t BytesFor(size_t members) { return sizeof(Barrier) + members * sizeof(Member); }
 
   // `ranks` has each member's rank in the job, for error messages.
   Mailboxes(std::unique_ptr<MemoryFile> file, int me, std::vector<int> ranks, Timeout timeout)
       : file_(std::move(file)), me_(me), ranks_(std::move(ranks)), timeout_(timeout),
-        meeting_(*reinterpret_cast<Meeting*>(file_->Start())),
-        members_(reinterpret_cast<Member*>(file_->Start() + sizeof(Meeting))) {
+        barrier_(*reinterpret_cast<Barrier*>(file_->Start())),
+        members_(reinterpret_cast<Member*>(file_->Start() + sizeof(Barrier))) {
     file_->ShowPresence(me_);
   }
 
@@ -52,10 +52,10 @@ public:
     return reinterpret_cast<const T*>(members_[member].boxes[round_ % 2]);
   }
 
-  void Exchange() { Meet(timeout_); }
+  void Exchange() { WaitAtTheBarrier(timeout_); }
 
   // For when a member has other work first, with a timeout of its own.
-  void ExchangeWithoutTimeout() { Meet(std::nullopt); }
+  void ExchangeWithoutTimeout() { WaitAtTheBarrier(std::nullopt); }
 
   // After a failure the members are out of step. This makes every exchange fail, for all of them.
   void GiveUp() { NoteFailure({Cause::GAVE_UP, me_}); }
@@ -69,7 +69,7 @@ private:
   };
 
   // These two lie in the shared memory, which starts as zeros.
-  struct alignas(CACHE_LINE) Meeting {
+  struct alignas(CACHE_LINE) Barrier {
     std::atomic<uint32_t> arrivals; // in the round that is under way
     std::atomic<uint32_t> finished_round;
     std::atomic<Failure> first_failure;
@@ -82,19 +82,19 @@ private:
 
   static_assert(std::atomic<Failure>::is_always_lock_free, "A lock would not span processes.");
 
-  void Meet(Timeout timeout) {
+  void WaitAtTheBarrier(Timeout timeout) {
     ThrowAnyFailure();
     members_[me_].reached_round = ++round_;
-    if (++meeting_.arrivals < ranks_.size()) {
+    if (++barrier_.arrivals < ranks_.size()) {
       WaitForTheOthers(timeout);
       return;
     }
-    meeting_.arrivals = 0;
-    meeting_.finished_round = round_;
-    syscall(SYS_futex, &meeting_.finished_round, FUTEX_WAKE, INT_MAX);
+    barrier_.arrivals = 0;
+    barrier_.finished_round = round_;
+    syscall(SYS_futex, &barrier_.finished_round, FUTEX_WAKE, INT_MAX);
   }
 
-  bool RoundIsFinished() const { return meeting_.finished_round == round_; }
+  bool RoundIsFinished() const { return barrier_.finished_round == round_; }
 
   // Asleep, and never spinning: the awaited rank may need this very core.
   void WaitForTheOthers(Timeout timeout) {
@@ -103,7 +103,7 @@ private:
     Clock::duration waited{};
     while (true) {
       const auto fell_asleep = Clock::now();
-      syscall(SYS_futex, &meeting_.finished_round, FUTEX_WAIT, round_ - 1, &between_checks);
+      syscall(SYS_futex, &barrier_.finished_round, FUTEX_WAIT, round_ - 1, &between_checks);
       if (RoundIsFinished()) {
         return;
       }
@@ -133,11 +133,11 @@ private:
 
   void NoteFailure(Failure failure) {
     Failure none = {Cause::NONE, 0};
-    meeting_.first_failure.compare_exchange_strong(none, failure);
+    barrier_.first_failure.compare_exchange_strong(none, failure);
   }
 
   void ThrowAnyFailure() const {
-    const Failure failure = meeting_.first_failure;
+    const Failure failure = barrier_.first_failure;
     if (failure.cause == Cause::NONE) {
       return;
     }
@@ -156,7 +156,7 @@ private:
   const int me_;
   const std::vector<int> ranks_;
   const Timeout timeout_;
-  Meeting& meeting_;
+  Barrier& barrier_;
   Member* const members_;
   uint32_t round_ = 0;
 };

@@ -1,7 +1,7 @@
 // The ranks of a process set that are on one host, and the memory that they share.
 
-#ifndef HOROVOD_SHARED_MEMORY_TEAM_H
-#define HOROVOD_SHARED_MEMORY_TEAM_H
+#ifndef HOROVOD_SHARED_MEMORY_HOST_GROUP_H
+#define HOROVOD_SHARED_MEMORY_HOST_GROUP_H
 
 #include <cstdlib>
 
@@ -17,7 +17,7 @@ namespace shared_memory {
 // Which ranks of a process set an allreduce reaches through shared memory.
 enum class Reach : int { NONE = 0, EACH_HOST = 1, ALL = 2 };
 
-struct Team {
+struct HostGroup {
   Reach reach = Reach::NONE;
   std::unique_ptr<Mailboxes> boxes;
   // Horovod pauses between its cycles, to gather tensors that then share one trip over the
@@ -69,7 +69,7 @@ template <typename Controller, typename Step> bool AllManage(Controller& control
 
 // All ranks of the process set call this together, and all get the same reach.
 template <typename Controller>
-Team FormTeam(Controller& controller, bool leaders_can_talk, Timeout timeout) {
+HostGroup FormHostGroup(Controller& controller, bool leaders_can_talk, Timeout timeout) {
   const Reach reach = PossibleReach(controller, leaders_can_talk);
   const bool wanted = GetBoolEnvOrDefault("HOROVOD_SHARED_MEMORY", true);
   if (reach == Reach::NONE || !AllAgree(controller, wanted)) {
@@ -110,8 +110,8 @@ Team FormTeam(Controller& controller, bool leaders_can_talk, Timeout timeout) {
 
 template <typename Controller>
 void CrossRankBitwiseAnd(Controller& controller, std::vector<long long>& words, int count) {
-  if (controller.team.reach == Reach::ALL) {
-    BitwiseAnd(*controller.team.boxes, words.data(), count);
+  if (controller.host_group.reach == Reach::ALL) {
+    BitwiseAnd(*controller.host_group.boxes, words.data(), count);
   } else {
     controller.CrossRankBitwiseAnd(words, count);
   }
@@ -121,4 +121,4 @@ void CrossRankBitwiseAnd(Controller& controller, std::vector<long long>& words, 
 } // namespace common
 } // namespace horovod
 
-#endif // HOROVOD_SHARED_MEMORY_TEAM_H
+#endif // HOROVOD_SHARED_MEMORY_HOST_GROUP_H
