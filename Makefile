@@ -29,13 +29,13 @@ test-full: setup  # what CI leaves out
 gpu-kit:  # downloads what test-gpu needs: make gpu-kit GPU_PYTHON=3.12
 	$(PYTHON) -m scripts.gpu_tests kit --python-version $(GPU_PYTHON)
 
-.PHONY: test-gpu-build test-gpu-scripts test-gpu-recipes
-test-gpu: test-gpu-build test-gpu-scripts test-gpu-recipes  # offline, on this Python's PyTorch
+.PHONY: test-gpu-build test-gpu-api test-gpu-scripts test-gpu-recipes
+test-gpu: test-gpu-build test-gpu-api test-gpu-scripts test-gpu-recipes  # offline, on this Python's PyTorch
 
 test-gpu-build:
 	$(PYTHON) -m scripts.gpu_tests build
 
-test-gpu-scripts test-gpu-recipes: test-gpu-%:
+test-gpu-api test-gpu-scripts test-gpu-recipes: test-gpu-%:
 	$(PYTHON) -m scripts.gpu_tests run tests/gpu/test_$*.py
 
 test-upstream: setup  # Horovod's own tests: make test-upstream HOROVOD=a/checkout/of/v0.28.1

@@ -6,10 +6,12 @@ import pytest
 
 from tests.check.running import KERAS_2, SCRIPTS, check, edited, place_of
 from tests.conftest import set_up
-from tests.support import photos
+from tests.support import photos, stock
+from tests.support.jobs import ROOT
 
 EPOCH_CHECKS = {"same-data", "no-reshuffle"}
 WRAP = "optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())\n"
+NATIVE_BATCH_NORM = ("nn.BatchNorm1d", "nn.SyncBatchNorm")
 under_both_keras = pytest.mark.parametrize("keras", [{}, KERAS_2], ids=["keras 3", "keras 2"])
 
 
@@ -41,11 +43,16 @@ def test_tokens_with_faults_name_the_parameters(pytorch, tmp_path):
         "(model.state_dict(), 0)",
         "([each for each in model.named_parameters() if each[1].requires_grad], 0)",
     )
-    native = ("nn.BatchNorm1d", "nn.SyncBatchNorm")
-    report = run("tokens.py", tmp_path, one_left_out, only_the_trained, native)
-    report.gives({"not-averaged": "error", "no-broadcast": "error", "local-batch-norm": "warning"})
+    report = run("tokens.py", tmp_path, one_left_out, only_the_trained, NATIVE_BATCH_NORM)
+    report.gives({"not-averaged": "error", "no-broadcast": "error"})
     assert "1 tensor(s) (head.1.bias)" in report.cause("not-averaged")
     assert "2 tensor(s) (mixer.weight, mixer.bias)" in report.cause("no-broadcast")
+
+
+@pytest.mark.full
+def test_pytorchs_own_batch_norm_is_local_on_a_stock_horovod(pytorch, tmp_path):
+    env = {"PYTHONPATH": f"{ROOT}:{stock.lay_out('pytorch', tmp_path)}"}
+    run("tokens.py", tmp_path, NATIVE_BATCH_NORM, env=env).gives({"local-batch-norm": "warning"})
 
 
 @pytest.mark.full

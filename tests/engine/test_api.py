@@ -11,7 +11,9 @@ from tests.conftest import set_up
 from tests.support.jobs import ROOT, hvdbook, write
 from tests.support.ranks import assert_cases_pass
 
-PYTORCH = ["pytorch_wrap", "pytorch_gradients", "pytorch_collectives"]
+REDUCER = ["pytorch_wrap", "pytorch_gradients", "pytorch_edits"]
+COLLECTIVES = ["pytorch_table", "pytorch_collectives"]
+PYTORCH = [*REDUCER, *COLLECTIVES, "pytorch_batch_norm", "pytorch_elastic"]
 KERAS = ["keras_optimizers", "keras_state"]
 KERAS_2 = {"TF_USE_LEGACY_KERAS": 1}
 # PyTorch's gradients travel in one of three ways, by the hosts and by the model's size.
@@ -20,8 +22,18 @@ AS_IF_LARGE = {"EVERY_MODEL_IS_LARGE": 1}
 core, more, cluster = pytest.mark.core, pytest.mark.more, pytest.mark.cluster
 LAUNCHES = [
     pytest.param("pytorch", PYTORCH, 3, "gloo", {}, id="pytorch", marks=core),
-    pytest.param("pytorch", PYTORCH, 3, "gloo", AS_ACROSS_HOSTS, id="pytorch-gloo", marks=more),
-    pytest.param("pytorch", PYTORCH[:2], 2, "gloo", AS_IF_LARGE, id="pytorch-large", marks=more),
+    pytest.param(
+        "pytorch", REDUCER + COLLECTIVES, 3, "gloo", AS_ACROSS_HOSTS, id="pytorch-gloo", marks=more
+    ),
+    pytest.param(
+        "pytorch",
+        [*REDUCER, "pytorch_compiled"],
+        2,
+        "gloo",
+        AS_IF_LARGE,
+        id="pytorch-large",
+        marks=more,
+    ),
     pytest.param("pytorch", PYTORCH, 2, "mpi", {}, id="pytorch-mpi", marks=cluster),
     pytest.param("mxnet", ["mxnet_cases"], 3, "gloo", {}, id="mxnet", marks=core),
     pytest.param(

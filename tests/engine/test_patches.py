@@ -211,3 +211,9 @@ int main() {
 def test_the_deadline_for_nccl_ends_only_a_process_that_misses_it(tmp_path):
     run = subprocess.run(compiled(DEADLINE, tmp_path), capture_output=True, text=True, timeout=60)
     assert run.returncode == 1 and run.stderr.startswith("met\nHorovod: NCCL cannot finish")
+
+
+def test_horovod_imports_without_torchscript(pytorch):
+    code = "import sys, torch; del torch.jit; sys.modules['torch.jit'] = None\n"
+    code += "import horovod.torch as hvd; print(hvd.SyncBatchNorm(2).num_features)"
+    assert hvdbook("exec", "pytorch", "--", "python", "-c", code).ok().output == "2\n"

@@ -88,7 +88,7 @@ def distribute(model: nn.Module, lr: float) -> Optimizer:
 
 
 def build_model() -> nn.Module:
-    # Horovod: nn.BatchNorm1d would see one rank's batch, and so would nn.SyncBatchNorm.
+    # Horovod: nn.BatchNorm1d would see only one rank's batch.
     batch_norm = hvd.SyncBatchNorm  # mark: batch-norm
     return nn.Sequential(
         nn.Linear(784, 512, bias=False),

@@ -159,7 +159,9 @@ class Observer:
         if key in self.models:
             return
         self.models[key] = model
-        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        has_its_own_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
+        horovod_lends_it_ranks = hasattr(torch.nn.SyncBatchNorm.forward, "__wrapped__")
+        if not (has_its_own_ranks or horovod_lends_it_ranks):
             for name, layer in model.named_modules():
                 if isinstance(layer, torch.nn.SyncBatchNorm):
                     self.recorder.emit("local-batch-norm", layer=name)

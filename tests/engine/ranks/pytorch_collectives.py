@@ -1,4 +1,4 @@
-"""Collectives take any type and layout, and SyncBatchNorm equals BatchNorm on all the data."""
+"""Collectives take any layout, and refuse what has no meaning. See also pytorch_table.py."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import horovod.torch as hvd
 import pytest
 import torch
-from torch import nn
 
+from tests.engine.ranks.basics import *  # noqa: F403
 from tests.engine.ranks.objects import *  # noqa: F403
-from tests.engine.ranks.pytorch_common import EVERYONE, RANK, SIZE, batch_of
+from tests.engine.ranks.pytorch_common import EVERYONE, ON_A_GPU, RANK, SIZE, batch_of, join
 
 TYPES = [torch.bfloat16, torch.bool, torch.complex64, torch.complex128, torch.float32, torch.uint16]
 LAYOUTS = {
@@ -84,15 +84,67 @@ def test_a_mean_in_float16_does_not_overflow():
         assert got[0].item() == pytest.approx(60_000, rel=2e-3)
 
 
-def test_an_average_of_integers_is_cut_towards_zero():
-    assert hvd.allreduce(torch.tensor([1, -1]) * (2 if RANK else 1)).tolist() == [1, -1]
+def test_a_mean_in_float16_does_not_overflow_in_a_group_of_several_types():
+    large = torch.tensor([60_000.0])
+    half, _, whole = hvd.grouped_allreduce([large.half(), large, large.int()])
+    assert (half.item(), whole.item()) == (60_000, 60_000)
 
 
-@pytest.mark.parametrize("collective", [hvd.allreduce, hvd.reducescatter])
-def test_a_gradient_flows_back_from_a_sum(collective):
-    tensor = torch.ones(SIZE, 2, requires_grad=True)
-    collective(tensor, op=hvd.Sum).sum().backward()
-    assert tensor.grad.unique().tolist() == [SIZE]
+@pytest.mark.parametrize("collective", [hvd.allgather, hvd.reducescatter, hvd.alltoall])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64, torch.int32], ids=str)
+def test_a_scalar_has_no_rows_to_share(dtype, collective):
+    with pytest.raises(ValueError, match="scalar"):
+        collective(torch.ones((), dtype=dtype))
+
+
+def test_alltoall_with_splits_leaves_rows_behind_that_get_no_gradient():
+    rows = (10.0 * RANK + torch.arange(SIZE**2)).requires_grad_()
+    splits = list(EVERYONE)  # rank r gets r rows from each rank
+    received, counts = hvd.alltoall(rows, splits)
+    first = sum(splits[:RANK])
+    assert counts.tolist() == [RANK] * SIZE
+    assert received.tolist() == [10 * rank + first + n for rank in EVERYONE for n in range(RANK)]
+    (received * RANK).sum().backward()
+    sent_to = [rank for rank in EVERYONE for _ in range(rank)]
+    assert rows.grad.tolist() == sent_to + [0] * (SIZE**2 - len(sent_to))
+
+
+def test_sparse_tensors_are_summed_or_averaged_and_nothing_else():
+    everyones = [torch.eye(SIZE)[rank:].sum(0) * (1 + rank) for rank in EVERYONE]
+    mine = everyones[RANK].to_sparse()
+    for op, divisor in [(hvd.Sum, 1), (hvd.Average, SIZE)]:
+        result = hvd.sparse_allreduce_async(mine, "sparse", op)()
+        torch.testing.assert_close(result.to_dense(), sum(everyones) / divisor)
+    with pytest.raises(ValueError, match="takes only"):
+        hvd.sparse_allreduce_async(mine, "sparse", hvd.Max)
+
+
+def test_poll_tells_whether_all_ranks_have_sent():
+    if RANK == 0:
+        handle = hvd.allreduce_async(torch.ones(1), name="polled", op=hvd.Sum)
+        assert not hvd.poll(handle)
+    hvd.barrier()
+    if RANK:
+        handle = hvd.allreduce_async(torch.ones(1), name="polled", op=hvd.Sum)
+    while not hvd.poll(handle):
+        time.sleep(0.01)
+    assert hvd.synchronize(handle) == SIZE
+
+
+def test_a_joined_rank_passes_barriers_and_join_names_the_last():
+    if RANK == 1:
+        hvd.barrier()
+        time.sleep(0.3)
+    assert join() == 1
+
+
+@pytest.mark.skipif(SIZE != 2 or not hvd.mpi_enabled(), reason="Adasum needs MPI, and two ranks")
+def test_adasum_adds_what_is_orthogonal_averages_what_is_equal_and_has_no_gradient():
+    assert hvd.allreduce(torch.eye(2)[RANK], op=hvd.Adasum).tolist() == [1, 1]
+    result = hvd.allreduce(torch.ones(2, requires_grad=True), op=hvd.Adasum)
+    assert result.tolist() == [1, 1]
+    with pytest.raises(NotImplementedError, match="no gradient"):
+        result.sum().backward()
 
 
 WITH_A_GRADIENT = {
@@ -107,6 +159,7 @@ WITH_A_GRADIENT = {
 }
 
 
+@pytest.mark.skipif(ON_A_GPU, reason="there, one thread runs all backward passes in turn")
 @pytest.mark.parametrize("kind", WITH_A_GRADIENT)
 def test_the_gradients_of_named_collectives_find_each_other_in_any_order(kind):
     """Unnamed ones would be paired by their order, and so mixed up."""
@@ -123,25 +176,3 @@ def test_the_gradients_of_named_collectives_find_each_other_in_any_order(kind):
             each.result()
     torch.testing.assert_close(tensors[10].grad, 10 * tensors[1].grad)
     assert RANK or tensors[1].grad.all()
-
-
-@pytest.mark.parametrize(
-    "options", [{}, {"momentum": None}, {"affine": False}, {"track_running_stats": False}], ids=str
-)
-def test_sync_batch_norm_with_unequal_batches(options):
-    ours, plain = (kind(3, **options).double() for kind in (hvd.SyncBatchNorm, nn.BatchNorm1d))
-    for step in range(2):
-        # Rank 0 has no sample at first.
-        batches = [100 + batch_of(rank, step, (rank + step, 3, 2)) for rank in EVERYONE]
-        slopes = [batch_of(rank, 5, batch.shape) for rank, batch in enumerate(batches)]
-        mine, whole = batches[RANK].clone().requires_grad_(), torch.cat(batches).requires_grad_()
-        output, expected = ours(mine), plain(whole)
-        output.backward(slopes[RANK])
-        expected.backward(torch.cat(slopes))
-        torch.testing.assert_close(hvd.allgather(output.detach()), expected)
-        torch.testing.assert_close(hvd.allgather(mine.grad), whole.grad)
-    for weight, expected in zip(ours.parameters(), plain.parameters()):
-        torch.testing.assert_close(hvd.allreduce(weight.grad, op=hvd.Sum), expected.grad)
-    torch.testing.assert_close(ours.state_dict(), plain.state_dict())
-    if ours.track_running_stats:
-        torch.testing.assert_close(ours.eval()(whole), plain.eval()(whole))

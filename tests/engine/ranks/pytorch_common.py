@@ -1,14 +1,21 @@
 """A small model, each rank's data, and the comparison with one process."""
 
+import functools
 import os
 
 import horovod.torch as hvd
 import torch
-from horovod.torch import _parcel
+from horovod.torch import _flat_bucket
 from torch import nn
 
 if "EVERY_MODEL_IS_LARGE" in os.environ:
-    _parcel.MOST_BYTES = 0
+    _flat_bucket.MOST_BYTES = 0
+
+# In make test-gpu, the ranks share one GPU. NCCL allows that if it takes them for different hosts.
+ON_A_GPU = "CASES_ON_A_GPU" in os.environ
+if ON_A_GPU:
+    os.environ["NCCL_HOSTID"] = os.environ["HOROVOD_RANK"]
+    torch.set_default_device("cuda")
 
 hvd.init()
 RANK, SIZE = hvd.rank(), hvd.size()
@@ -30,11 +37,27 @@ class Model(nn.Module):
 
 def batch_of(rank, step=0, shape=(4, 3)):
     generator = torch.Generator().manual_seed(100 * step + rank)
-    return torch.randn(shape, generator=generator, dtype=torch.float64)
+    batch = torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
+    return batch.cuda() if ON_A_GPU else batch
+
+
+def join():
+    return hvd.join(0 if ON_A_GPU else -1)
+
+
+@functools.cache
+def first_and_last():
+    """A process set that leaves out a rank, if there are three. All ranks must call this."""
+    return hvd.add_process_set([0, SIZE - 1]) if SIZE > 2 else hvd.global_process_set
 
 
 def plain_loss(model, rank, step):
     return (model(batch_of(rank, step)) - 1).square().mean()
+
+
+def skipping(model, rank, step):
+    """In the last of three steps, no rank uses the extra layer."""
+    return (model(batch_of(rank, step), with_extra=rank == step < 2) - 1).square().mean()
 
 
 class OneProcess:

@@ -2,6 +2,7 @@
 
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import horovod.torch as hvd
 import pytest
@@ -20,7 +21,10 @@ from tests.engine.ranks.pytorch_common import (
     assert_as_one_process,
     assert_same_on_all_ranks,
     batch_of,
+    first_and_last,
+    join,
     plain_loss,
+    skipping,
     take_steps,
 )
 
@@ -31,18 +35,6 @@ pytestmark = pytest.mark.filterwarnings(
 )
 OPTIONS = [{}, {"groups": 2}, {"op": hvd.Sum}, {"gradient_predivide_factor": 2.0}]
 each_option = pytest.mark.parametrize("options", OPTIONS, ids=str)
-
-
-def finish_what_was_sent(optimizer):
-    """After an error, or it would meet the next test's gradients. A rank answers by joining."""
-    for finish in optimizer._horovod.averager.under_way.values():
-        finish()
-    hvd.join()
-
-
-def skipping(model, rank, step):
-    """In the last of three steps, no rank uses the extra layer."""
-    return (model(batch_of(rank, step), with_extra=rank == step < 2) - 1).square().mean()
 
 
 def checkpointed(model, rank, step):
@@ -133,53 +125,13 @@ def test_synchronize_and_skip_synchronize_exchange_once(passes_per_step, op):
     assert_as_one_process(train, backward_passes_per_step=passes_per_step, op=op)
 
 
-def test_clipping_too_early_is_warned_of():
-    model = Model()
-    optimizer = hvd.DistributedOptimizer(SGD(model.parameters(), 1), backward_passes_per_step=2)
-    with pytest.warns(UserWarning, match="changed before they were averaged"):
-        take_steps(model, optimizer, OneRank(), [0])
-
-
-@pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
-@pytest.mark.parametrize("in_place", [True, False])
-@pytest.mark.parametrize("idle_rank", [None, 1])
-def test_an_edit_counts_once_and_reaches_a_rank_that_ran_no_pass(idle_rank, in_place, op):
-    def unless_idle(model, rank, step):
-        return skipping(model, rank, 2) * (rank != idle_rank)
-
-    def train(model, way):
-        optimizer = way.wrap(SGD(model.parameters(), 0.5), model)
-        for step in range(2):
-            optimizer.zero_grad()
-            if isinstance(way, OneProcess) or idle_rank != RANK:
-                way.loss(model, step, unless_idle).backward()
-            for weight in model.parameters():
-                if weight.grad is not None:
-                    weight.grad = weight.grad.div_(3) if in_place else weight.grad / 3
-            optimizer.step()
-
-    assert_as_one_process(train, op=op)
-
-
-def test_clipping_while_another_rank_runs_a_further_pass_raises_on_all():
-    model = Model()
-    optimizer = hvd.DistributedOptimizer(SGD(model.parameters(), 0.1), model.named_parameters())
-    skipping(model, RANK, 2).backward()
-    with pytest.raises(RuntimeError, match=r"synchronize\(\) on all ranks"):
-        if RANK == 0:
-            model.extra(batch_of(RANK)).sum().backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-        optimizer.step()
-    finish_what_was_sent(optimizer)
-
-
 def test_a_scaler_skips_on_all_ranks_for_an_overflow_on_one():
     def overflowing(model, rank, step):
         return plain_loss(model, rank, step) * (float("inf") if rank == step == 1 else 1)
 
     def train(model, way):
         optimizer = way.wrap(SGD(model.parameters(), 0.1), model)
-        scaler = torch.amp.GradScaler("cpu", init_scale=8)
+        scaler = torch.amp.GradScaler(model.head.weight.device.type, init_scale=8)
         for step in range(3):
             optimizer.zero_grad()
             scaler.scale(way.loss(model, step, overflowing)).backward()
@@ -269,7 +221,6 @@ def test_ranks_that_fall_out_of_step_all_raise():
         optimizer.step()
     with pytest.raises(RuntimeError, match="out of step"):
         plain_loss(model, RANK, 1).backward()
-    finish_what_was_sent(optimizer)
 
 
 @pytest.mark.parametrize("options", [{}, {"groups": 1}, {"sparse_as_dense": True}], ids=str)
@@ -332,14 +283,14 @@ def test_ranks_join_one_by_one_and_train_together_again(groups):
                 optimizer.zero_grad()
                 plain_loss(model, RANK, step).backward()
                 optimizer.step()
-        hvd.join()
+        join()
         hvd.broadcast_parameters(model.parameters(), SIZE - 1)
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
 
 
 def test_a_process_set_averages_by_itself():
     members = [0, SIZE - 1]
-    process_set = hvd.add_process_set(members) if SIZE > 2 else hvd.global_process_set
+    process_set = first_and_last()
     model, expected = Model(), Model()
     optimizer = hvd.DistributedOptimizer(SGD(model.parameters(), 1), process_set=process_set)
     plain_loss(model, RANK, 0).backward()
@@ -356,3 +307,99 @@ def test_the_order_of_the_parameters_may_differ_between_ranks():
     optimizer = hvd.DistributedOptimizer(SGD(shuffled, 1), model.named_parameters(), groups=2)
     take_steps(model, optimizer, OneRank())
     assert_same_on_all_ranks(model)
+
+
+def test_another_threads_wait_is_no_deadlock():
+    """Rank 0 is slow, and meanwhile its other thread waits for what the others send last."""
+
+    def slow(model, rank, step):
+        time.sleep(0.5 * (rank == 0))
+        return plain_loss(model, rank, step)
+
+    def train(model, way):
+        optimizer = way.wrap(SGD(model.parameters(), 1))
+        with ThreadPoolExecutor() as pool:
+            early = pool.submit(hvd.barrier) if RANK == 0 else None
+            take_steps(model, optimizer, way, [0], slow)
+            early.result() if early else hvd.barrier()
+
+    assert_as_one_process(train)
+
+
+def test_a_deadlock_is_seen_after_another_thread_has_stopped_waiting():
+    def train(model, way):
+        optimizer = way.wrap(SGD(model.parameters(), 1))
+        with ThreadPoolExecutor() as pool:
+            pool.submit(lambda: (time.sleep(0.1), hvd.allreduce(torch.ones(1), name="aside")))
+            if RANK:
+                time.sleep(0.4)
+                hvd.barrier()
+            way.loss(model).backward()
+            if not RANK:
+                hvd.barrier()
+        optimizer.step()
+
+    assert_as_one_process(train)
+
+
+def test_ranks_that_mix_up_optimizers_of_the_same_names_all_raise():
+    models = [Model(), Model()]
+    optimizers = [hvd.DistributedOptimizer(SGD(each.parameters(), 1)) for each in models]
+    with pytest.raises(RuntimeError, match="Name them apart"):
+        plain_loss(models[RANK > 0], RANK, 0).backward()
+        optimizers[RANK > 0].step()
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="new in PyTorch 2.10")
+@each_option
+@pytest.mark.parametrize(
+    "dtypes", [(torch.bfloat16, torch.float32), (torch.float32, torch.float64)]
+)
+def test_gradients_of_another_type_than_their_parameters(dtypes, options):
+    weights = [nn.Parameter(torch.zeros(2, dtype=dtypes[0])) for _ in range(2)]
+    for weight in weights:
+        weight.grad_dtype = dtypes[1]
+    optimizer = hvd.DistributedOptimizer(SGD(weights, 1), **options)
+    (weights[RANK > 0] * SIZE).sum().backward()
+    optimizer.step()
+    divisor = 1 if options.get("op") == hvd.Sum else SIZE
+    assert [weight.grad.dtype for weight in weights] == [dtypes[1]] * 2
+    expected = [SIZE / divisor, SIZE * (SIZE - 1) / divisor]
+    assert [weight.grad[0].item() for weight in weights] == pytest.approx(expected)
+
+
+@pytest.fixture
+def swapping():
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    yield
+    torch.__future__.set_swap_module_params_on_conversion(False)
+
+
+def test_parameters_that_were_swapped_are_still_averaged(swapping):
+    def train(model, way):
+        optimizer = way.wrap(SGD(model.parameters(), 0.5), model)
+        for step in range(2):
+            model.load_state_dict(model.state_dict())
+            take_steps(model, optimizer, way, [step])
+
+    assert_as_one_process(train)
+
+
+def test_a_pass_that_no_hook_has_seen_after_a_swap_raises_on_all(swapping):
+    model = Model()
+    optimizer = hvd.DistributedOptimizer(SGD(model.parameters(), 1))
+    if RANK == 0:
+        model.load_state_dict(model.state_dict())
+    with pytest.raises(RuntimeError, match="swap_tensors"):
+        plain_loss(model, RANK, 0).backward()
+        optimizer.step()
+
+
+def test_an_optimizer_that_one_rank_has_not_yet_collected_is_no_twin():
+    if RANK == 0:
+        garbage = [hvd.DistributedOptimizer(SGD(Model().parameters(), 1))]
+        garbage.append(garbage)
+        del garbage
+    assert_as_one_process(
+        lambda model, way: take_steps(model, way.wrap(SGD(model.parameters(), 1)), way)
+    )

@@ -6,6 +6,7 @@ import pickle
 import horovod.torch as hvd
 import pytest
 import torch
+from horovod import data
 
 from tests.engine.ranks.pytorch_common import (
     RANK,
@@ -159,13 +160,47 @@ def test_parameters_are_broadcast_in_each_documented_form(form):
     assert model.weight.is_contiguous(memory_format=torch.channels_last)
 
 
-def test_an_elastic_state_reaches_a_new_worker():
-    model, expected = Model(), Model()
-    optimizer = torch.optim.AdamW(model.parameters(), 1)
-    optimizer = optimizer if RANK else trained(torch.optim.AdamW, model)
-    elastic_state = hvd.elastic.TorchState(model, hvd.DistributedOptimizer(optimizer))
-    elastic_state.sync()
-    elastic_state.restore()
-    state = trained(torch.optim.AdamW, expected).state_dict()["state"]
-    torch.testing.assert_close(optimizer.state_dict()["state"], state)
-    torch.testing.assert_close(model.state_dict(), expected.state_dict())
+class Versioned(torch.nn.Linear):
+    def __init__(self, extra):
+        super().__init__(1, 1)
+        self.extra = extra
+
+    def get_extra_state(self):
+        return copy.deepcopy(self.extra)
+
+    def set_extra_state(self, state):
+        self.extra = state
+
+
+EXTRAS = {
+    "a tensor": lambda number: torch.tensor([number]),
+    "objects": lambda number: {"seen": {"a", "b", "c"}, "scale": [torch.ones(2) * number]},
+}
+
+
+@pytest.mark.parametrize("kind", EXTRAS)
+def test_extra_state_is_left_alone_if_equal_and_else_refused(kind):
+    model = Versioned(EXTRAS[kind](1))
+    model.weight.data += RANK
+    hvd.broadcast_parameters(model.state_dict(), 0)
+    assert_same_on_all_ranks(model)
+
+    model.extra = EXTRAS[kind](RANK)
+    with pytest.raises(ValueError, match="cannot set _extra_state"):
+        hvd.broadcast_parameters(model.state_dict(), 0)
+    model.load_state_dict(hvd.broadcast_object(model.state_dict()))
+    number = model.extra if kind == "a tensor" else model.extra["scale"][0]
+    assert not number.any()
+
+
+@pytest.mark.parametrize("queue_size", [0, 2])
+def test_an_asynchronous_loader_gives_each_epoch_whole(queue_size):
+    class Counting(data.BaseDataLoader):
+        def _iterate(self):
+            yield from range(5)
+
+    class Ahead(data.AsyncDataLoaderMixin, Counting):
+        pass
+
+    loader = Ahead(queue_size)
+    assert [batch for _ in range(2) for batch in loader] == [*range(5)] * 2

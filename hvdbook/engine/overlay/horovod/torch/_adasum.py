@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from horovod.torch import mpi_ops
-from horovod.torch._averager import take_over
+from horovod.torch._reducer import take_over
 from horovod.torch._settings import Settings
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 from weakref import WeakSet
 
@@ -23,7 +24,8 @@ def tell_at_the_end(listeners: Iterable[Listener]) -> None:
     task = torch._C._current_graph_task_id()
     if task not in listeners_of_task:
         listeners_of_task[task] = WeakSet()
-        torch.autograd.Variable._execution_engine.queue_callback(lambda: end_of_task(task))
+        callback = functools.partial(untraced(end_of_task), task)
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
     listeners_of_task[task].update(listeners)
 
 
@@ -45,3 +47,9 @@ def end_of_task(task: int) -> None:
     hooks = [outer_node.register_hook(pass_on)]
     # PyTorch 2.4 skips a hook that a node gets while it runs, so the nodes after it get one too.
     hooks += [node.register_prehook(pass_on) for node, _ in outer_node.next_functions if node]
+
+
+@functools.cache
+def untraced(function: Callable) -> Callable:
+    """Keeps torch.compile out of it. It is no decorator, as the compiler is slow to import."""
+    return torch.compiler.disable(function)

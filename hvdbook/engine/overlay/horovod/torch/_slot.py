@@ -7,18 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-
-
-class Stamp:
-    """Tells later whether a tensor has been replaced, or written to."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor
-        self.version = tensor._version
-
-    def matches(self, tensor: torch.Tensor | None) -> bool:
-        unwritten = self.tensor._version == self.version
-        return unwritten and tensor is self.tensor
+from horovod.torch._stamps import Stamp
 
 
 @dataclass(eq=False)
@@ -33,47 +22,48 @@ class Slot:
     sent: bool = False  # its allreduce was started during backward()
     spoiled: bool = False  # and its gradient has changed since
     hook: Any = None
+    attributes: dict | None = None  # the parameter's __dict__ when it got the hook
     accumulator: Any = None  # its autograd node, which keeps a hook only while it is held
 
     def watch(self, hook: Callable[[torch.Tensor], None]) -> None:
         """A frozen parameter gets the hook too, as it may be unfrozen at any time."""
         parameter = self.parameter
+        self.stop_watching()
         if parameter.is_floating_point() or parameter.is_complex():
             trainable = parameter.requires_grad
             parameter.requires_grad_(True)
             self.hook = parameter.register_post_accumulate_grad_hook(hook)
+            if self.was_swapped:  # autograd hears of the hooks only when they are assigned
+                parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
             parameter.requires_grad_(trainable)
+        self.attributes = vars(parameter)
 
     def stop_watching(self) -> None:
         if self.hook:
             self.hook.remove()
 
     @property
-    def was_edited(self) -> bool:
-        """Whether the script has changed its gradient while that was still this rank's own."""
-        return self.local is not None and not self.local.matches(self.parameter.grad)
+    def was_swapped(self) -> bool:
+        """torch.utils.swap_tensors takes away a parameter's hooks, and also its __dict__."""
+        return self.attributes is not None and self.attributes is not vars(self.parameter)
 
     @property
-    def average_was_edited(self) -> bool:
-        gradient = self.parameter.grad
-        return bool(self.averaged and gradient is not None and not self.averaged.matches(gradient))
-
-    @property
-    def average_was_replaced(self) -> bool:
-        return self.average_was_edited and not self.holds_the_average
-
-    def accept_edits(self) -> None:
-        if self.average_was_edited:
-            self.averaged = Stamp(self.parameter.grad)
+    def stamp(self) -> Stamp | None:
+        return self.local or self.averaged
 
     @property
     def holds_the_average(self) -> bool:
         return self.averaged is not None and self.averaged.tensor is self.parameter.grad
 
+    @property
+    def gradient_dtype(self) -> torch.dtype | None:
+        """None if its gradient may have any type."""
+        return getattr(self.parameter, "grad_dtype", self.parameter.dtype)  # since PyTorch 2.10
+
     def dense_gradient(self) -> torch.Tensor:
         gradient = self.parameter.grad
         if gradient is None:
-            return self.parameter.new_zeros(self.parameter.shape)
+            return self.parameter.new_zeros(self.parameter.shape, dtype=self.gradient_dtype)
         return gradient.to_dense() if gradient.is_sparse else gradient
 
     def sparse_gradient(self, sparse_dim: int) -> torch.Tensor:
@@ -81,7 +71,7 @@ class Slot:
             return self.parameter.grad.coalesce()
         shape = self.parameter.shape
         no_rows = self.parameter.new_zeros((sparse_dim, 0), dtype=torch.long)
-        no_values = self.parameter.new_zeros((0, *shape[sparse_dim:]))
+        no_values = self.parameter.new_zeros((0, *shape[sparse_dim:]), dtype=self.gradient_dtype)
         return torch.sparse_coo_tensor(no_rows, no_values, shape, check_invariants=False)
 
     def receive(self, average: torch.Tensor) -> None:
@@ -89,7 +79,9 @@ class Slot:
         if average.is_sparse or average is gradient:
             self.parameter.grad = average
         elif gradient is None or gradient.is_sparse:
-            self.parameter.grad = torch.empty_like(self.parameter).copy_(average)
+            self.parameter.grad = torch.empty_like(self.parameter, dtype=average.dtype).copy_(
+                average
+            )
         elif self.local and gradient._version == 0 and gradient.stride() == average.stride():
             gradient.set_(average)  # autograd has just made it, so nothing shares its memory
         else:

@@ -13,7 +13,7 @@ from horovod.torch.compression import Compression
 
 Bucket = tuple[Slot, ...]  # gradients that travel together
 Transfer = Callable[[], dict[Slot, torch.Tensor]]  # waits, and returns the results
-ALL_RANKS = 2  # as in Reach, in horovod/common/shared_memory/team.h
+ALL_RANKS = 2  # as in Reach, in horovod/common/shared_memory/host_group.h
 
 
 def share_memory(settings: Settings) -> bool:
@@ -46,7 +46,7 @@ def own_part(slot: Slot, settings: Settings) -> Slot:
 
 
 def start_dense(bucket: Bucket, settings: Settings, may_overwrite: bool = False) -> Transfer:
-    """Until the ranks have voted, the gradients must stay as they are: backward() may go on."""
+    """Before the negotiation, the gradients must stay as they are: backward() may go on."""
     gradients = [own_part(slot, settings).dense_gradient() for slot in bucket]
     options = {
         "name": bucket[0].name,
@@ -65,9 +65,10 @@ def start_dense(bucket: Bucket, settings: Settings, may_overwrite: bool = False)
     if settings.groups is None:
         start = mpi_ops.allreduce_async_ if in_place else mpi_ops.allreduce_async
         handle = start(tensors[0], **options)
+    elif in_place:
+        handle = mpi_ops.grouped_allreduce_async_(tensors, **options)
     else:
-        start = mpi_ops.grouped_allreduce_async_ if in_place else mpi_ops.grouped_allreduce_async
-        handle = start(tensors, **options)
+        handle = mpi_ops.grouped_allreduce_async(tensors, **options)
 
     def finish() -> dict[Slot, torch.Tensor]:
         outputs = mpi_ops.synchronize(handle)
@@ -83,15 +84,6 @@ def start_sparse(slot: Slot, sparse_dim: int, settings: Settings) -> Transfer:
     gradient = own_part(slot, settings).sparse_gradient(sparse_dim)
     wait = mpi_ops.sparse_allreduce_async(gradient, slot.name, settings.op, settings.process_set)
     return lambda: {slot: wait()}
-
-
-def start_edited(slot: Slot, is_editor: bool, editors: int, settings: Settings) -> Transfer:
-    """Gives the edited gradient to the ranks that had none yet when the others edited theirs."""
-    gradient = slot.dense_gradient()
-    share = gradient / editors if is_editor else torch.zeros_like(gradient)
-    members = settings.process_set
-    handle = mpi_ops.allreduce_async_(share, name=slot.name, op=mpi_ops.Sum, process_set=members)
-    return lambda: {slot: mpi_ops.synchronize(handle)}
 
 
 def finish_all(transfers: list[Transfer]) -> dict[Slot, torch.Tensor]:

@@ -2,139 +2,105 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
-from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from horovod.torch._library import basics
 from torch import Tensor
 
-NATIVE = {
-    *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-    *(torch.float16, torch.float32, torch.float64),
-}
+CAN_REDUCE = {torch.int32, torch.int64, torch.float16, torch.float32, torch.float64}
+CAN_MOVE = {*CAN_REDUCE, torch.uint8, torch.int8, torch.int16}
 OF_THE_SAME_SIZE = {1: torch.uint8, 2: torch.float16, 4: torch.int32, 8: torch.int64}
-AVERAGE, SUM, ADASUM = 0, 1, 2  # as in ReduceOp, in horovod/common/message.h
+DIGIT_BITS = 16
+BASE = 1 << DIGIT_BITS
+SIGN_BIT = -(1 << 63)
 
-# Goes up at init() and join(), after which ranks with different pasts work together.
-generation = 0
-# For each handle, the tensors that are being filled, and how each becomes the user's result.
-staged: dict[int, dict[Tensor, Callable[[], Tensor]]] = {}
-unnamed_so_far: Counter[tuple] = Counter()
-
-
-def start_a_generation() -> None:
-    global generation
-    generation += 1
-    unnamed_so_far.clear()
+# What to send, and a function that turns what is received into the result.
+Encoded = tuple[Tensor, Callable[[Tensor], Tensor]]
 
 
-def next_name(process_set: Any) -> str:
-    """Horovod's own default counts all collectives, of which ranks may have sent more or fewer."""
-    key = (process_set.process_set_id, *(process_set.ranks or ()))
-    unnamed_so_far[key] += 1
-    return f"noname.{unnamed_so_far[key]}"
+@dataclass(frozen=True)
+class Reduction:
+    op: int
+    prescale: float
+    postscale: float
+    process_set: Any
+
+    def check(self, dtype: torch.dtype) -> None:
+        if dtype == torch.bool and self.op in (basics.Average, basics.Adasum):
+            raise TypeError(
+                "Booleans have no average. Use op=hvd.Max for `any` and op=hvd.Min for `all`, "
+                "or tensor.float() for the share that is true."
+            )
+        if dtype.is_complex and self.op in (basics.Min, basics.Max, basics.Product):
+            raise TypeError(
+                "Complex tensors take only op=hvd.Average and op=hvd.Sum. "
+                "For another reduction, use hvd.allgather, and reduce its result."
+            )
 
 
-def check_reduction(dtype: torch.dtype, op: int) -> None:
-    if dtype == torch.bool and op in (AVERAGE, ADASUM):
-        raise TypeError(
-            "Booleans have no average. Use op=hvd.Max for `any` and op=hvd.Min for `all`, "
-            "or tensor.float() for the share that is true."
-        )
-    if dtype.is_complex and op not in (AVERAGE, SUM, ADASUM):
-        raise TypeError(
-            "Complex tensors take only op=hvd.Average and op=hvd.Sum. "
-            "For another reduction, use hvd.allgather, and reduce its result."
-        )
+def unchanged(received: Tensor) -> Tensor:
+    return received
 
 
-def is_plain(tensor: Tensor) -> bool:
+def in_plain_layout(tensor: Tensor) -> Tensor:
     if tensor.layout != torch.strided:
-        return True  # Horovod has its own error for these
-    return tensor.dtype in NATIVE and tensor.is_contiguous() and not tensor.is_neg()
-
-
-def encode(tensor: Tensor, for_arithmetic: bool) -> Tensor:
-    tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    if tensor.is_complex():
-        return torch.view_as_real(tensor)
-    if tensor.dtype in NATIVE:
+        raise ValueError("This collective needs a dense tensor. See hvd.sparse_allreduce_async.")
+    if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
         return tensor
-    if for_arithmetic:
-        return tensor.to(torch.float32 if tensor.is_floating_point() else torch.int64)
-    return tensor.view(OF_THE_SAME_SIZE[tensor.element_size()])
+    return tensor.detach().resolve_conj().resolve_neg().contiguous()
 
 
-def decode(received: Tensor, dtype: torch.dtype, for_arithmetic: bool) -> Tensor:
+def to_move(tensor: Tensor) -> Encoded:
+    tensor, dtype = in_plain_layout(tensor), tensor.dtype
+    if dtype in CAN_MOVE:
+        return tensor, unchanged
     if dtype.is_complex:
-        return torch.view_as_complex(received)
-    return received.to(dtype) if for_arithmetic else received.view(dtype)
+        return torch.view_as_real(tensor.detach()), torch.view_as_complex
+    as_bits = tensor.detach().view(OF_THE_SAME_SIZE[tensor.element_size()])
+    return as_bits, lambda received: received.view(dtype)
 
 
-def stage(
-    tensor: Tensor, output: Tensor, op: int | None
-) -> tuple[Tensor, Tensor, Callable[[], Tensor]]:
-    """What to send, what to receive into, and a function that gives the result."""
-    for_arithmetic = op is not None
-    if op is not None:
-        check_reduction(tensor.dtype, op)
-    sent = encode(tensor, for_arithmetic)
-    # An allgather's output starts empty, and gets its shape from the collective.
-    received = sent.new_empty(sent.shape if output.shape == tensor.shape else 0)
-
-    def result() -> Tensor:
-        value = decode(received, tensor.dtype, for_arithmetic)
-        if output is not tensor:
-            return value
-        tensor.detach().copy_(value)
-        return tensor
-
-    return sent, received, result
+def to_reduce(tensor: Tensor, reduction: Reduction, among_other_types: bool) -> Encoded:
+    tensor, dtype = in_plain_layout(tensor), tensor.dtype
+    reduction.check(dtype)
+    if dtype.is_complex:
+        return torch.view_as_real(tensor.detach()), torch.view_as_complex
+    if not dtype.is_floating_point and reduction.op == basics.Average:
+        return to_average_integers(tensor, reduction)
+    # The core keeps an average in float16 from overflowing only if its whole group has that type.
+    if dtype in CAN_REDUCE and not (dtype == torch.float16 and among_other_types):
+        return tensor, unchanged
+    if dtype.itemsize == 8 and reduction.op in (basics.Min, basics.Max):
+        # With this bit flipped, uint64 has the order of int64.
+        return tensor.view(torch.int64) ^ SIGN_BIT, lambda received: (received ^ SIGN_BIT).to(dtype)
+    wide = torch.float32 if dtype.is_floating_point else torch.int64
+    return tensor.detach().to(wide), lambda received: received.to(dtype)
 
 
-def for_any_tensor(start: Callable[..., int]) -> Callable[..., int]:
-    """Wraps a function of mpi_ops that starts a collective and returns its handle."""
-    names = list(inspect.signature(start).parameters)
-    grouped = "tensors" in names
+def to_average_integers(tensor: Tensor, reduction: Reduction) -> Encoded:
+    """The sum may not fit any integer. So each digit is averaged by itself, as a float."""
+    dtype = tensor.dtype
+    if reduction.prescale != 1 or reduction.postscale != 1:
+        slack = 1 + 1e-14  # or a mean that is whole might be rounded to just below it, and then cut
+        return tensor.double(), lambda means: (means * slack).to(dtype)
 
-    @functools.wraps(start)
-    def wrapper(*values: Any) -> int:
-        arguments = dict(zip(names, values))
-        arguments["name"] = arguments["name"] or next_name(arguments["process_set"])
-        tensors = list(arguments["tensors"]) if grouped else [arguments["tensor"]]
-        outputs = list(arguments["outputs"]) if grouped else [arguments["output"]]
-        results = {}
-        for index, (tensor, output) in enumerate(zip(tensors, outputs)):
-            if not is_plain(tensor):
-                tensors[index], outputs[index], result = stage(tensor, output, arguments.get("op"))
-                results[outputs[index]] = result
-        if grouped:
-            arguments.update(tensors=tensors, outputs=outputs)
-        else:
-            arguments.update(tensor=tensors[0], output=outputs[0])
-        handle = start(**arguments)
-        staged[handle] = results
-        return handle
+    shifts = reversed(range(0, 8 * dtype.itemsize, DIGIT_BITS))
+    digits = torch.stack([tensor.long() >> shift for shift in shifts], dim=-1)
+    keeps_its_sign = 1 if dtype.is_signed else 0  # the first digit
+    digits[..., keeps_its_sign:] %= BASE
 
-    return wrapper
+    def divide(means: Tensor) -> Tensor:
+        ranks = reduction.process_set.size()
+        quotient = remainder = means.new_zeros((), dtype=torch.int64)
+        for digit_sum in (means * ranks).round().long().unbind(-1):
+            dividend = remainder * BASE + digit_sum
+            quotient = quotient * BASE + dividend // ranks
+            remainder = dividend % ranks
+        if dtype.is_signed:  # towards zero
+            quotient += (quotient < 0) & (remainder != 0)
+        return quotient.to(dtype)
 
-
-def finishing(synchronize: Callable[[int], Any]) -> Callable[[int], Any]:
-    """Wraps the function of mpi_ops that waits for a handle and returns its outputs."""
-
-    @functools.wraps(synchronize)
-    def wrapper(handle: int) -> Any:
-        results = staged.pop(handle, None)
-        outputs = synchronize(handle)
-        if not results:
-            return outputs
-
-        def final(output: Any) -> Any:
-            return results[output]() if output in results else output
-
-        return tuple(map(final, outputs)) if isinstance(outputs, tuple) else final(outputs)
-
-    return wrapper
+    return digits.double(), divide

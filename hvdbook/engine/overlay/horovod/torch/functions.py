@@ -11,7 +11,7 @@ import cloudpickle
 import numpy as np
 import torch
 from horovod.common import _objects
-from horovod.torch import mpi_ops
+from horovod.torch import _extra_state, mpi_ops
 
 
 def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: int) -> None:
@@ -26,7 +26,11 @@ def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: i
     elif torch.is_tensor(params) or not isinstance(params, Iterable):
         raise ValueError(f"params must be a dictionary or a list, and is a {type(params)}.")
     pairs = [each if isinstance(each, tuple) else (None, each) for each in params]
-    handles = [mpi_ops.broadcast_async_(tensor, root_rank, name) for name, tensor in pairs]
+    extras = [pair for pair in pairs if _extra_state.is_extra(*pair)]
+    if extras:
+        _extra_state.check_digests(allgather_object(_extra_state.digests(extras), "extra_state"))
+    tensors = [pair for pair in pairs if not _extra_state.is_extra(*pair)]
+    handles = [mpi_ops.broadcast_async_(tensor, root_rank, name) for name, tensor in tensors]
     for handle in handles:
         mpi_ops.synchronize(handle)
 

@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 from horovod.torch import _adasum, mpi_ops
-from horovod.torch._averager import Averager
+from horovod.torch._backward import untraced
+from horovod.torch._reducer import Reducer
 from horovod.torch._settings import Settings, checked_names
 from horovod.torch.compression import Compression
 
@@ -112,15 +113,15 @@ class Stepper:
         names = settings.named(optimizer)
         by_adasum = settings.op == mpi_ops.Adasum
         self.adasum = _adasum.Adasum(settings, names) if by_adasum else None
-        self.averager = Averager(settings, {} if by_adasum else names)
+        self.reducer = Reducer(settings, {} if by_adasum else names)
 
     def follow_the_parameters(self) -> None:
-        (self.adasum or self.averager).track(self.settings.named(self.optimizer))
+        (self.adasum or self.reducer).track(self.settings.named(self.optimizer))
 
     def synchronize(self) -> None:
         mpi_ops.size()  # which raises before hvd.init() and after hvd.shutdown()
         self.follow_the_parameters()
-        self.averager.synchronize()
+        untraced(Reducer.synchronize)(self.reducer)
 
     def step(self, own_step: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
         if self.stepping:  # the optimizer's step() has called itself
@@ -141,17 +142,19 @@ class Stepper:
         elif args and callable(args[0]):
             args = (self.averaging(args[0]), *args[1:])
         elif not self.skipping:
-            if self.just_synchronized and not self.averager.passes:
+            if self.just_synchronized and not self.reducer.passes:
                 warnings.warn(SYNCHRONIZED_TWICE, stacklevel=4)
             self.synchronize()
+        self.reducer.raise_any_failure()  # also under skip_synchronize()
         result = own_step(*args, **kwargs)
-        self.averager.end_the_step()
-        self.averager.forget_the_averages()
+        self.reducer.end_the_step()
+        self.reducer.forget_the_averages()
         return result
 
     def averaging(self, closure: Callable[[], Any]) -> Callable[[], Any]:
         def averaged_closure() -> Any:
             loss = closure()
+            self.reducer.raise_any_failure()
             if not self.skipping:
                 self.synchronize()
             elif self.settings.op != mpi_ops.Average:  # the script may have summed it already
@@ -168,7 +171,7 @@ class Stepper:
 
     def shared(self, loss: Any) -> Any:
         """The loss of all ranks, so that all take the same decisions."""
-        if not self.averager.is_active():
+        if not self.reducer.is_active():
             return loss
         is_tensor = torch.is_tensor(loss) and loss.numel() == 1
         is_number = isinstance(loss, numbers.Real)
@@ -200,7 +203,7 @@ def distributed_class(plain_class: Any) -> type:
 
         def synchronize(self) -> None:
             """Returns once the gradients are averaged."""
-            self._horovod.averager.forget_overwritten_averages()
+            self._horovod.reducer.forget_overwritten_averages()
             self._horovod.synchronize()
             self._horovod.just_synchronized = True
 
@@ -217,8 +220,9 @@ def distributed_class(plain_class: Any) -> type:
 
         def zero_grad(self, *args: Any, **kwargs: Any) -> Any:
             self._horovod.follow_the_parameters()
-            self._horovod.averager.forget_the_step()
-            self._horovod.averager.forget_the_averages()
+            self._horovod.reducer.watch_the_swapped()
+            self._horovod.reducer.forget_the_step()
+            self._horovod.reducer.forget_the_averages()
             return super().zero_grad(*args, **kwargs)
 
         def add_param_group(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A ballot with a small model's gradients behind it, so that a step takes a single allreduce.
+"""A small model's gradients behind the negotiation's counts, so that a step takes one allreduce.
 
 In shared memory, a small allreduce costs far less than the Python that starts it and the wake-ups
 that end it. Every rank sends every gradient, with zeros for one that it lacks.
@@ -11,7 +11,6 @@ from horovod.torch import mpi_ops
 from horovod.torch._settings import Settings
 from horovod.torch._slot import Slot
 from horovod.torch.compression import Compression
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 MOST_BYTES = 2 << 20  # above this, the copy costs more than it saves
 EXACT_FOR_COUNTS = (torch.float32, torch.float64)
@@ -25,26 +24,25 @@ def can_carry(slots: list[Slot], settings: Settings) -> bool:
         and settings.gradient_predivide_factor == 1.0
     )
     parameters = [slot.parameter for slot in slots]
-    dtype = parameters[0].dtype
+    dtype = slots[0].gradient_dtype
     return (
         is_plain_average
         and dtype in EXACT_FOR_COUNTS
-        and all(parameter.is_cpu and parameter.dtype == dtype for parameter in parameters)
+        and all(slot.parameter.is_cpu and slot.gradient_dtype == dtype for slot in slots)
         and sum(parameter.numel() for parameter in parameters) * dtype.itemsize <= MOST_BYTES
     )
 
 
-class Parcel:
-    def __init__(self, ballot: list[int], slots: list[Slot]) -> None:
+class FlatBucket:
+    def __init__(self, counts: list[int], slots: list[Slot]) -> None:
         self.slots = slots
-        self.counts = slots[0].parameter.new_tensor(ballot)
-        gradients = [slot.dense_gradient() for slot in slots]
-        self.tensor = _flatten_dense_tensors([self.counts, *gradients])  # to be summed in place
+        self.lengths = [len(counts), *(slot.parameter.numel() for slot in slots)]
+        gradients = [slot.dense_gradient().reshape(-1) for slot in slots]
+        self.tensor = torch.cat([gradients[0].new_tensor(counts), *gradients])  # summed in place
 
-    def tally(self) -> torch.Tensor:
-        return self.tensor[: len(self.counts)]
+    def counts(self) -> torch.Tensor:
+        return self.tensor[: self.lengths[0]]
 
     def averages(self, ranks: int) -> dict[Slot, torch.Tensor]:
-        shaped_like = [self.counts, *(slot.parameter for slot in self.slots)]
-        _, *averages = _unflatten_dense_tensors(self.tensor * (1 / ranks), shaped_like)
-        return dict(zip(self.slots, averages))
+        _, *averages = (self.tensor * (1 / ranks)).split(self.lengths)
+        return {slot: each.view_as(slot.parameter) for slot, each in zip(self.slots, averages)}

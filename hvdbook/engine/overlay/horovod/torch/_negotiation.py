@@ -1,0 +1,82 @@
+"""The small allreduce in which the ranks agree on which gradients to reduce.
+
+Every entry is a count that is summed over the ranks. So a rank that has joined, and sends zeros,
+has no say.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+
+class OfTheRank(NamedTuple):
+    ranks: int
+    stale: int  # there was a deadlock, so other ranks may have sent theirs long ago
+    final: int  # it has reached step() or synchronize()
+    unfinished: int  # it may run another backward pass before its step
+    later: int  # this is not its first reduction since its last step
+    saw_averages: int  # its script has had the last reduction's results, and could change them
+    edited_early: int  # its script has changed gradients that were still its own
+    swapped: int  # it has gradients that no hook has seen
+
+
+class OfAParameter(NamedTuple):
+    wanted: int  # it has a gradient that is not yet averaged
+    edited: int  # the script has changed the average that this step has given it
+    sent: int
+    spoiled: int
+    dense: int
+    sparse: int
+    sparse_dims: int
+    position: int
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.sparse > 0 and self.dense == 0
+
+    @property
+    def sparse_dim(self) -> int:
+        return self.sparse_dims // self.sparse
+
+
+class Compared(NamedTuple):
+    """Numbers that should be the same on all ranks."""
+
+    twins: int  # optimizers with the same names and shapes that are older than this one
+    averages: int  # a digest of them as they are now, or 0 from a rank that has not seen them
+
+
+class Outcome(NamedTuple):
+    head: OfTheRank
+    rows: list[OfAParameter]
+    moments: dict[str, list[tuple[int, int]]]  # of each compared byte, its sum and sum of squares
+
+    def is_the_same(self, field: str, among: int) -> bool:
+        """Numbers are all equal exactly when their variance is zero."""
+        return all(squares * among == total**2 for total, squares in self.moments[field])
+
+    @property
+    def is_of_one_optimizer(self) -> bool:
+        return self.is_the_same("twins", among=self.head.ranks)
+
+
+BYTES = 4  # a byte's square, summed over a host's ranks, is still exact in float32
+
+
+def pack(head: OfTheRank, compared: Compared, rows: list[OfAParameter]) -> list[int]:
+    as_bytes = b"".join(number.to_bytes(BYTES, "little") for number in compared)
+    moments = [moment for byte in as_bytes for moment in (byte, byte**2)]
+    return [int(number) for row in (head, moments, *rows) for number in row]
+
+
+def unpack(sums: torch.Tensor) -> Outcome:
+    numbers = map(int, sums.tolist())
+    head = OfTheRank(*[next(numbers) for _ in OfTheRank._fields])
+    moments = {
+        field: [(next(numbers), next(numbers)) for _ in range(BYTES)] for field in Compared._fields
+    }
+    rest, length = list(numbers), len(OfAParameter._fields)
+    rows = [OfAParameter(*rest[start : start + length]) for start in range(0, len(rest), length)]
+    return Outcome(head, rows, moments)

@@ -1,0 +1,476 @@
+"""The reducer averages one optimizer's gradients by the time that backward() returns.
+
+A reduction has three parts:
+
+1. During backward(), each bucket's allreduce starts as soon as its gradients are there.
+2. At the end of backward(), or in synchronize(), the ranks negotiate: each tells what it has and
+   what it has sent.
+3. Each rank sends what the others expect of it, with zeros for a layer that it skipped.
+
+On one host's CPUs, part 1 is left out: it would only interrupt backward(), on the same cores. There
+a small model's gradients travel with the negotiation, and a large one's are averaged after it.
+
+State        | Entered when                         | The gradients are | synchronize() and step()
+-------------|--------------------------------------|-------------------|-------------------------
+ACCUMULATING | a step or a backward pass begins     | this rank's own   | reduce
+DEFERRED     | backward() meets a deadlock          | this rank's own   | reduce
+PROVISIONAL  | a reduction ends, but a rank skipped | averages so far   | reduce what ranks have
+             | a layer, or was already in step()    |                   | added since
+REDUCED      | any other reduction ends             | averages          | compare edits, if any
+FAILED       | a collective fails in backward()     | this rank's own   | raise that error
+
+In a deadlock, other ranks wait in a collective that this one reaches only after backward(). So
+backward() returns, and its negotiation stays under way. To change a gradient that is still this
+rank's own is an error, as clipping would see the wrong one.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import gc
+import itertools
+import threading
+import weakref
+import zlib
+from collections.abc import Iterable
+
+import torch
+from horovod.common.exceptions import HorovodInternalError
+from horovod.torch import (
+    _backward,
+    _edits,
+    _flat_bucket,
+    _library,
+    _negotiation,
+    _transfers,
+    mpi_ops,
+)
+from horovod.torch._backward import untraced
+from horovod.torch._edits import Edits
+from horovod.torch._negotiation import OfAParameter, Outcome
+from horovod.torch._settings import Settings
+from horovod.torch._slot import Slot
+from horovod.torch._stamps import Stamp
+from horovod.torch._transfers import Bucket, Transfer
+
+WITH_A_GRAPH = (
+    "Horovod cannot average gradients from backward(create_graph=True). "
+    "Use torch.autograd.grad(..., create_graph=True) for them, and hvd.allreduce its results."
+)
+OUT_OF_STEP = (
+    "The ranks are out of step: some have called optimizer.step(), and others have run another "
+    "backward pass or skipped the step. Give backward_passes_per_step the most passes that a rank "
+    "runs for a step. For gradients on one rank alone, use torch.autograd.grad()."
+)
+EDITED_EARLY = (
+    "Gradients were changed before they were averaged, as by clipping or by a GradScaler. A rank "
+    "ran fewer than backward_passes_per_step passes, or was waiting in another collective. Call "
+    "optimizer.synchronize() on all ranks before you change them."
+)
+SWAPPED = (
+    "torch.utils.swap_tensors has taken Horovod's hooks from parameters, as it does in to() and "
+    "load_state_dict() if PyTorch is set to swap. Call optimizer.zero_grad() after such a call."
+)
+EDITED_APART = (
+    "Some ranks have changed their gradients, as by clipping, while others were still running "
+    "backward passes for this step. Call optimizer.synchronize() on all ranks before the change."
+)
+MIXED_UP = (
+    "Several optimizers have parameters of the same names and shapes, and the ranks seem to be "
+    "using different ones. Name them apart, as in model.named_parameters(prefix='first')."
+)
+
+State = enum.Enum("State", "ACCUMULATING DEFERRED PROVISIONAL REDUCED FAILED")
+
+living: weakref.WeakSet[Reducer] = weakref.WeakSet()
+serials = itertools.count()
+deadlocks = _library.mpi_lib.horovod_torch_deadlocks
+
+
+def take_over(parameters: Iterable[torch.Tensor], owner: Reducer | None) -> None:
+    """A parameter is averaged once, by the newest optimizer that holds it."""
+    taken = set(parameters)
+    for earlier in list(living):
+        given_up = taken & {*earlier.slots, *earlier.new_owners}
+        if given_up and earlier is not owner:
+            earlier.new_owners.update(dict.fromkeys(given_up, owner))
+            earlier.track({slot.parameter: slot.name for slot in earlier.slots.values()})
+
+
+def on_gradient(reducer: weakref.ref[Reducer], parameter: torch.Tensor) -> None:
+    """The reference is weak, so that dropping an optimizer ends its averaging."""
+    found = reducer()
+    if found:
+        found.on_gradient(found.slots[parameter])
+
+
+def before_accumulating(reducer: weakref.ref[Reducer], slot: weakref.ref[Slot], _: tuple) -> None:
+    found, its_slot = reducer(), slot()
+    if found and its_slot:
+        _transfers.own_part(its_slot, found.settings)
+
+
+class Reducer:
+    def __init__(self, settings: Settings, names: dict[torch.Tensor, str]) -> None:
+        self.settings = settings
+        self.serial = next(serials)
+        self.slots: dict[torch.Tensor, Slot] = {}
+        self.by_name: list[Slot] = []  # the order that all ranks share
+        self.names: set[str] = set()
+        self.new_owners: dict[torch.Tensor, Reducer | None] = {}
+        self.label = ""  # the name of its negotiation
+        self.deadlocks_seen = 0
+        self.start_afresh()
+        self.track(names)
+        living.add(self)
+
+    def __del__(self) -> None:
+        for slot in self.slots.values():
+            slot.stop_watching()
+
+    # ---- Which parameters it reduces ----
+
+    def track(self, names: dict[torch.Tensor, str]) -> None:
+        """Follow these parameters from now on, but for those that a newer optimizer has taken."""
+        _library.training_threads[self] = threading.current_thread()
+        ours = [parameter for parameter in names if parameter not in self.new_owners]
+        if list(map(id, ours)) == list(map(id, self.slots)):
+            return
+        take_over([parameter for parameter in ours if parameter not in self.slots], self)
+        earlier, self.slots = self.slots, {}
+        for position, parameter in enumerate(ours):
+            slot = earlier.pop(parameter, None) or self.watch(Slot(parameter, names[parameter]))
+            slot.position = position
+            self.slots[parameter] = slot
+        for slot in earlier.values():
+            slot.stop_watching()
+        self.by_name = sorted(self.slots.values(), key=lambda slot: slot.name)
+        self.names = {slot.name for slot in self.by_name}
+        outline = [(slot.name, tuple(slot.parameter.shape)) for slot in self.by_name]
+        self.label = f"gradients.{zlib.crc32(repr(outline).encode()):08x}"
+        self.plan.clear()
+        self.reopen()
+
+    def watch(self, slot: Slot) -> Slot:
+        slot.watch(functools.partial(untraced(on_gradient), weakref.ref(self)))
+        return slot
+
+    def watch_the_swapped(self) -> None:
+        for slot in self.slots.values():
+            if slot.was_swapped:
+                self.watch(slot)
+
+    def others(self) -> list[Reducer]:
+        return [other for other in list(living) if other is not self and other.slots]
+
+    def has_its_own_names(self) -> bool:
+        """Two collectives of one name cannot be under way together."""
+        return all(self.names.isdisjoint(other.names) for other in self.others())
+
+    def is_active(self) -> bool:
+        if self.generation != _library.generation:
+            self.start_afresh()
+        members = self.settings.process_set
+        return mpi_ops.is_initialized() and members.included() and members.size() > 1
+
+    def is_in_shared_memory(self) -> bool:
+        return self.by_name[0].parameter.is_cpu and _transfers.share_memory(self.settings)
+
+    # ---- From one step to the next ----
+
+    def start_afresh(self) -> None:
+        """With the state that a new worker has."""
+        self.generation = _library.generation
+        self.state = State.ACCUMULATING
+        self.failure: HorovodInternalError | None = None
+        self.plan: dict[Slot, Bucket] = {}  # the buckets of the last reduction
+        self.under_way: dict[Bucket, Transfer] = {}
+        self.negotiation: int | None = None  # its handle
+        self.flat_bucket: _flat_bucket.FlatBucket | None = None
+        self.may_send_early = False
+        for slot in self.slots.values():
+            slot.sent = False
+        self.end_the_step()
+
+    def reopen(self) -> None:
+        if self.state != State.FAILED:
+            self.state = State.ACCUMULATING
+
+    def end_the_step(self) -> None:
+        self.has_reduced = False  # since the last step
+        self.in_backward = False
+        self.forget_the_step()
+
+    def forget_the_step(self) -> None:
+        self.passes = 0
+        self.saw_averages = False
+        self.reopen()
+        for slot in self.slots.values():
+            slot.forget_the_step()
+
+    def forget_the_averages(self) -> None:
+        for slot in self.slots.values():
+            slot.averaged = None
+
+    def forget_overwritten_averages(self) -> None:
+        """Before a second synchronize(): the script may have put new gradients in their place."""
+        if not self.has_reduced:
+            for slot in self.slots.values():
+                if slot.averaged and not slot.averaged.matches(slot.parameter.grad):
+                    slot.averaged = None
+
+    # ---- During backward() ----
+
+    def on_gradient(self, slot: Slot) -> None:
+        if not self.in_backward or self.generation != _library.generation:
+            if not self.is_active():
+                return
+            self.in_backward = True
+            self.may_send_early = not self.is_in_shared_memory() and self.has_its_own_names()
+        gradient = slot.parameter.grad
+        if gradient is None:
+            return
+        if gradient.requires_grad:
+            raise RuntimeError(WITH_A_GRAPH)
+        _backward.tell_at_the_end([self])
+        self.reopen()
+        slot.local, slot.averaged, slot.spoiled = Stamp(gradient), None, slot.sent
+        if slot.last_pass != self.passes:
+            slot.last_pass = self.passes
+            slot.passes += 1
+        bucket = (slot,) if self.settings.groups is None else self.plan.get(slot)
+        if bucket and self.may_send_early and not self.failure and all(map(self.is_ready, bucket)):
+            try:
+                self.send(bucket)
+            except HorovodInternalError as error:
+                self.state, self.failure = State.FAILED, error
+
+    def is_ready(self, slot: Slot) -> bool:
+        if slot.sent or not slot.local or slot.passes < self.settings.backward_passes_per_step:
+            return False
+        return self.settings.sparse_as_dense or not slot.local.tensor.is_sparse
+
+    def send(self, bucket: Bucket) -> None:
+        self.under_way[bucket] = _transfers.start_dense(bucket, self.settings)
+        for slot in bucket:
+            slot.sent = True
+
+    @torch.no_grad()
+    def end_of_backward(self) -> None:
+        if not self.in_backward:  # a hook of the user's has called step()
+            return
+        self.in_backward = False
+        self.passes += 1
+        for slot in self.slots.values():
+            if slot.local and slot.last_pass == self.passes - 1:
+                self.accept_what_hooks_did(slot)
+        if self.passes >= self.settings.backward_passes_per_step and not self.failure:
+            try:
+                self.reduce(edits=None)
+            except HorovodInternalError as error:
+                # The others may have ended, and this rank want its gradients for itself.
+                self.state, self.failure = State.FAILED, error
+        for slot in self.slots.values():
+            if slot.stamp:
+                slot.stamp.seal()
+
+    def accept_what_hooks_did(self, slot: Slot) -> None:
+        gradient = slot.parameter.grad
+        if slot.local and not slot.local.matches(gradient):
+            slot.local = None if gradient is None else Stamp(gradient)
+            slot.spoiled = slot.sent
+
+    # ---- In synchronize() and step() ----
+
+    def raise_any_failure(self) -> None:
+        if self.is_active() and self.failure:
+            failure = self.failure
+            self.start_afresh()
+            raise failure
+        for owner in self.owners():
+            owner.raise_any_failure()
+
+    def owners(self) -> list[Reducer]:
+        """Those that have taken over parameters from this one."""
+        return sorted(set(filter(None, self.new_owners.values())), key=lambda each: each.serial)
+
+    @torch.no_grad()
+    def synchronize(self) -> None:
+        """Finish this step's reductions, here and for the parameters that others have taken."""
+        self.raise_any_failure()
+        if self.slots and self.is_active():
+            edits = _edits.find(self.by_name) if self.passes else Edits()
+            if edits.of_averages:
+                self.reopen()
+            while self.state != State.REDUCED:
+                self.reduce(edits)
+                edits = Edits()
+        self.watch_the_swapped()
+        self.end_the_step()
+        for owner in self.owners():
+            owner.synchronize()
+
+    # ---- The reduction ----
+
+    def reduce(self, edits: Edits | None) -> None:
+        """`edits` is None inside backward(), after which this rank may run another pass."""
+        outcome = self.negotiate(edits)
+        if outcome and not outcome.is_of_one_optimizer:
+            gc.collect()  # the ranks may differ only in optimizers that the script has dropped
+            outcome = self.negotiate(edits)
+        if outcome is None:
+            self.state = State.DEFERRED
+            return
+        head = outcome.head
+        rows = dict(zip(self.by_name, outcome.rows))
+        sent_early = self.finish_what_was_sent(rows)
+        all_final = head.final == head.ranks
+        try:
+            check(outcome)
+            edited = {slot: row for slot, row in rows.items() if row.edited and not row.wanted}
+            results = _edits.reconcile(edited, outcome, self.saw_averages, self.settings)
+        except RuntimeError:
+            self.watch_the_swapped()
+            self.end_the_step()
+            raise
+        for slot, result in (results | self.fetch_averages(rows, sent_early)).items():
+            self.receive(slot, result, rows[slot])
+        self.has_reduced = True
+        self.saw_averages = edits is None
+        # Ranks that go on from backward() may clip, which one that is in step() has missed.
+        is_complete = all_final or not (head.unfinished or head.final)
+        self.state = State.REDUCED if is_complete else State.PROVISIONAL
+
+    def negotiate(self, edits: Edits | None) -> Outcome | None:
+        """None in a deadlock. Otherwise every rank is here now, and further waits are safe."""
+        while True:
+            if self.negotiation is None:
+                self.negotiation = self.start_negotiating(edits)
+            if edits is None and not _library.wait(self.negotiation, unless_deadlock=True):
+                return None
+            handle, self.negotiation = self.negotiation, None
+            sums = mpi_ops.synchronize(handle)
+            outcome = _negotiation.unpack(self.flat_bucket.counts() if self.flat_bucket else sums)
+            if not outcome.head.stale and deadlocks() == self.deadlocks_seen:
+                return outcome
+
+    def start_negotiating(self, edits: Edits | None) -> int:
+        passes = self.settings.backward_passes_per_step
+        unreached = any(s.passes < passes and s.parameter.requires_grad for s in self.by_name)
+        twins = [other for other in self.others() if other.label == self.label]
+        head = _negotiation.OfTheRank(
+            ranks=1,
+            stale=deadlocks() != self.deadlocks_seen,
+            final=edits is not None,
+            unfinished=unreached and edits is None,
+            later=self.has_reduced,
+            saw_averages=self.saw_averages,
+            edited_early=edits is not None and edits.early,
+            swapped=any(s.was_swapped and s.parameter.grad is not None for s in self.by_name),
+        )
+        compared = _negotiation.Compared(
+            twins=sum(twin.serial < self.serial for twin in twins),
+            averages=edits.digest if edits and self.saw_averages else 0,
+        )
+        self.deadlocks_seen = deadlocks()
+        rows = [self.describe(slot, edits) for slot in self.by_name]
+        counts = _negotiation.pack(head, compared, rows)
+        if self.is_in_shared_memory() and _flat_bucket.can_carry(self.by_name, self.settings):
+            self.flat_bucket = _flat_bucket.FlatBucket(counts, self.by_name)
+            tensor = self.flat_bucket.tensor
+        else:
+            self.flat_bucket = None
+            # On the gradients' device, where a rank that has joined makes its zeros.
+            tensor = self.by_name[0].parameter.new_tensor(counts, dtype=torch.int32)
+        members = self.settings.process_set
+        return mpi_ops.allreduce_async_(tensor, None, self.label, mpi_ops.Sum, process_set=members)
+
+    def describe(self, slot: Slot, edits: Edits | None) -> OfAParameter:
+        gradient = slot.parameter.grad
+        present = gradient is not None
+        sparse = present and gradient.is_sparse
+        # A script may also set gradients by hand, and no hook sees that.
+        by_hand = edits is not None and not (self.has_reduced and slot.averaged)
+        thrown_away = slot.local is not None and not slot.local.matches(gradient)
+        return OfAParameter(
+            wanted=present and (slot.local is not None or by_hand),
+            edited=edits is not None and self.has_reduced and slot in edits.of_averages,
+            sent=slot.sent,
+            spoiled=slot.spoiled or (slot.sent and thrown_away),
+            dense=present and not sparse,
+            sparse=sparse,
+            sparse_dims=gradient.sparse_dim() if sparse else 0,
+            position=slot.position,
+        )
+
+    def finish_what_was_sent(self, rows: dict[Slot, OfAParameter]) -> dict[Slot, torch.Tensor]:
+        """All ranks take part in what any has started. Returns the averages that are up to date."""
+        for slot, row in rows.items():
+            if row.sent and not slot.sent:
+                self.send(self.plan.get(slot, (slot,)))
+        started, self.under_way = list(self.under_way.values()), {}
+        averages = _transfers.finish_all(started)
+        for slot in rows:
+            slot.sent = slot.spoiled = False
+        if self.flat_bucket:
+            return self.flat_bucket.averages(self.settings.process_set.size())
+        return {slot: average for slot, average in averages.items() if not rows[slot].spoiled}
+
+    def fetch_averages(
+        self, rows: dict[Slot, OfAParameter], sent_early: dict[Slot, torch.Tensor]
+    ) -> dict[Slot, torch.Tensor]:
+        wanted = [slot for slot, row in rows.items() if row.wanted]
+        wanted.sort(key=lambda slot: rows[slot].position)
+        as_dense = self.settings.sparse_as_dense
+        dense = [slot for slot in wanted if as_dense or not rows[slot].is_sparse]
+        averages = {slot: sent_early[slot] for slot in dense if slot in sent_early}
+
+        left = [slot for slot in dense if slot not in averages]
+        transfers = [
+            _transfers.start_dense(bucket, self.settings, may_overwrite=True)
+            for bucket in _transfers.buckets(left, self.settings)
+        ]
+        for slot in wanted:
+            if rows[slot].is_sparse and not as_dense:
+                sparse_dim = rows[slot].sparse_dim
+                transfers.append(_transfers.start_sparse(slot, sparse_dim, self.settings))
+        if dense:  # the second negotiation of a step has none
+            buckets = _transfers.buckets(dense, self.settings)
+            self.plan = {slot: bucket for bucket in buckets for slot in bucket}
+        return averages | _transfers.finish_all(transfers)
+
+    def receive(self, slot: Slot, result: torch.Tensor | None, row: OfAParameter) -> None:
+        if result is None:
+            slot.parameter.grad = slot.averaged = None
+            return
+        wants_sparse = row.is_sparse and not result.is_sparse
+        slot.receive(result.to_sparse(row.sparse_dim) if wants_sparse else result)
+        if self.settings.op == mpi_ops.Sum and slot.parameter.requires_grad:
+            self.guard_the_sum(slot)
+
+    def guard_the_sum(self, slot: Slot) -> None:
+        """A further backward pass must not add to the sum on every rank."""
+        with torch.enable_grad():
+            accumulator = torch.autograd.graph.get_gradient_edge(slot.parameter).node
+        if accumulator is not slot.accumulator:  # a parameter gets a new one with a new type
+            slot.accumulator = accumulator
+            references = weakref.ref(self), weakref.ref(slot)
+            accumulator.register_prehook(
+                functools.partial(untraced(before_accumulating), *references)
+            )
+
+
+def check(outcome: Outcome) -> None:
+    """All ranks have the same outcome, and so all raise."""
+    head = outcome.head
+    if head.swapped:
+        raise RuntimeError(SWAPPED)
+    if head.edited_early:
+        raise RuntimeError(EDITED_EARLY)
+    if head.later not in (0, head.ranks):
+        raise RuntimeError(OUT_OF_STEP)
+    if head.final < head.ranks and any(row.edited for row in outcome.rows):
+        raise RuntimeError(EDITED_APART)
+    if not outcome.is_of_one_optimizer:
+        raise RuntimeError(MIXED_UP)
