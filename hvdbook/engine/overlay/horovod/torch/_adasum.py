@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from horovod.torch import mpi_ops
-from horovod.torch._reducer import take_over
 from horovod.torch._settings import Settings
+from horovod.torch._tracker import take_over
 
 
 class Adasum:

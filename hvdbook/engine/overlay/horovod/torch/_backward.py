@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 from weakref import WeakSet
@@ -53,3 +54,9 @@ def end_of_task(task: int) -> None:
 def untraced(function: Callable) -> Callable:
     """Keeps torch.compile out of it. It is no decorator, as the compiler is slow to import."""
     return torch.compiler.disable(function)
+
+
+def is_compiled() -> bool:
+    """Compiled autograd does not tell when its pass ends."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return getattr(module, "in_compiled_autograd_region", False)

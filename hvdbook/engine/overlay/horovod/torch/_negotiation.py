@@ -10,6 +10,29 @@ from typing import NamedTuple
 
 import torch
 
+OUT_OF_STEP = (
+    "The ranks are out of step: some have called optimizer.step(), and others have run another "
+    "backward pass or skipped the step. Give backward_passes_per_step the most passes that a rank "
+    "runs for a step. For gradients on one rank alone, use torch.autograd.grad()."
+)
+EDITED_EARLY = (
+    "Gradients were changed before they were averaged, as by clipping or by a GradScaler. A rank "
+    "ran fewer than backward_passes_per_step passes, or was waiting in another collective. Call "
+    "optimizer.synchronize() on all ranks before you change them."
+)
+SWAPPED = (
+    "torch.utils.swap_tensors has taken Horovod's hooks from parameters, as it does in to() and "
+    "load_state_dict() if PyTorch is set to swap. Call optimizer.zero_grad() after such a call."
+)
+EDITED_APART = (
+    "Some ranks have changed their gradients, as by clipping, while others were still running "
+    "backward passes for this step. Call optimizer.synchronize() on all ranks before the change."
+)
+MIXED_UP = (
+    "Several optimizers have parameters of the same names and shapes, and the ranks seem to be "
+    "using different ones. Name them apart, as in model.named_parameters(prefix='first')."
+)
+
 
 class OfTheRank(NamedTuple):
     ranks: int
@@ -60,6 +83,20 @@ class Outcome(NamedTuple):
     @property
     def is_of_one_optimizer(self) -> bool:
         return self.is_the_same("twins", among=self.head.ranks)
+
+    def check(self) -> None:
+        """All ranks have the same outcome, and so all raise."""
+        head = self.head
+        if head.swapped:
+            raise RuntimeError(SWAPPED)
+        if head.edited_early:
+            raise RuntimeError(EDITED_EARLY)
+        if head.later not in (0, head.ranks):
+            raise RuntimeError(OUT_OF_STEP)
+        if head.final < head.ranks and any(row.edited for row in self.rows):
+            raise RuntimeError(EDITED_APART)
+        if not self.is_of_one_optimizer:
+            raise RuntimeError(MIXED_UP)
 
 
 BYTES = 4  # a byte's square, summed over a host's ranks, is still exact in float32

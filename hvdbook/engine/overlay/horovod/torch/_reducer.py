@@ -29,11 +29,8 @@ from __future__ import annotations
 import enum
 import functools
 import gc
-import itertools
 import threading
 import weakref
-import zlib
-from collections.abc import Iterable
 
 import torch
 from horovod.common.exceptions import HorovodInternalError
@@ -52,50 +49,16 @@ from horovod.torch._negotiation import OfAParameter, Outcome
 from horovod.torch._settings import Settings
 from horovod.torch._slot import Slot
 from horovod.torch._stamps import Stamp
+from horovod.torch._tracker import Tracker
 from horovod.torch._transfers import Bucket, Transfer
 
 WITH_A_GRAPH = (
     "Horovod cannot average gradients from backward(create_graph=True). "
     "Use torch.autograd.grad(..., create_graph=True) for them, and hvd.allreduce its results."
 )
-OUT_OF_STEP = (
-    "The ranks are out of step: some have called optimizer.step(), and others have run another "
-    "backward pass or skipped the step. Give backward_passes_per_step the most passes that a rank "
-    "runs for a step. For gradients on one rank alone, use torch.autograd.grad()."
-)
-EDITED_EARLY = (
-    "Gradients were changed before they were averaged, as by clipping or by a GradScaler. A rank "
-    "ran fewer than backward_passes_per_step passes, or was waiting in another collective. Call "
-    "optimizer.synchronize() on all ranks before you change them."
-)
-SWAPPED = (
-    "torch.utils.swap_tensors has taken Horovod's hooks from parameters, as it does in to() and "
-    "load_state_dict() if PyTorch is set to swap. Call optimizer.zero_grad() after such a call."
-)
-EDITED_APART = (
-    "Some ranks have changed their gradients, as by clipping, while others were still running "
-    "backward passes for this step. Call optimizer.synchronize() on all ranks before the change."
-)
-MIXED_UP = (
-    "Several optimizers have parameters of the same names and shapes, and the ranks seem to be "
-    "using different ones. Name them apart, as in model.named_parameters(prefix='first')."
-)
-
 State = enum.Enum("State", "ACCUMULATING DEFERRED PROVISIONAL REDUCED FAILED")
 
-living: weakref.WeakSet[Reducer] = weakref.WeakSet()
-serials = itertools.count()
 deadlocks = _library.mpi_lib.horovod_torch_deadlocks
-
-
-def take_over(parameters: Iterable[torch.Tensor], owner: Reducer | None) -> None:
-    """A parameter is averaged once, by the newest optimizer that holds it."""
-    taken = set(parameters)
-    for earlier in list(living):
-        given_up = taken & {*earlier.slots, *earlier.new_owners}
-        if given_up and earlier is not owner:
-            earlier.new_owners.update(dict.fromkeys(given_up, owner))
-            earlier.track({slot.parameter: slot.name for slot in earlier.slots.values()})
 
 
 def on_gradient(reducer: weakref.ref[Reducer], parameter: torch.Tensor) -> None:
@@ -111,62 +74,25 @@ def before_accumulating(reducer: weakref.ref[Reducer], slot: weakref.ref[Slot], 
         _transfers.own_part(its_slot, found.settings)
 
 
-class Reducer:
+class Reducer(Tracker):
     def __init__(self, settings: Settings, names: dict[torch.Tensor, str]) -> None:
+        super().__init__()
         self.settings = settings
-        self.serial = next(serials)
-        self.slots: dict[torch.Tensor, Slot] = {}
-        self.by_name: list[Slot] = []  # the order that all ranks share
-        self.names: set[str] = set()
-        self.new_owners: dict[torch.Tensor, Reducer | None] = {}
-        self.label = ""  # the name of its negotiation
         self.deadlocks_seen = 0
         self.start_afresh()
         self.track(names)
-        living.add(self)
+        self.note_the_thread()
 
-    def __del__(self) -> None:
-        for slot in self.slots.values():
-            slot.stop_watching()
-
-    # ---- Which parameters it reduces ----
-
-    def track(self, names: dict[torch.Tensor, str]) -> None:
-        """Follow these parameters from now on, but for those that a newer optimizer has taken."""
-        _library.training_threads[self] = threading.current_thread()
-        ours = [parameter for parameter in names if parameter not in self.new_owners]
-        if list(map(id, ours)) == list(map(id, self.slots)):
-            return
-        take_over([parameter for parameter in ours if parameter not in self.slots], self)
-        earlier, self.slots = self.slots, {}
-        for position, parameter in enumerate(ours):
-            slot = earlier.pop(parameter, None) or self.watch(Slot(parameter, names[parameter]))
-            slot.position = position
-            self.slots[parameter] = slot
-        for slot in earlier.values():
-            slot.stop_watching()
-        self.by_name = sorted(self.slots.values(), key=lambda slot: slot.name)
-        self.names = {slot.name for slot in self.by_name}
-        outline = [(slot.name, tuple(slot.parameter.shape)) for slot in self.by_name]
-        self.label = f"gradients.{zlib.crc32(repr(outline).encode()):08x}"
+    def on_other_parameters(self) -> None:
         self.plan.clear()
         self.reopen()
+
+    def note_the_thread(self) -> None:
+        _library.training_threads[self] = threading.current_thread()
 
     def watch(self, slot: Slot) -> Slot:
         slot.watch(functools.partial(untraced(on_gradient), weakref.ref(self)))
         return slot
-
-    def watch_the_swapped(self) -> None:
-        for slot in self.slots.values():
-            if slot.was_swapped:
-                self.watch(slot)
-
-    def others(self) -> list[Reducer]:
-        return [other for other in list(living) if other is not self and other.slots]
-
-    def has_its_own_names(self) -> bool:
-        """Two collectives of one name cannot be under way together."""
-        return all(self.names.isdisjoint(other.names) for other in self.others())
 
     def is_active(self) -> bool:
         if self.generation != _library.generation:
@@ -233,7 +159,6 @@ class Reducer:
             return
         if gradient.requires_grad:
             raise RuntimeError(WITH_A_GRAPH)
-        _backward.tell_at_the_end([self])
         self.reopen()
         slot.local, slot.averaged, slot.spoiled = Stamp(gradient), None, slot.sent
         if slot.last_pass != self.passes:
@@ -245,6 +170,15 @@ class Reducer:
                 self.send(bucket)
             except HorovodInternalError as error:
                 self.state, self.failure = State.FAILED, error
+        if not _backward.is_compiled():
+            _backward.tell_at_the_end([self])
+        elif all(map(self.is_reached_or_frozen, self.slots.values())):
+            self.end_of_backward()
+        else:  # if no further gradient comes, the script gets this rank's own
+            slot.local.seal()
+
+    def is_reached_or_frozen(self, slot: Slot) -> bool:
+        return slot.last_pass == self.passes or not slot.parameter.requires_grad
 
     def is_ready(self, slot: Slot) -> bool:
         if slot.sent or not slot.local or slot.passes < self.settings.backward_passes_per_step:
@@ -291,16 +225,12 @@ class Reducer:
         for owner in self.owners():
             owner.raise_any_failure()
 
-    def owners(self) -> list[Reducer]:
-        """Those that have taken over parameters from this one."""
-        return sorted(set(filter(None, self.new_owners.values())), key=lambda each: each.serial)
-
     @torch.no_grad()
     def synchronize(self) -> None:
         """Finish this step's reductions, here and for the parameters that others have taken."""
         self.raise_any_failure()
         if self.slots and self.is_active():
-            edits = _edits.find(self.by_name) if self.passes else Edits()
+            edits = _edits.find(self.by_name) if self.passes or self.in_backward else Edits()
             if edits.of_averages:
                 self.reopen()
             while self.state != State.REDUCED:
@@ -327,7 +257,7 @@ class Reducer:
         sent_early = self.finish_what_was_sent(rows)
         all_final = head.final == head.ranks
         try:
-            check(outcome)
+            outcome.check()
             edited = {slot: row for slot, row in rows.items() if row.edited and not row.wanted}
             results = _edits.reconcile(edited, outcome, self.saw_averages, self.settings)
         except RuntimeError:
@@ -459,18 +389,3 @@ class Reducer:
             accumulator.register_prehook(
                 functools.partial(untraced(before_accumulating), *references)
             )
-
-
-def check(outcome: Outcome) -> None:
-    """All ranks have the same outcome, and so all raise."""
-    head = outcome.head
-    if head.swapped:
-        raise RuntimeError(SWAPPED)
-    if head.edited_early:
-        raise RuntimeError(EDITED_EARLY)
-    if head.later not in (0, head.ranks):
-        raise RuntimeError(OUT_OF_STEP)
-    if head.final < head.ranks and any(row.edited for row in outcome.rows):
-        raise RuntimeError(EDITED_APART)
-    if not outcome.is_of_one_optimizer:
-        raise RuntimeError(MIXED_UP)

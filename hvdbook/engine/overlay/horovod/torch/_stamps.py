@@ -24,6 +24,7 @@ class Stamp:
         """Before the script gets to see the tensor."""
         if self.checksum is None:
             self.checksum = checksum(self.tensor)
+            self.version = self.tensor._version  # it may share that with another gradient
 
     def matches(self, tensor: Tensor | None) -> bool:
         """As far as its version tells."""

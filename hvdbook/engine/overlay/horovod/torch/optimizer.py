@@ -117,6 +117,7 @@ class Stepper:
 
     def follow_the_parameters(self) -> None:
         (self.adasum or self.reducer).track(self.settings.named(self.optimizer))
+        untraced(Reducer.note_the_thread)(self.reducer)
 
     def synchronize(self) -> None:
         mpi_ops.size()  # which raises before hvd.init() and after hvd.shutdown()
