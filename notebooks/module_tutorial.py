@@ -212,9 +212,9 @@ print(f"{LEARNING_RATE} becomes {scaled_learning_rate:g}")
 # compute `rescale_grad` from the batch size of one rank, because Horovod divides by the number of
 # ranks itself.
 #
-# You must give the module this wrapped object. If you give it a name, as in
-# `fit(optimizer="sgd")`, it makes an optimizer of its own and each rank trains alone. A stock
-# Horovod does not even warn you about that.
+# Always give the module this wrapped object. If you give it a name, as in
+# `fit(optimizer="sgd")`, it makes an optimizer of its own. The Cookbook's build wraps that one for
+# you, but on a stock Horovod each rank trains alone, without any warning.
 
 # %%
 model = build_model(seed=hvd.rank())

@@ -138,6 +138,8 @@ def observe_mxnet(recorder: Recorder, operations: ModuleType) -> None:
 
     def call(kind: str, original: Callable[..., Any], *args: Any) -> Any:
         name = next((word.value for word in args if isinstance(word, ctypes.c_char_p)), None)
+        if name and name.startswith(b"noname."):  # our build numbers these in Python
+            name = None
         note_sent(recorder, kind, name.decode() if name else None)
         return original(*args)
 
