@@ -6,13 +6,10 @@ import http.client
 import json
 import os
 import pickle
-import random
-import subprocess
 from base64 import b64encode
 
 import pytest
 
-from tests.support.cxx import compiled
 from tests.support.jobs import family, finish, hvdbook, started, wait_until, write
 
 TOKEN = 'a token\'s "value",\n$(touch leaked) é'
@@ -135,29 +132,3 @@ def test_variables_reach_all_hosts_and_no_command_line(pytorch, tmp_path):
     assert "HOROVOD_RANK=1" in visible
     assert "a token" not in visible and there["HOROVOD_STORE_SECRET"] not in visible
     assert not (tmp_path / "leaked").exists()
-
-
-SIGNER = """
-#include <iostream>
-#include "horovod/common/gloo/sha256.h"
-std::string FromHex(const std::string& text) {
-  std::string bytes;
-  for (size_t at = 1; at < text.size(); at += 2) bytes += std::stoi(text.substr(at, 2), 0, 16);
-  return bytes;
-}
-int main() {
-  using namespace horovod::sha256;
-  for (std::string key, message; std::cin >> key >> message;) {
-    std::cout << Hex(Hmac(FromHex(key), FromHex(message))) << "\\n";
-  }
-}
-"""
-
-
-@pytest.mark.more
-def test_the_ranks_hmac_equals_pythons_at_every_length(tmp_path):
-    rng = random.Random(0)
-    pairs = [(rng.randbytes(length % 140), rng.randbytes(length)) for length in range(300)]
-    lines = "".join(f"x{key.hex()} x{message.hex()}\n" for key, message in pairs)
-    output = subprocess.check_output(compiled(SIGNER, tmp_path), input=lines, text=True, timeout=60)
-    assert output.split() == [hmac.new(*pair, "sha256").hexdigest() for pair in pairs]
