@@ -144,7 +144,7 @@ class Environment:
 
     @property
     def unproven_marker(self) -> Path:
-        """Exists from the end of the build until the allreduce test has passed."""
+        """Exists from the end of the build until the two-rank test has passed."""
         return self.path / "unproven"
 
     @property

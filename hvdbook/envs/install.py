@@ -61,7 +61,7 @@ def check_nothing_has_changed(environment: Environment, record: Record) -> None:
 def build(
     environment: Environment, steps: Sequence[Step], progress: Progress, compiles: bool
 ) -> None:
-    """Does everything but the allreduce test. On failure, the environment is removed."""
+    """Does everything but the two-rank test. On failure, the environment is removed."""
     record = environment.record()
     environment.path.mkdir()
     try:

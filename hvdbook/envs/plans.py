@@ -14,12 +14,12 @@ from hvdbook.envs.steps import Step
 from hvdbook.files import IN_ENV
 
 SOURCE = RELEASE  # the folder that the release unpacks to
-PROBE = IN_ENV / "allreduce.py"
+PROBE = IN_ENV / "proof.py"
 UV = IN_ENV / "install_with_uv.py"
 PRECOMPILE = IN_ENV / "precompile.py"
 CHECK_NETWORK = "Check that pip reaches its index (`pip config list`), and try again."
 CHECK_LOOPBACK = "Check that processes may connect to each other on 127.0.0.1."
-PROOF = "test a two-rank allreduce"
+PROOF = "test a two-rank training step"
 PROOF_SECONDS = 300
 FROM_NOTHING = Reuse()
 

@@ -22,11 +22,16 @@ OLD_LIBRARY = (
     "Python loads an older C++ library than the compiler's. For set-up and for every run: "
     "export LD_PRELOAD=$(${CXX:-c++} -print-file-name=libstdc++.so.6)"
 )
+UNFIT_RELEASE = (
+    "This release of the framework has changed something that Horovod relies on. Install one of "
+    "the releases that are tested, which docs/how-to/your-environment.md lists, and try again."
+)
 # Fixes for failures that any step can have, keyed by a pattern in the log.
 COMMON_CURES = {
     "No space left on device|Disk quota exceeded": DISK_FULL,
     "Killed signal terminated program": "The compiler ran out of memory. Free some, and try again.",
     r"GLIBCXX_[\d.]+' not found": OLD_LIBRARY,
+    "Horovod's optimizer does not work with": UNFIT_RELEASE,
 }
 PROGRESS = re.compile(r"^\s*(?:\[ *(\d+%)\]|((?:Collecting|Downloaded) [\w.-]+|Installing))", re.M)
 

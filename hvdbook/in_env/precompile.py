@@ -25,7 +25,7 @@ OF_ALL = """
 def main(module: str) -> None:
     sys.dont_write_bytecode = False
     for name in [*OF_A_FRAMEWORK[module].split(), *OF_ALL.split()]:
-        with contextlib.suppress(Exception):  # the allreduce test checks the environment later
+        with contextlib.suppress(Exception):  # the two-rank test checks the environment later
             importlib.import_module(name)
 
 
