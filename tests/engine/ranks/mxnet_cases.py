@@ -151,6 +151,19 @@ def clipped_before_the_step(model, trainer, step, ranks):
     trainer.step(BATCH * len(ranks))
 
 
+def measured_on_one_rank(model, trainer, step, ranks):
+    backward(model, step, ranks)
+    if 0 in ranks:
+        assert mx.gluon.utils.clip_global_norm(model.gradients(), 1e9) > 0
+    trainer.step(BATCH * len(ranks))
+
+
+def clipped_after_a_skipped_update(model, trainer, step, ranks):
+    backward(model, STEPS + step, ranks)
+    trainer.allreduce_grads()
+    clipped_before_the_step(model, trainer, step, ranks)
+
+
 def accumulated(model, trainer, step, ranks):
     """The second step also has the gradients of the first, and the fourth those of the third."""
     if step == 0:
@@ -207,6 +220,8 @@ LOOPS = [
     only_updated,
     clipped_by_hand,
     clipped_before_the_step,
+    measured_on_one_rank,
+    clipped_after_a_skipped_update,
     accumulated,
     with_unused_layers,
     with_loss_scaling,

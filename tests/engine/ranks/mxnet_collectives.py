@@ -286,7 +286,7 @@ def test_an_average_of_integers_is_exact_and_rounds_towards_zero(form, dtype):
 @pytest.mark.parametrize("dtype", ["uint8", "int8"])
 def test_a_long_sum_of_bytes(dtype):
     numbers = mx.nd.arange(1_500_000) % 11
-    total = hvd.allreduce((numbers * (RANK + 1)).astype(dtype), average=False, name=dtype)
+    total = hvd.allreduce((numbers * (RANK + 1)).astype(dtype), op=hvd.Sum, name=dtype)
     assert (total.asnumpy() == numbers.asnumpy() * sum(range(SIZE + 1))).all()
 
 
@@ -350,6 +350,14 @@ def test_named_collectives_may_come_in_any_order():
         k: hvd.allreduce(mx.nd.full(1, k), name=f"order{k}") for k in np.roll(range(3), RANK)
     }
     assert_close([results[k].asscalar() for k in range(3)], [0, 1, 2])
+
+
+@pytest.mark.parametrize("other", ["float64", "int32"])
+def test_ranks_that_differ_in_type_all_raise_and_can_go_on(other):
+    mine = mx.nd.ones(2, dtype=other if RANK else "float32")
+    with pytest.raises(mx.MXNetError, match="Mismatched"):
+        hvd.allreduce(mine, name="mixed").wait_to_read()
+    assert_close(hvd.allreduce(mx.nd.ones(2), name="mixed"), [1, 1])
 
 
 ONES = mx.nd.ones(SIZE + 1)

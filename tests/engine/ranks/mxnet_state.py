@@ -1,7 +1,5 @@
 """MXNet's broadcasts miss no state, and Gluon's SyncBatchNorm equals BatchNorm in one process."""
 
-import itertools
-
 import horovod.mxnet as hvd
 import mxnet as mx
 import numpy as np
@@ -139,7 +137,8 @@ HYBRID = [{"active": False}, {}, {"static_alloc": True, "static_shape": True}]
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=lambda options: " ".join(options))
-@pytest.mark.parametrize(("hybrid", "tail"), itertools.product(HYBRID, [(), (2, 2)]), ids=str)
+@pytest.mark.parametrize("hybrid", HYBRID, ids=str)
+@pytest.mark.parametrize("tail", [(), (2, 2)], ids=str)
 def test_sync_batch_norm_equals_batch_norm(options, hybrid, tail):
     layer = SyncBatchNorm(num_devices=1, prefix="norm_", **options)
     reference = nn.BatchNorm(**options)

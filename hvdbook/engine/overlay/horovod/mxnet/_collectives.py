@@ -158,6 +158,8 @@ def grouped_reducescatter(
 ) -> list[NDArray]:
     if op not in (Average, Sum):
         raise ValueError("reducescatter takes op=hvd.Average or op=hvd.Sum.")
+    if any(tensor.shape == () for tensor in tensors):
+        raise ValueError("reducescatter shares out rows, and a scalar has none.")
     reduction = Reduction(op, prescale_factor, postscale_factor)
 
     def differentiate(gradient: Gradient, _array: NDArray) -> Callable:

@@ -136,7 +136,8 @@ def normalize_over_all_ranks(
     has_peers = mpi_ops.is_initialized() and mpi_ops.size() > 1
     if options["use_global_stats"] or not has_peers:
         return original(layer, functions, *inputs)
-    if len(layer.gamma.list_ctx()) > 1:
+    has_devices = layer.gamma._data or layer.gamma._deferred_init
+    if has_devices and len(layer.gamma.list_ctx()) > 1:
         raise NotImplementedError("Under Horovod, SyncBatchNorm needs one device for each rank.")
     chosen = {name: options[name] for name in ("key", "eps", "momentum", "fix_gamma")}
     return functions.Custom(*inputs, op_type=OPERATOR, name="fwd", **chosen)

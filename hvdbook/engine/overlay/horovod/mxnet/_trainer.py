@@ -6,6 +6,7 @@ They average before AMP looks for an overflow, and before the trainer leaves out
 
 from __future__ import annotations
 
+import enum
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +19,16 @@ from horovod.mxnet._reducer import Reducer
 from horovod.mxnet.compression import Compression
 from mxnet.gluon import Trainer
 
-distributed: weakref.WeakKeyDictionary[Trainer, None] = weakref.WeakKeyDictionary()  # in order
+
+class State(enum.Enum):
+    """Of a trainer's gradients."""
+
+    LOCAL = enum.auto()  # after a backward pass or an update
+    AVERAGED = enum.auto()  # by allreduce_grads()
+    AVERAGED_EARLY = enum.auto()  # by clipping, in place of the next allreduce_grads()
+
+
+distributed: weakref.WeakKeyDictionary[Trainer, State] = weakref.WeakKeyDictionary()  # oldest first
 
 
 class DistributedTrainer(Trainer):
@@ -63,12 +73,15 @@ class DistributedTrainer(Trainer):
 def distribute(trainer: Trainer, reducer: Reducer) -> None:
     trainer._reducer = reducer
     trainer._process_set = reducer.process_set
-    trainer._has_averaged = False  # since the last update
-    distributed[trainer] = None
+    distributed[trainer] = State.LOCAL
 
 
 def has_peers(trainer: Trainer) -> bool:
     return hasattr(trainer, "_reducer") and trainer._reducer.has_peers
+
+
+def state_of(trainer: Trainer) -> State:
+    return distributed.get(trainer, State.LOCAL)  # a copy of a trainer has no entry at first
 
 
 def trained(trainer: Trainer) -> dict[str, tuple]:
@@ -97,7 +110,6 @@ def average(trainer: Trainer) -> None:
                 array = gradient.as_nd_ndarray()
                 mx.nd.zeros_like(array, out=array)
     trainer._reducer.average(list(entries), gradients)
-    trainer._has_averaged = True
 
 
 @around(Trainer, "_init_optimizer")
@@ -110,17 +122,28 @@ def take_over_a_wrapper(original: Callable, trainer: Trainer, optimizer: Any, op
 @around(Trainer, "_allreduce_grads")
 def average_over_ranks_too(original: Callable, trainer: Trainer) -> None:
     if has_peers(trainer):
-        average(trainer)
+        if state_of(trainer) is not State.AVERAGED_EARLY:
+            average(trainer)
+        distributed[trainer] = State.AVERAGED
     original(trainer)
 
 
 @around(Trainer, "_update")
 def average_if_left_out(original: Callable, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
     """On one device, update() needs no allreduce_grads() before it."""
-    if has_peers(trainer) and not trainer._has_averaged:
-        average(trainer)
-    trainer._has_averaged = False
+    if has_peers(trainer):
+        if state_of(trainer) is State.LOCAL:
+            average(trainer)
+        distributed[trainer] = State.LOCAL
     original(trainer, *args, **kwargs)
+
+
+@around(mx.autograd, "backward")
+@around(mx.nd.NDArray, "backward")
+def note_new_gradients(original: Callable, *args: Any, **kwargs: Any) -> None:
+    for trainer in list(distributed):
+        distributed[trainer] = State.LOCAL
+    original(*args, **kwargs)
 
 
 def owners_of(arrays: Any) -> list[Trainer]:
@@ -139,6 +162,7 @@ def owners_of(arrays: Any) -> list[Trainer]:
 def average_before_clipping(original: Callable, arrays: Any, *args: Any, **kwargs: Any) -> Any:
     """One process clips the gradient of the whole batch, and not those of its parts."""
     for trainer in owners_of(arrays):
-        if has_peers(trainer) and not trainer._has_averaged:
+        if has_peers(trainer) and state_of(trainer) is State.LOCAL:
             average(trainer)
+            distributed[trainer] = State.AVERAGED_EARLY
     return original(arrays, *args, **kwargs)

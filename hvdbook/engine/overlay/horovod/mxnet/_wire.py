@@ -21,11 +21,14 @@ class Reduction(NamedTuple):
     postscale: float = 1.0
 
 
+def empty(shape: tuple, context: mx.Context, dtype: Any) -> NDArray:
+    """MXNet's operators take a length of 0 for an unknown length, so none can make this array."""
+    return mx.nd.array(np.empty(shape), context, dtype)
+
+
 def cast(array: NDArray, dtype: Any) -> NDArray:
     """A copy in the plain memory layout. The library cannot read MKL-DNN's layouts."""
-    if not array.size:  # MXNet's operators take a length of 0 for an unknown length
-        return mx.nd.array(np.empty(array.shape), array.context, dtype)
-    return array.astype(dtype)
+    return array.astype(dtype) if array.size else empty(array.shape, array.context, dtype)
 
 
 def packed(array: NDArray) -> NDArray:
@@ -79,30 +82,33 @@ def average_integers(
     collective: Collective, arrays: list[NDArray], name: str, reduction: Reduction, size: int
 ) -> list[NDArray]:
     """Sums the quotients and the remainders of a division by `size`. Neither sum can overflow."""
-    parts = [part for array in arrays for part in divided(array, reduction.prescale, size)]
-    sums = collective(parts, name, *Reduction(Sum))
-    pairs = zip(sums[::2], sums[1::2])
-    return [mean_of(*pair, reduction.postscale, size) for pair in pairs]
+    pairs = [as_pairs(array, reduction.prescale, size) for array in arrays]
+    sums = collective(pairs, name, *Reduction(Sum))
+    return [mean_of(each, reduction.postscale, size) for each in sums]
 
 
-def divided(array: NDArray, factor: float, size: int) -> tuple[NDArray, NDArray]:
+def divided(array: NDArray, size: int) -> tuple[NDArray, NDArray]:
     """The quotient, rounded towards zero, and the remainder."""
-    if not array.size:
-        return cast(array, np.int64), cast(array, np.int64)
-    if factor != 1:
-        array = array.astype(np.float64) * factor
-    array = array.astype(np.int64)
     quotient = array / size
     return quotient, array - quotient * size
 
 
-def mean_of(quotients: NDArray, remainders: NDArray, factor: float, size: int) -> NDArray:
-    if not quotients.size:
-        return quotients
+def as_pairs(array: NDArray, factor: float, size: int) -> NDArray:
+    if not array.size:
+        return empty((*array.shape, 2), array.context, np.int64)
+    if factor != 1:
+        array = array.astype(np.float64) * factor
+    return mx.nd.stack(*divided(array.astype(np.int64), size), axis=-1)
+
+
+def mean_of(sums: NDArray, factor: float, size: int) -> NDArray:
+    if not sums.size:
+        return empty(sums.shape[:-1], sums.context, np.int64)
+    quotients, remainders = sums.split(2, axis=-1, squeeze_axis=True)
     if factor != 1:
         total = quotients.astype(np.float64) * size + remainders.astype(np.float64)
         return total * factor / size
-    carry, rest = divided(remainders, 1, size)
+    carry, rest = divided(remainders, size)
     whole = quotients + carry
     is_too_far_from_zero = whole.sign() * rest.sign() == -1
     return whole + rest.sign() * is_too_far_from_zero
