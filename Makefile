@@ -5,22 +5,27 @@ PYTHON ?= python3
 GPU_PYTHON ?= 3.12
 HVDBOOK = $(PYTHON) -m hvdbook
 TOOLS = $(HVDBOOK) exec tools --
+TWO_AT_ONCE = --numprocesses 2 --dist loadgroup
 
 .PHONY: test-quick test test-more test-cluster test-full test-gpu gpu-kit test-upstream horovod-tree horovod-patches pins lint docs examples notebooks bench setup
 
 # Many of these tests start a new hvdbook process, so let Python cache its bytecode.
 test-quick:  # the tests that need no launch and no framework
-	env -u PYTHONDONTWRITEBYTECODE $(TOOLS) pytest -m quick --numprocesses 2 --dist loadgroup
+	env -u PYTHONDONTWRITEBYTECODE $(TOOLS) pytest -m quick $(TWO_AT_ONCE)
 
 test: setup test-quick  # the quick tests and the examples' core tests. Needs no root and no MPI
-	for name in $(FRAMEWORKS); do \
-		$(HVDBOOK) exec $$name -- pytest -q tests/examples/imported || exit; done
-	$(TOOLS) pytest -m "core and not cluster and not full"
+	$(MAKE) --jobs 2 --output-sync $(FRAMEWORKS:%=test-imported-%)
+	$(TOOLS) pytest -m "core and parallel and not cluster and not full" $(TWO_AT_ONCE)
+	$(TOOLS) pytest -m "core and not parallel and not cluster and not full"
+
+test-imported-%:  # calls the templates' functions inside one framework's environment
+	$(HVDBOOK) exec $* -- pytest -q tests/examples/imported
 
 test-more: setup  # the recipes, the other notebooks, the commands in the docs, and the tools' jobs
-	$(TOOLS) pytest -m more
+	$(TOOLS) pytest -m "more and parallel" $(TWO_AT_ONCE)
+	$(TOOLS) pytest -m "more and not parallel"
 
-test-cluster: setup  # needs root, Open MPI, Slurm and sshd: see .ci/run
+test-cluster: setup  # needs root, Open MPI, Slurm, sshd and Java: see .ci/run
 	$(TOOLS) pytest -m "cluster and not full"
 
 test-full: setup  # what CI leaves out

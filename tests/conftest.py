@@ -17,9 +17,12 @@ collect_ignore = ["examples/imported", "gpu"]
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     for item in items:
-        item.add_marker(tiers.tier_of(item))
-        if "site" in item.fixturenames:  # so that only one of pytest's processes builds it
-            item.add_marker(pytest.mark.xdist_group("site"))
+        tier = tiers.tier_of(item)
+        item.add_marker(tier)
+        if tiers.may_run_in_parallel(item):
+            item.add_marker("parallel")
+        if tier != "quick" or "site" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group(tiers.process_group(item)))
 
 
 @pytest.fixture(autouse=True)

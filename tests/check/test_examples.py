@@ -7,8 +7,7 @@ from tests.check.running import check
 from tests.conftest import set_up
 
 SMALL_IMAGENET = ["--synthetic", "--batch-size", 4, "--image-size", 64, "--steps-per-epoch", 4]
-# Each has what could pass for a fault: a closure, and steps missed in join().
-IN_CI = {"pytorch_lightning_mnist", "pytorch_uneven"}
+IN_CI = {"pytorch_uneven"}  # the steps that a rank misses in join() could pass for a fault
 
 
 def case(name):

@@ -61,6 +61,7 @@ def test_one_run_finds_several_faults_and_none_of_their_echoes(script, tmp_path)
 @pytest.mark.parametrize(
     "faults", [("no averaging", "no sharding"), ("schedule on rank 0", "one shard")], ids=", ".join
 )
+@pytest.mark.ci_only_with("pytorch_mnist")
 def test_and_so_do_these(script, faults, tmp_path):
     check_for(plant(script, tmp_path, *faults), *faults)
 

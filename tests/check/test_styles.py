@@ -10,7 +10,9 @@ from tests.support import photos
 
 EPOCH_CHECKS = {"same-data", "no-reshuffle"}
 WRAP = "optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())\n"
-under_both_keras = pytest.mark.parametrize("keras", [{}, KERAS_2], ids=["keras 3", "keras 2"])
+under_both_keras = pytest.mark.parametrize(
+    "keras", [{}, pytest.param(KERAS_2, marks=pytest.mark.full)], ids=["keras 3", "keras 2"]
+)
 
 
 @pytest.fixture
@@ -30,6 +32,7 @@ def test_tokens_on_three_ranks_pass(pytorch, tmp_path):
     assert report.content["steps"] == 20 and report.names("not_checked") == {"the-rest"}
 
 
+@pytest.mark.full
 def test_two_checks_of_one_script_give_one_report(pytorch, tmp_path):
     first, second = (run("line.py", tmp_path, (WRAP, ""), words=["--steps", 5]) for _ in range(2))
     assert first.gives({"not-averaged": "error"}) == second
@@ -132,6 +135,7 @@ def test_augmented_images_with_and_without_shards(pytorch, tmp_path, edits, alar
     assert "no-reshuffle" in run("augmented.py", tmp_path, *edits).gives(alarms).names("checked")
 
 
+@pytest.mark.full
 def test_a_gan_that_is_updated_by_hand_is_judged_by_its_real_samples(pytorch, tmp_path):
     report = run("adversaries.py", tmp_path, ("set_epoch(epoch)", "set_epoch(0)"))
     report.gives({"no-reshuffle": "warning"})

@@ -39,10 +39,17 @@ IMAGENET = "docs/how-to/imagenet.md"
 # Slow pages, whose commands other tests run in CI in much the same form.
 LEFT_OUT_OF_CI = {
     IMAGENET,
+    "docs/concepts/shared-memory.md",
+    "docs/how-to/check.md",
     "docs/how-to/doctor.md",
+    "docs/how-to/gpus.md",
     "docs/how-to/scaling.md",
+    "docs/how-to/timeline.md",
     "docs/recipes/README.md",
+    "docs/reference/scripts.md",
     "docs/testing.md",
+    "docs/tutorials/course.md",
+    "notebooks/README.md",
     *(f"examples/{framework}/README.md" for framework in ("mxnet", "pytorch", "tensorflow")),
 }
 

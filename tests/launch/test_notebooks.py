@@ -88,6 +88,7 @@ def test_ctrl_c_leaves_no_kernel(any_framework, tmp_path):
 
 
 @pytest.mark.parametrize("notebook", LIVE, indirect=True)
+@pytest.mark.full
 def test_live_ranks_need_no_launcher_or_mpi_and_stay_on_loopback(notebook, tmp_path):
     seen, names, addresses = set(), set(), set()
 

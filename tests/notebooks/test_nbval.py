@@ -24,10 +24,10 @@ PROCESSORS = [
     pytest.param(OLD_PROCESSOR, id="old", marks=pytest.mark.full),
 ]
 ONE_FOR_EACH_FRAMEWORK = ["gluon_tutorial", "keras_tutorial", "pytorch_tutorial"]
-EVERY_NOTEBOOK = [
-    pytest.param(name, marks=[pytest.mark.core] if name in ONE_FOR_EACH_FRAMEWORK else [])
-    for name in NOTEBOOKS
-]
+LEFT_OUT_OF_CI = ["learning_rate", "module_tutorial", "repair_with_check"]
+TIERS = dict.fromkeys(ONE_FOR_EACH_FRAMEWORK, pytest.mark.core)
+TIERS |= dict.fromkeys(LEFT_OUT_OF_CI, pytest.mark.full)
+EVERY_NOTEBOOK = [pytest.param(name, marks=TIERS.get(name, [])) for name in NOTEBOOKS]
 
 
 @pytest.mark.parametrize("processor", PROCESSORS)

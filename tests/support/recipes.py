@@ -90,12 +90,12 @@ def with_its_extras(recipe):
     return recipe
 
 
-def without_a_network(recipe):
+def without_a_network(recipe, if_unable=pytest.skip):
     """Options for a launch. Ray asks the clouds' metadata services where it is."""
     if "pyspark" in recipe.source.packages and not shutil.which("java"):
-        pytest.skip("needs Java")
+        if_unable("needs Java")
     if subprocess.run([*IN_ITS_OWN_NETWORK, "true"]).returncode:
-        pytest.skip("needs network namespaces")
+        if_unable("needs network namespaces")
     with_its_extras(recipe)
     return {"command": [*IN_ITS_OWN_NETWORK, sys.executable, "-m", "hvdbook"]}
 

@@ -14,6 +14,39 @@ WITH_A_FRAMEWORK = {
 }
 # Its own tests run inside a framework's environment.
 IMPORTED = ROOT / "tests/examples/imported"
+# A job leaves the cores idle while it starts and ends. These tests measure no time, so two of
+# them may run at once.
+IN_PARALLEL = (
+    "tests/check/",
+    "tests/cli/",
+    "tests/docs/",
+    "tests/examples/",
+    "tests/launch/test_keras_hint.py",
+    "tests/launch/test_notebooks.py",
+    "tests/notebooks/",
+)
+# Exceptions to those: they depend on when a rank does something.
+ALONE = (
+    "tests/check/test_endings.py",
+    "tests/examples/recipes/test_elastic.py",
+    "tests/examples/recipes/test_keras_elastic.py",
+    "tests/examples/recipes/test_preemption.py",
+    "tests/examples/recipes/test_prepare_once.py",
+)
+
+
+def may_run_in_parallel(item):
+    path = str(item.path.relative_to(ROOT))
+    return path.startswith(IN_PARALLEL) and path not in ALONE
+
+
+def process_group(item):
+    """Tests that share a fixture's launch must run in one of pytest's processes."""
+    if "site" in item.fixturenames:
+        return "site"
+    if "script" in item.fixturenames and hasattr(item, "callspec"):
+        return item.callspec.params.get("script", item.path.stem)
+    return f"{item.path.parent.name}.{item.path.stem}"
 
 
 def stand_in(name):

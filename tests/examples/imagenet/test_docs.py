@@ -29,7 +29,7 @@ def test_sorting_a_flat_validation_folder(tmp_path):
 
 
 @pytest.mark.parametrize("script", MXNET, indirect=True)
-@pytest.mark.ci_only_with("gluon_imagenet")
+@pytest.mark.full
 def test_packing_record_io_that_three_ranks_share_equally(script, tmp_path):
     photos.write_digits(tmp_path, train=100)
     shutil.copytree(tmp_path / "train/four", tmp_path / "val/four")

@@ -27,7 +27,7 @@ def learned_part(arrays):
     return {name: array for name, array in arrays.items() if not is_statistic(name)}
 
 
-@pytest.mark.ci_only_with("pytorch_imagenet")
+@pytest.mark.full
 def test_a_step_of_the_default_resnet_50(script, tmp_path):
     flags = ["--synthetic", "--epochs", 1, "--steps-per-epoch", 1, "--batch-size", 2]
     run = train(script.path, tmp_path, *flags, "--val-batch-size", 8).ok()

@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 from tests.support.equivalence import assert_same_training, train_exactly
 from tests.support.jobs import ALL_SCRIPTS, RECIPES, SAMPLE, write
 from tests.support.sources import definitions
@@ -15,6 +17,7 @@ def test_it_differs_from_its_twin_only_in_the_model_and_the_optimizer():
     assert differ == {"build_model", "build_optimizer", "FlatSGD", "as_stored", "main"}
 
 
+@pytest.mark.full
 def test_it_has_its_twins_losses_and_each_resumes_the_other(recipe, exact_run, tmp_path):
     twin = exact_run(TWIN, 2, 2).metrics
     assert_same_training(train_exactly(recipe.path, tmp_path / "ours").ok().metrics, twin[:1])

@@ -18,7 +18,6 @@ from tests.support.jobs import (
 )
 from tests.support.recipes import edited, without_a_network
 
-pytestmark = pytest.mark.full
 both = pytest.mark.parametrize("recipe", ["pytorch_ray", "pytorch_spark"], indirect=True)
 
 
@@ -27,8 +26,9 @@ def eight_steps(ranks):
 
 
 @both
-def test_three_ranks_match_one_process_unless_the_averaging_is_cut(recipe, tmp_path):
-    options = without_a_network(recipe)
+@pytest.mark.cluster
+def test_three_ranks_match_one_process(recipe, tmp_path):
+    options = without_a_network(recipe, if_unable=pytest.fail)  # CI must not skip these
     by_horovodrun = "--launch-with", "horovodrun"
     (one,) = (
         train(recipe.path, tmp_path / "1", *eight_steps(1), *by_horovodrun, ranks=1).ok().metrics
@@ -37,6 +37,11 @@ def test_three_ranks_match_one_process_unless_the_averaging_is_cut(recipe, tmp_p
     assert run.metrics == [pytest.approx(one | {"world_size": 3}, rel=1e-4)]
     assert (run.folder / "model.pt").exists() and not re.search("Exception|Deprecat", run.output)
 
+
+@both
+@pytest.mark.full
+def test_they_drift_apart_if_the_averaging_is_cut(recipe, tmp_path):
+    options = without_a_network(recipe)
     cut = edited(recipe, tmp_path, Copy(recipe.path).remove("averaging"))
     run = train(cut.path, tmp_path / "cut", *eight_steps(3), ranks=3, **options)
     run.fails_with("The ranks' weights differ")
@@ -44,6 +49,7 @@ def test_three_ranks_match_one_process_unless_the_averaging_is_cut(recipe, tmp_p
 
 @both
 @pytest.mark.parametrize("failure", ["1 / 0", "os._exit(1)"])
+@pytest.mark.full
 def test_a_job_that_fails_leaves_the_metrics_of_its_finished_epochs(recipe, tmp_path, failure):
     copy = Copy(recipe.path)
     line = "        train_loss = train_on_shard("
@@ -65,6 +71,7 @@ def is_loopback(text):
 
 
 @both
+@pytest.mark.full
 def test_it_listens_on_loopback_alone_and_sigterm_leaves_nothing(recipe, tmp_path):
     options = without_a_network(recipe)
     words = "run", recipe.path, "--no-cuda", "--epochs", 10_000, "--output-dir", tmp_path / "run"
@@ -80,12 +87,14 @@ def test_it_listens_on_loopback_alone_and_sigterm_leaves_nothing(recipe, tmp_pat
 
 
 @both
+@pytest.mark.full
 def test_a_guard_gives_its_message(recipe, tmp_path):
     run = train(recipe.path, tmp_path, "--batch-size", 5000, **without_a_network(recipe))
     run.fails_with("Lower --batch-size")
 
 
 @pytest.mark.parametrize("recipe", ["pytorch_spark"], indirect=True)
+@pytest.mark.full
 def test_too_few_slots_are_named(recipe, tmp_path):
     options = without_a_network(recipe) | {"env": {"SPARK_LOCAL_IP": "127.0.0.1"}}
     run = train(recipe.path, tmp_path, "--master", "local[1]", "--start-timeout", 5, **options)
@@ -129,12 +138,14 @@ OTHER_WAYS = {
 
 
 @pytest.mark.parametrize("way", OTHER_WAYS)
+@pytest.mark.full
 def test_horovods_other_ways_to_launch_work_too(pytorch, way, tmp_path):
     options = without_a_network(RECIPES[f"pytorch_{way.partition('-')[0]}"])
     path = write(tmp_path / "job.py", JOB + OTHER_WAYS[way])
     assert "got [3, 3]" in hvdbook("run", path, timeout=120, **options).ok().output
 
 
+@pytest.mark.full
 def test_check_says_why_it_cannot_watch_ranks_that_ray_starts(pytorch, tmp_path):
     path = write(tmp_path / "job.py", JOB + OTHER_WAYS["ray-by-hosts"])
     assert hvdbook("check", path).fails_with("starts its own ranks").status == 2

@@ -76,6 +76,7 @@ def test_it_trains_as_one_process_would(run, sizes):
 
 
 @pytest.mark.parametrize("recipe", [RECIPE], indirect=True)
+@pytest.mark.full
 def test_without_the_join_the_job_ends_and_names_the_missing_rank(recipe, tmp_path):
     cut = without(recipe, tmp_path, "join")
     env = {"HOROVOD_STALL_CHECK_TIME_SECONDS": 1, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": 4}
