@@ -114,6 +114,7 @@ def test_it_tells_what_carries_the_allreduce(any_framework, flags, switch, way):
     assert f"Gloo to coordinate, {way} " in run.output
 
 
+@pytest.mark.full
 def test_a_late_slow_rank_with_another_horovod_is_named(any_framework, tmp_path):
     init = copy_of_horovod(any_framework, tmp_path / "old") / "__init__.py"
     init.write_text(init.read_text().replace("0.28.1", "0.28.0"))

@@ -59,6 +59,7 @@ def test_it_learns_and_the_ranks_end_equal(script, ranks, tmp_path):
 
 
 @keras_only
+@pytest.mark.full
 def test_it_runs_under_keras_2(script, tmp_path):
     assert_learns_as_one(launch(script, tmp_path, env=KERAS_2))
 

@@ -20,6 +20,8 @@ IN_PARALLEL = (
     "tests/check/",
     "tests/cli/",
     "tests/docs/",
+    "tests/engine/test_sha256.py",
+    "tests/envs/test_proof.py",
     "tests/examples/",
     "tests/launch/test_keras_hint.py",
     "tests/launch/test_notebooks.py",

@@ -366,7 +366,7 @@ REFUSALS = {
     "Average or": lambda: hvd.reducescatter(ONES, op=hvd.Max),
     "root_rank": lambda: hvd.broadcast(ONES, SIZE),
     "equally": lambda: hvd.alltoall(ONES),
-    "splits must": lambda: hvd.alltoall(ONES, [SIZE + 1] * SIZE),
+    "Sum of splits": lambda: hvd.alltoall(ONES, [SIZE + 1] * SIZE),
     "add_process_set": lambda: hvd.allreduce(ONES, process_set=hvd.ProcessSet([0])),
     "an array of MXNet": lambda: hvd.allreduce(np.ones(1)),
 }
@@ -374,7 +374,7 @@ REFUSALS = {
 
 @pytest.mark.parametrize("words", REFUSALS)
 def test_what_cannot_be_served_raises(words):
-    with pytest.raises((NotImplementedError, TypeError, ValueError), match=words):
+    with pytest.raises((RuntimeError, TypeError, ValueError), match=words):
         REFUSALS[words]()
 
 

@@ -29,6 +29,7 @@ def test_many_ranks_match_one(script, exact_run, ranks):
 
 
 @pytest.mark.cluster
+@pytest.mark.ci_only_with("pytorch_mnist")
 def test_two_ranks_under_mpi_match_one(script, exact_run, tmp_path):
     run = train_exactly(script.path, tmp_path, "--mpi").ok()
     assert_same_training(run.metrics, exact_run(script, 1, 1).metrics)

@@ -20,7 +20,7 @@ Differentiate = Callable[[Gradient, NDArray], Callable[[NDArray], NDArray]]
 
 
 def check_member(process_set: ProcessSet) -> None:
-    """The library checks in a thread of MXNet's engine, where an error ends the process."""
+    """The library checks this too, but MXNet would show the error only when a result is read."""
     rank = mpi_ops.rank()
     if process_set.process_set_id is None:
         raise ValueError("Pass the process set to hvd.init() or hvd.add_process_set() first.")
@@ -223,16 +223,11 @@ def broadcast_(tensor: NDArray, *args: Any, **kwargs: Any) -> NDArray:
     return tensor
 
 
-def checked_splits(splits: Any, rows: int, size: int) -> list[int]:
-    if splits is None and rows % size:
-        raise ValueError(f"{size} ranks cannot share {rows} rows equally. Pass splits.")
-    if splits is None:
-        return [rows // size] * size
-    counts = splits.asnumpy() if isinstance(splits, NDArray) else np.asarray(splits)
-    is_one_each = counts.shape == (size,) and (counts >= 0).all() and not (counts % 1).any()
-    if not is_one_each or counts.sum() > rows:
-        raise ValueError(f"splits must divide {rows} rows among {size} ranks, and is {counts}.")
-    return counts.astype(int).tolist()
+def equal_splits(rows: int, size: int) -> list[int]:
+    """The gradient needs the received splits, which mpi_ops returns only if it is given splits."""
+    if rows % size:
+        raise mx.MXNetError(f"{size} ranks cannot share {rows} rows equally. Pass splits.")
+    return [rows // size] * size
 
 
 @wraps(mpi_ops.alltoall)
@@ -247,7 +242,7 @@ def alltoall(
 
     def send(arrays: list[NDArray], name: str) -> list[NDArray]:
         nonlocal received
-        counts = checked_splits(splits, len(tensor), process_set.size())
+        counts = equal_splits(len(tensor), process_set.size()) if splits is None else splits
         sent = _wire.packed(arrays[0])
         result, received = mpi_ops.alltoall(sent, counts, name, priority, process_set)
         return [_wire.unpacked(result, tensor.dtype)]
