@@ -13,14 +13,16 @@ test-quick:  # the tests that need no launch and no framework
 	env -u PYTHONDONTWRITEBYTECODE $(TOOLS) pytest -m quick --numprocesses 2 --dist loadgroup
 
 test: setup test-quick  # the quick tests and the examples' core tests. Needs no root and no MPI
-	for name in $(FRAMEWORKS); do \
-		$(HVDBOOK) exec $$name -- pytest -q tests/examples/imported || exit; done
+	$(MAKE) --jobs 2 --output-sync $(FRAMEWORKS:%=test-imported-%)
 	$(TOOLS) pytest -m "core and not cluster and not full"
+
+test-imported-%:  # calls the templates' functions inside one framework's environment
+	$(HVDBOOK) exec $* -- pytest -q tests/examples/imported
 
 test-more: setup  # the recipes, the other notebooks, the commands in the docs, and the tools' jobs
 	$(TOOLS) pytest -m more
 
-test-cluster: setup  # needs root, Open MPI, Slurm and sshd: see .ci/run
+test-cluster: setup  # needs root, Open MPI, Slurm, sshd and Java: see .ci/run
 	$(TOOLS) pytest -m "cluster and not full"
 
 test-full: setup  # what CI leaves out

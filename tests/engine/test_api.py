@@ -14,14 +14,16 @@ from tests.support.ranks import assert_cases_pass
 REDUCER = ["pytorch_wrap", "pytorch_gradients", "pytorch_edits"]
 COLLECTIVES = ["pytorch_table", "pytorch_collectives"]
 PYTORCH = [*REDUCER, *COLLECTIVES, "pytorch_batch_norm", "pytorch_elastic"]
+MXNET = ["mxnet_cases", "mxnet_collectives", "mxnet_state"]
 KERAS = ["keras_optimizers", "keras_state"]
 KERAS_2 = {"TF_USE_LEGACY_KERAS": 1}
 # PyTorch's gradients travel in one of three ways, by the hosts and by the model's size.
 AS_ACROSS_HOSTS = {"HOROVOD_SHARED_MEMORY": 0}
 AS_IF_LARGE = {"EVERY_MODEL_IS_LARGE": 1}
+WITH_A_TIMELINE = {"HOROVOD_TIMELINE": "DYNAMIC"}
 core, more, cluster = pytest.mark.core, pytest.mark.more, pytest.mark.cluster
 LAUNCHES = [
-    pytest.param("pytorch", PYTORCH, 3, "gloo", {}, id="pytorch", marks=core),
+    pytest.param("pytorch", PYTORCH, 3, "gloo", WITH_A_TIMELINE, id="pytorch", marks=core),
     pytest.param(
         "pytorch", REDUCER + COLLECTIVES, 3, "gloo", AS_ACROSS_HOSTS, id="pytorch-gloo", marks=more
     ),
@@ -35,7 +37,8 @@ LAUNCHES = [
         marks=more,
     ),
     pytest.param("pytorch", PYTORCH, 2, "mpi", {}, id="pytorch-mpi", marks=cluster),
-    pytest.param("mxnet", ["mxnet_cases"], 3, "gloo", {}, id="mxnet", marks=core),
+    pytest.param("mxnet", MXNET, 3, "gloo", WITH_A_TIMELINE, id="mxnet", marks=core),
+    pytest.param("mxnet", MXNET, 2, "gloo", {}, id="mxnet-2", marks=pytest.mark.full),
     pytest.param(
         "tensorflow", [*KERAS, "tensorflow_collectives"], 2, "gloo", {}, id="keras-3", marks=core
     ),
