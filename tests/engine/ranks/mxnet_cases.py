@@ -11,6 +11,7 @@ from mxnet.contrib.amp import amp
 from mxnet.contrib.amp.loss_scaler import LossScaler
 from mxnet.gluon import Trainer, nn
 
+from tests.engine.ranks.basics import *  # noqa: F403
 from tests.engine.ranks.mxnet_common import EVERYONE, RANK, SIZE, all_but_the_first, assert_close
 from tests.engine.ranks.objects import *  # noqa: F403
 

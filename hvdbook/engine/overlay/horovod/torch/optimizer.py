@@ -101,12 +101,17 @@ def unpickle(plain_class: Any, state: dict, settings: Settings) -> Any:
     return distribute(optimizer, settings)
 
 
+def call(function: Callable[[], None]) -> None:
+    function()
+
+
 class Stepper:
     """What Horovod adds to one optimizer."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, settings: Settings) -> None:
         self.optimizer = weakref.proxy(optimizer)
         self.settings = settings
+        self.call_untraced = untraced(call)
         self.skipping = False
         self.just_synchronized = False
         self.stepping = False
@@ -117,12 +122,12 @@ class Stepper:
 
     def follow_the_parameters(self) -> None:
         (self.adasum or self.reducer).track(self.settings.named(self.optimizer))
-        untraced(Reducer.note_the_thread)(self.reducer)
+        self.call_untraced(self.reducer.note_the_thread)
 
     def synchronize(self) -> None:
         mpi_ops.size()  # which raises before hvd.init() and after hvd.shutdown()
         self.follow_the_parameters()
-        untraced(Reducer.synchronize)(self.reducer)
+        self.call_untraced(self.reducer.synchronize)
 
     def step(self, own_step: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
         if self.stepping:  # the optimizer's step() has called itself
