@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from horovod._keras._wrapping import Options, is_keras_2, with_the_same_identity
-from horovod.tensorflow import _models
+from horovod.tensorflow import _optimizers
+from horovod.tensorflow._layers import is_of_keras
 from horovod.tensorflow.mpi_ops import global_process_set
 
 hvd: Any = importlib.import_module("horovod.tensorflow")
 
 
 def create_distributed_optimizer(keras: Any, optimizer: Any, **arguments: Any) -> Any:
-    """An optimizer that has trained is changed in place, so that it keeps its state."""
     options = Options(**{"process_set": global_process_set, **arguments})
     inner = getattr(optimizer, "inner_optimizer", None)
     if inner is not None:  # a LossScaleOptimizer
@@ -26,13 +28,29 @@ def create_distributed_optimizer(keras: Any, optimizer: Any, **arguments: Any) -
             "DistributedOptimizer takes an optimizer, such as keras.optimizers.Adam(), "
             f"and got {optimizer!r}."
         )
-    return distribute(optimizer if has_been_built(optimizer) else twin_of(optimizer), options)
+    return distribute(optimizer if must_stay_itself(optimizer) else twin_of(optimizer), options)
 
 
-def has_been_built(optimizer: Any) -> bool:
-    if hasattr(optimizer, "_create_all_weights"):  # a legacy one
-        return bool(_models.state_of(optimizer))
-    return getattr(optimizer, "built", False) or getattr(optimizer, "_built", False)
+def must_stay_itself(optimizer: Any) -> bool:
+    """Whether it has what a config loses: state, or a link to an object of the script's."""
+    if _optimizers.has_been_built(optimizer) or _optimizers.is_watched(optimizer):
+        return True
+    if hasattr(optimizer, "optimizers"):  # a MultiOptimizer
+        return True
+    if _optimizers.is_legacy(optimizer):
+        settings = list(optimizer._hyper.values())
+        if not optimizer._hypers_created and any(map(tf.is_tensor, settings)):
+            return True
+    else:
+        settings = [getattr(optimizer, "_learning_rate", None)]
+    return any(callable(each) and not is_of_keras(type(each)) for each in settings)
+
+
+def is_a_setting(value: Any) -> bool:
+    """A subclass's config may leave it out."""
+    leaves = tf.nest.flatten(value)
+    plain = (int, float, str, np.generic, np.ndarray)
+    return bool(leaves) and all(isinstance(leaf, plain) for leaf in leaves)
 
 
 def twin_of(optimizer: Any) -> Any:
@@ -43,10 +61,12 @@ def twin_of(optimizer: Any) -> Any:
     except (TypeError, NotImplementedError):  # a class of the user's, with no whole config
         return optimizer
     for name, value in vars(optimizer).items():
-        if isinstance(value, (int, float, str)) or vars(twin).get(name) is None:
+        if is_a_setting(value):
+            vars(twin)[name] = copy.copy(value)
+        elif vars(twin).get(name) is None:
             vars(twin)[name] = value
     if tf.executing_eagerly():
-        for ours, theirs in zip(_models.state_of(twin), _models.state_of(optimizer)):
+        for ours, theirs in zip(_optimizers.variables_of(twin), _optimizers.variables_of(optimizer)):
             ours.assign(theirs)
     return twin
 

@@ -78,6 +78,15 @@ class Averaging:
             return pairs
         return self.reduce(pairs)
 
+    def accumulators(self) -> list[tf.Variable]:
+        if not self.accumulator:
+            return []
+        return [*self.accumulator.locally_aggregated_grads.values(), self.accumulator.counter]
+
+    def passes(self) -> list[int]:
+        """Since the last update."""
+        return [int(self.accumulator.counter)] if self.accumulator else []
+
     def forget_the_passes(self) -> None:
         if self.accumulator:
             self.accumulator._clear_vars()

@@ -9,8 +9,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 from horovod._keras._wrapping import Options, Reduction, Variables
-from horovod.tensorflow import _gradients, _models, mpi_ops
-from horovod.tensorflow._wire import as_tf
+from horovod.tensorflow import _gradients, _models, _optimizers, _ranks, mpi_ops
+from horovod.tensorflow._wire import as_tf, as_written
 
 Update = Callable[[list], Any]
 
@@ -30,7 +30,7 @@ class Averaging:
         self.sums: dict[Any, tf.Variable] = {}
         self.counters: dict[tuple, tf.Variable] = {}
 
-    @_gradients.as_written
+    @as_written
     def apply(self, optimizer: Any, own_apply: Callable[..., Any], grads: Any, given: Any) -> Any:
         """`optimizer` is the outermost one: ours, or the LossScaleOptimizer around it."""
         variables = list(optimizer._trainable_variables if given is None else given)
@@ -43,6 +43,8 @@ class Averaging:
                 gradients = self.reduction(gradients, variables)
             if self.reduction.local and isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
                 gradients = self.overflowing_together(optimizer, gradients)
+            if hasattr(optimizer, "optimizers"):  # those in a MultiOptimizer may be wrapped too
+                _gradients.mark_as_reduced(gradients)
             self.applying = True
             try:
                 own_apply(gradients, variables)
@@ -77,14 +79,22 @@ class Averaging:
         is_the_last_pass = self.counters[references].assign_add(1) % passes == 0
         tf.cond(is_the_last_pass, update_with_the_sums, lambda: None)
 
+    def accumulators(self) -> list[tf.Variable]:
+        return [*self.sums.values(), *self.counters.values()]
+
+    def passes(self) -> list[int]:
+        """Since the last update, for each list of variables that the optimizer has been given."""
+        per_step = self.options.backward_passes_per_step
+        return [int(counter) % per_step for counter in self.counters.values()]
+
     def forget_the_passes(self) -> None:
-        for variable in [*self.sums.values(), *self.counters.values()]:
+        for variable in self.accumulators():
             variable.assign(tf.zeros_like(variable))
 
     def overflowing_together(self, optimizer: Any, gradients: list) -> list:
         """If a local variable's gradient has overflowed on one rank, all must skip the step."""
         members = self.options.process_set
-        if not _gradients.has_company(members):
+        if not _ranks.has_company(members):
             return gradients
         mine = tf.where(optimizer.check_finite(gradients), 1.0, float("nan"))
         one_or_nan = mpi_ops._allreduce(mine, op=mpi_ops.Average, process_set=members)
@@ -129,11 +139,16 @@ def apply_after_averaging(scaler: Any, grads: Any, trainable_variables: Any = No
     That one skips a step whose gradients have overflowed, so it must see those of all ranks.
     """
     own_apply = functools.partial(apply_with_loss_scaling, scaler)
-    averaging = getattr(scaler.inner_optimizer, "_horovod", None)
+    averaging, *of_the_inner_ones = map(_optimizers.averaging_of, _optimizers.parts_of(scaler))
+    if any(of_the_inner_ones):
+        raise ValueError(
+            "With loss scaling, put DistributedOptimizer around the MultiOptimizer alone, and not "
+            "around the optimizers in it. All ranks must skip a step that has overflowed on one."
+        )
     if averaging is None:
         return own_apply(grads, trainable_variables)
     return averaging.apply(scaler, own_apply, grads, trainable_variables)
 
 
 keras.optimizers.LossScaleOptimizer.apply = apply_after_averaging
-_models.prepare_training(keras.Model)
+_models.prepare(keras.Model, keras.layers.Normalization)

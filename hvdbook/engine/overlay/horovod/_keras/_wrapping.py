@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from horovod.tensorflow import _gradients, mpi_ops
+from horovod.tensorflow import _gradients, _ranks, mpi_ops
 from horovod.tensorflow._wire import as_tf
 
 
@@ -85,7 +85,7 @@ class Reduction:
     def of_a_local(self, gradient: Any) -> Any:
         if gradient is None or not self.options.scale_local_gradients:
             return gradient
-        return _gradients.divided(gradient, _gradients.size_of(self.options.process_set))
+        return _gradients.divided(gradient, _ranks.size_of(self.options.process_set))
 
 
 class Variables(list):

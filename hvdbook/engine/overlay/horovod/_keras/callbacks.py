@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from horovod._keras import _metrics
 from horovod.tensorflow import _models, mpi_ops
 from horovod.tensorflow._wire import as_tf
 from horovod.tensorflow.functions import allgather_object, broadcast_variables
+
+RATES_SHOWN = 10
 
 
 def session() -> Any:
@@ -43,9 +47,8 @@ class BroadcastGlobalVariablesCallbackImpl(Callback):
         return _models.shared_weights(self.model, self._local)
 
     def _broadcast(self) -> None:
-        optimizer = getattr(self.model, "optimizer", None)
         with tf.device(self.device):
-            _models.broadcast_model(self.model, optimizer, self.root_rank, self._local)
+            _models.broadcast_model(self.model, self.root_rank, self._local)
         self._weights_sent = len(self._weights())
 
     def on_batch_begin(self, batch: int, logs: dict | None = None) -> None:
@@ -71,6 +74,26 @@ class MetricAverageCallbackImpl(Callback):
     def __init__(self, backend: Any, device: str = "") -> None:
         super().__init__()
         self.device = device
+        self._training_state: list | None = None
+
+    def on_epoch_begin(self, epoch: int, logs: dict | None = None) -> None:
+        self._training_state = None
+
+    def on_test_begin(self, logs: dict | None = None) -> None:
+        if not session():  # validation is about to reset the metrics
+            self._training_state = _metrics.state_of(self.model)
+
+    def _pooled(self, logs: dict) -> dict:
+        current = _metrics.state_of(self.model) if self.model else []
+        states = {"": current}
+        if self._training_state is not None:
+            states = {"": self._training_state, "val_": current}
+        everyones = allgather_object(states, name="metric_states")
+        pooled = {}
+        for prefix, mine in states.items():
+            theirs = [each[prefix] for each in everyones if prefix in each]
+            pooled |= _metrics.pooled(self.model, logs, prefix, mine, theirs)
+        return pooled
 
     def on_epoch_end(self, epoch: int, logs: dict | None = None) -> None:
         """A metric that only some ranks have, as when one validates, is averaged over those."""
@@ -78,6 +101,8 @@ class MetricAverageCallbackImpl(Callback):
         arrays = {name: np.asarray(value) for name, value in logs.items()}
         mine = {name: array for name, array in arrays.items() if array.dtype.kind in "biuf"}
         with tf.device(self.device):
+            if not session():
+                mine |= self._pooled(mine)
             everyones = allgather_object(mine, session(), name="metrics")
         for name in dict.fromkeys(name for metrics in everyones for name in metrics):
             values = [metrics[name] for metrics in everyones if name in metrics]
@@ -111,12 +136,17 @@ class LearningRateScheduleCallbackImpl(Callback):
         self.steps_per_epoch: Any = steps_per_epoch
         self.current_epoch = 0
         self._momentum_to_restore: float | None = None
+        self._is_first_batch = True
+        self._has_rates_to_print = not callable(multiplier)
 
     @property
     def _optimizer(self) -> Any:
         return getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
 
     def on_train_begin(self, logs: dict | None = None) -> None:
+        if self._has_rates_to_print and mpi_ops.rank() == 0:
+            self._print_the_rates()
+        self._has_rates_to_print = False
         if self.staircase or self.steps_per_epoch:
             return
         samples, batch_size = self.params.get("samples"), self.params.get("batch_size")
@@ -128,8 +158,23 @@ class LearningRateScheduleCallbackImpl(Callback):
                 "or fit() the argument steps_per_epoch."
             )
 
+    def _print_the_rates(self) -> None:
+        """A constant multiplier compounds, which its name does not suggest."""
+        first = math.ceil(self.start_epoch)
+        ends = [end for end in (self.end_epoch, self.params.get("epochs")) if end is not None]
+        epochs = range(first, math.ceil(min(ends, default=first + RATES_SHOWN)))
+        rates = [f"{self.initial_lr * self.multiplier(epoch):g}" for epoch in epochs]
+        if len(rates) > RATES_SHOWN:
+            rates[RATES_SHOWN - 1 : -1] = ["..."]
+        if rates:
+            print(
+                f"{type(self).__name__} applies its multiplier once more in each epoch. "
+                f"The learning rates of epochs {first + 1} to {epochs.stop}: {', '.join(rates)}"
+            )
+
     def on_epoch_begin(self, epoch: int, logs: dict | None = None) -> None:
         self.current_epoch = epoch
+        self._is_first_batch = True  # which is not batch 0 in an epoch that resumes
 
     def on_batch_begin(self, batch: int, logs: dict | None = None) -> None:
         epoch = self.current_epoch
@@ -137,8 +182,9 @@ class LearningRateScheduleCallbackImpl(Callback):
             return
         if not self.staircase:
             self._adjust_learning_rate(epoch + batch / self.steps_per_epoch)
-        elif batch == 0:
+        elif self._is_first_batch:
             self._adjust_learning_rate(epoch)
+        self._is_first_batch = False
 
     def _adjust_learning_rate(self, epoch: float) -> None:
         before = number_in(self._optimizer.learning_rate)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,30 +12,21 @@ from typing import Any
 import tensorflow as tf
 from horovod.common.util import split_list
 from horovod.tensorflow import mpi_ops
-from horovod.tensorflow._wire import as_tf
+from horovod.tensorflow._ranks import has_company, is_elastic
+from horovod.tensorflow._wire import as_tf, as_written
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 
 hvd: Any = importlib.import_module("horovod.tensorflow")  # which is importing this module
-as_written = tf.autograph.experimental.do_not_convert
 Buckets = tuple[tuple[int, ...], ...]  # the indices of the gradients that travel together
 
 IN_XLA = (
     "Horovod's collectives cannot be compiled by XLA. Leave jit_compile=True off this tf.function, "
     "and put it on an inner one that only computes the loss or the rank's own gradients."
 )
-
-
-def is_elastic() -> bool:
-    return os.environ.get("HOROVOD_ELASTIC", "0") != "0"
-
-
-def has_company(process_set: Any = mpi_ops.global_process_set) -> bool:
-    """Whether to build collectives at all. An elastic job's graph must serve any size."""
-    return is_elastic() or (process_set.included() and process_set.size() > 1)
-
-
-def size_of(process_set: Any) -> Any:
-    return mpi_ops.size_op(process_set.process_set_id) if is_elastic() else process_set.size()
+NO_ADASUM = (
+    "TensorFlow's optimizers cannot be wrapped with op=hvd.Adasum. Use op=hvd.Average, "
+    "or combine the gradients with DistributedGradientTape(tape, op=hvd.Adasum)."
+)
 
 
 def is_sparse(gradient: Any) -> bool:

@@ -1,4 +1,4 @@
-"""What Horovod needs of a model and its optimizer, under Keras 2 and under Keras 3."""
+"""What Horovod needs of a model and its optimizers, under Keras 2 and under Keras 3."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from collections.abc import Collection
 from typing import Any
 
 import tensorflow as tf
-from horovod.tensorflow import mpi_ops
-from horovod.tensorflow._gradients import has_company, set_taped
+from horovod.tensorflow import _layers, _normalization, _optimizers, mpi_ops
+from horovod.tensorflow._gradients import set_taped
+from horovod.tensorflow._ranks import is_distributed
 from horovod.tensorflow._wire import as_tf
-from horovod.tensorflow.functions import allgather_object, broadcast_variables
+from horovod.tensorflow.functions import allgather_object, broadcast_object, broadcast_variables
 
 NO_XLA = (
     "Horovod's collectives cannot be compiled by XLA, so this model trains with jit_compile=False. "
@@ -21,53 +22,88 @@ UNLIKE = (
     "The ranks have different {}, so the root's cannot be broadcast. "
     "Build the same model on all ranks, and build its optimizer for the same variables."
 )
+CONTAINERS = (list, tuple, dict)
+
+
+def is_variable(value: Any) -> bool:
+    return isinstance(as_tf(value), tf.Variable)
 
 
 def weights_of(model: Any) -> list:
     """Without the seeds of dropout, which should differ between the ranks."""
     try:
-        weights = [as_tf(weight) for weight in model.weights]
+        weights = model.weights if hasattr(type(model), "weights") else model.variables
     except ValueError:  # Keras 2's model has not been built
         return []
-    return [each for each in weights if isinstance(each, tf.Variable)]  # a vocabulary is none
-
-
-def state_of(optimizer: Any) -> list:
-    variables = [] if optimizer is None else optimizer.variables
-    return [as_tf(variable) for variable in (variables() if callable(variables) else variables)]
-
-
-def averaging_of(optimizer: Any) -> Any:
-    """What DistributedOptimizer has added to it, or None."""
-    return getattr(getattr(optimizer, "inner_optimizer", optimizer), "_horovod", None)
-
-
-def shapes_agree(variables: list) -> bool:
-    shapes = [tuple(variable.shape) for variable in variables]
-    return all(each == shapes for each in allgather_object(shapes))
+    return [each for each in weights if is_variable(each)]  # a vocabulary is none
 
 
 def shared_weights(model: Any, local: Collection[Any] = ()) -> list:
-    return [weight for weight in weights_of(model) if weight.ref() not in local]
+    return [weight for weight in weights_of(model) if as_tf(weight).ref() not in local]
 
 
-def broadcast_model(model: Any, optimizer: Any, root_rank: int, local: Collection = ()) -> None:
-    """One rank's optimizer may have state that another's lacks, as after a resume."""
-    weights = shared_weights(model, local)
-    if not shapes_agree(weights):
-        raise ValueError(UNLIKE.format("weights"))
-    broadcast_variables(weights, root_rank)
+def optimizers_of(model: Any) -> dict[str, Any]:
+    """The one given to compile(), and those that a custom train_step keeps, each by its place."""
+    found = {}
+    for number, layer in enumerate(_layers.layers_of(model)):
+        for name, value in vars(layer).items():
+            if name.startswith("_self_"):  # TensorFlow's lists of the other attributes
+                continue
+            members = value.values() if isinstance(value, dict) else value
+            for place, each in enumerate(members if isinstance(value, CONTAINERS) else [value]):
+                if _optimizers.is_optimizer(each):
+                    found[f"{number}.{name}.{place}"] = each
+    return found
 
-    count = len(state_of(optimizer))
-    if count < max(allgather_object(count)):
-        build = getattr(optimizer, "_create_all_weights", None) or optimizer.build
-        build(model.trainable_variables)
-    if not shapes_agree(state_of(optimizer)):
-        raise ValueError(UNLIKE.format("optimizer variables"))
-    broadcast_variables(state_of(optimizer), root_rank)
+
+def shapes_agree(variables: list) -> bool:
+    shapes = [tuple(as_tf(variable).shape) for variable in variables]
+    return all(each == shapes for each in allgather_object(shapes))
+
+
+def broadcast_alike(variables: list, root_rank: int, what: str) -> None:
+    if not shapes_agree(variables):
+        raise ValueError(UNLIKE.format(what))
+    broadcast_variables(variables, root_rank)
+
+
+def broadcast_layers(models: list, root_rank: int, local: Collection = ()) -> None:
+    """Sends what the layers hold outside their weights."""
+    layers = _layers.with_state(models, local)
+    if len(set(allgather_object(len(layers)))) > 1:
+        raise ValueError(UNLIKE.format("layers"))
+    if not layers:
+        return
+    states = broadcast_object([_layers.state_of(layer) for layer in layers], root_rank)
+    refusal = ""
+    try:
+        _layers.load_states(models, layers, states)
+    except (ValueError, RuntimeError) as error:  # as for a one-hot vocabulary of another size
+        refusal = f"Rank {mpi_ops.rank()} cannot take the state of the root's layers: {error}"
+    for each in filter(None, allgather_object(refusal)):
+        raise ValueError(each)
+
+
+def broadcast_optimizers(optimizers: dict[str, Any], weights: list, root_rank: int) -> None:
+    """A part of the model that was loaded on one rank may have an optimizer only there."""
+    on_all_ranks = set.intersection(*allgather_object(set(optimizers)))
+    for place in sorted(on_all_ranks):
+        _optimizers.build_like_the_others(optimizers[place], weights)
+        broadcast_alike(_optimizers.state_of(optimizers[place]), root_rank, "optimizer variables")
+
+
+def broadcast_model(model: Any, root_rank: int, local: Collection = ()) -> None:
+    broadcast_layers([model], root_rank, local)
+    broadcast_alike(shared_weights(model, local), root_rank, "weights")
+    broadcast_optimizers(optimizers_of(model), weights_of(model), root_rank)
 
 
 @functools.cache
+def prepare(model_class: type, normalization_class: type) -> None:
+    prepare_training(model_class)
+    _normalization.follow_the_variables(normalization_class)
+
+
 def prepare_training(model_class: Any) -> None:
     """Steps in where Keras makes the training step of a model."""
     make_train_function = model_class.make_train_function
@@ -75,17 +111,17 @@ def prepare_training(model_class: Any) -> None:
     @functools.wraps(make_train_function)
     def wrapper(model: Any, *args: Any, **kwargs: Any) -> Any:
         # Keras compiles the whole step, with the collectives in it, or none of it.
-        if mpi_ops.is_initialized() and has_company() and model.jit_compile:
+        if is_distributed() and model.jit_compile:
             model.jit_compile = False
             if mpi_ops.rank() == 0:
                 warnings.warn(NO_XLA, stacklevel=2)
-        averaging = averaging_of(getattr(model, "optimizer", None))
+        averaging = _optimizers.averaging_of(getattr(model, "optimizer", None))
         if vars(model).get("_horovod_traced_with") is not averaging:  # wrapped since the last fit
             vars(model)["_horovod_traced_with"] = averaging
             model.train_function = None
         if model.train_function is None:
             for weight in weights_of(model):
-                set_taped(weight, None)
+                set_taped(as_tf(weight), None)
         return make_train_function(model, *args, **kwargs)
 
     model_class.make_train_function = wrapper

@@ -25,7 +25,7 @@ def broadcast_variables(
         variables: of TensorFlow, or of Keras 2 or 3, in the same order on all ranks.
         root_rank: the rank whose values all get.
         process_set: the ranks that take part.
-        inplace: write straight into the variables, which must then be of one type.
+        inplace: write straight into the variables.
     """
     variables = [as_tf(variable) for variable in variables]
     done = []
@@ -38,9 +38,16 @@ def broadcast_variables(
     else:
         for index, variable in enumerate(variables):
             name = f"HorovodBroadcast_{index}"  # as the variables' names may differ between ranks
-            value = mpi_ops.broadcast(variable, root_rank, name, process_set=process_set)
+            if tf.executing_eagerly() and not has_a_fixed_size(variable):
+                value = broadcast_object(variable.numpy(), root_rank, process_set=process_set)
+            else:
+                value = mpi_ops.broadcast(variable, root_rank, name, process_set=process_set)
             done.append(variable.assign(value))
     return None if tf.executing_eagerly() else tf.group(done)
+
+
+def has_a_fixed_size(variable: Any) -> bool:
+    return variable.shape.is_fully_defined() and variable.dtype != tf.string
 
 
 def on_bytes(collective: Callable[[Any, str], Any], session: Any) -> _objects.Collective:

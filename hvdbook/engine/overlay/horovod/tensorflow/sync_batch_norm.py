@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 from horovod.tensorflow import mpi_ops
-from horovod.tensorflow._gradients import has_company
+from horovod.tensorflow._ranks import is_distributed
 
 KerasLayer: Any = tf.keras.layers.BatchNormalization
 DEFAULT_NAME = "sync_batch_normalization"
@@ -40,16 +40,21 @@ def moments_of_all_ranks(batch: Any, axes: list[int], keepdims: bool, mask: Any)
 
 
 def is_synchronized(layer: Any) -> bool:
-    return layer.synchronized and mpi_ops.is_initialized() and has_company()
+    return layer.synchronized and is_distributed()
 
 
 @functools.wraps(moments_of_one_rank)
 def moments_in_keras_2(
     layer: Any, inputs: Any, reduction_axes: list[int], keep_dims: bool, mask: Any = None
 ) -> tuple:
-    if is_synchronized(layer):
-        return moments_of_all_ranks(inputs, reduction_axes, keep_dims, mask)
-    return moments_of_one_rank(layer, inputs, reduction_axes, keep_dims, mask)
+    if not is_synchronized(layer):
+        return moments_of_one_rank(layer, inputs, reduction_axes, keep_dims, mask)
+    if layer.virtual_batch_size is not None:
+        raise ValueError(
+            "A virtual batch cannot span the ranks. With virtual_batch_size, "
+            "use a BatchNormalization that is not synchronized."
+        )
+    return moments_of_all_ranks(inputs, reduction_axes, keep_dims, mask)
 
 
 @functools.wraps(moments_of_one_rank)
@@ -59,7 +64,9 @@ def moments_in_keras_3(layer: Any, inputs: Any, mask: Any) -> tuple:
     return moments_of_one_rank(layer, inputs, mask)
 
 
-KerasLayer._moments = moments_in_keras_2 if IS_KERAS_2 else moments_in_keras_3
+# In Keras 2 it is a base class, which the older experimental.SyncBatchNormalization shares.
+Owner: Any = next(each for each in KerasLayer.__mro__ if "_moments" in vars(each))
+Owner._moments = moments_in_keras_2 if IS_KERAS_2 else moments_in_keras_3
 
 
 class SyncBatchNormalization(KerasLayer):
