@@ -2,8 +2,10 @@
 
 import os
 
+import horovod.keras
 import horovod.tensorflow.keras as hvd
 import numpy as np
+import pytest
 import tensorflow as tf
 from horovod.tensorflow import allgather_object
 
@@ -12,6 +14,7 @@ keras = tf.keras
 RANK, SIZE = hvd.rank(), hvd.size()
 KERAS_2 = "TF_USE_LEGACY_KERAS" in os.environ
 BATCH, STEPS = 2, 4
+each_package = pytest.mark.parametrize("package", [hvd, horovod.keras], ids=["tf.keras", "keras"])
 
 
 def build(seed=0, middle=None):
@@ -24,6 +27,37 @@ def build(seed=0, middle=None):
     for weight in model.trainable_weights:
         weight.assign(draw.normal(size=weight.shape).astype("float32"))
     return model
+
+
+def line(seed=0):
+    """One dense layer, which is quick to build and to trace."""
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, kernel_initializer="zeros")])
+    draw = np.random.default_rng(seed)
+    model.set_weights([draw.normal(size=weight.shape) for weight in model.weights])
+    return model
+
+
+class TwoOptimizers(keras.Model):
+    """A custom step with an optimizer for each weight, as a GAN has one for each network."""
+
+    def __init__(self, seed=0):
+        super().__init__()
+        self.inner = line(seed)
+        self(tf.ones((1, 2)))
+        self.compile()
+        self.for_the_kernel = keras.optimizers.Adam(0.1)
+        self.for_the_rest = [keras.optimizers.SGD(0.1, momentum=0.9)]
+
+    def call(self, rows):
+        return self.inner(rows)
+
+    def train_step(self, batch):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(self(batch[0])))
+        pairs = list(zip(tape.gradient(loss, self.inner.weights), self.inner.weights))
+        self.for_the_kernel.apply_gradients(pairs[:1])
+        self.for_the_rest[0].apply_gradients(pairs[1:])
+        return {"loss": loss}
 
 
 def data(rank=None):

@@ -20,6 +20,7 @@ from tests.engine.ranks.keras_common import (
     data,
     fit,
     keras,
+    line,
 )
 
 
@@ -94,6 +95,78 @@ def test_one_fresh_optimizer_serves_several_models(expected):
         model.compile(hvd.DistributedOptimizer(fresh), "mse")
         fit(model)
         assert_equal_weights(model, expected)
+
+
+def descend(model, optimizer, slope):
+    gradients = [tf.fill(each.shape, float(slope)) for each in model.trainable_weights]
+    optimizer.apply_gradients(zip(gradients, model.trainable_weights))
+
+
+class Following(keras.optimizers.schedules.LearningRateSchedule):
+    def __init__(self, rate):
+        self.rate = rate
+
+    def __call__(self, step):
+        return tf.convert_to_tensor(self.rate)
+
+    def get_config(self):
+        return {"rate": float(self.rate)}
+
+
+@pytest.mark.parametrize("as_a_rate", [lambda rate: lambda: rate.read_value(), Following])
+def test_a_learning_rate_may_follow_the_script(as_a_rate):
+    def train(wrap, slope):
+        rate, model = tf.Variable(0.1), line()
+        optimizer = wrap(
+            (keras.optimizers.legacy if KERAS_2 else keras.optimizers).SGD(as_a_rate(rate))
+        )
+        descend(model, optimizer, slope)
+        rate.assign(0.5)
+        descend(model, optimizer, slope)
+        return model
+
+    assert_equal_weights(train(hvd.DistributedOptimizer, RANK), train(unchanged, (SIZE - 1) / 2))
+
+
+def test_the_wrap_keeps_settings_that_the_config_leaves_out():
+    class Custom(keras.optimizers.SGD):
+        def __init__(self, betas=(0.9, 0.99), **options):
+            super().__init__(**options)
+            self.betas = betas
+
+    assert tuple(hvd.DistributedOptimizer(Custom(betas=(0.1, 0.2))).betas) == (0.1, 0.2)
+
+
+def multi_optimizer(wrap_inner=lambda optimizer: optimizer):
+    decaying = keras.optimizers.SGD(0.1, weight_decay=0.5)
+    decaying.exclude_from_weight_decay(var_names=["bias"])
+    inner = [wrap_inner(decaying), wrap_inner(sgd())]
+    by_name = keras.optimizers.OptimizerMap(inner[0], {".*kernel": inner[1]})
+    return keras.optimizers.MultiOptimizer(by_name), inner
+
+
+@pytest.mark.skipif(KERAS_2, reason="Keras 2 has no MultiOptimizer")
+@pytest.mark.parametrize("wrapped", ["outer", "inner", "both"])
+def test_a_multi_optimizer_keeps_its_inner_optimizers(wrapped):
+    def summing(optimizer):
+        return hvd.DistributedOptimizer(optimizer, op=hvd.Sum)
+
+    def train(wrap_outer, wrap_inner, slope):
+        model, (optimizer, inner) = line(), multi_optimizer(wrap_inner)
+        optimizer = wrap_outer(optimizer)
+        inner[1].learning_rate = 0.3
+        descend(model, optimizer, slope)
+        return model
+
+    wraps = [summing if wrapped in (each, "both") else unchanged for each in ("outer", "inner")]
+    assert_equal_weights(train(*wraps, RANK + 1), train(unchanged, unchanged, sum(range(SIZE + 1))))
+
+
+@pytest.mark.skipif(KERAS_2, reason="Keras 2 has no MultiOptimizer")
+def test_loss_scaling_is_refused_around_wrapped_inner_optimizers():
+    optimizer, _ = multi_optimizer(hvd.DistributedOptimizer)
+    with pytest.raises(ValueError, match="around the MultiOptimizer alone"):
+        descend(line(), keras.optimizers.LossScaleOptimizer(optimizer), 1)
 
 
 @contextlib.contextmanager
@@ -174,6 +247,15 @@ def test_the_tape_takes_any_sources_and_branches_that_ranks_skip():
     gradients = tape.gradient(loss, {"table": table, "unused": unused})
     np.testing.assert_allclose(tf.convert_to_tensor(gradients["table"]), [[0], [0], [1 / SIZE]])
     assert gradients["unused"] is None
+
+
+def test_the_partial_tape_leaves_a_local_layer_its_share_of_its_own_gradient():
+    shared, local = line(), line()
+    with tf.GradientTape() as tape:
+        loss = RANK * (shared(tf.ones((1, 2))) + local(tf.ones((1, 2))))
+    tape = horovod.tensorflow.PartialDistributedGradientTape(tape, local_layers=local)
+    gradients = tape.gradient(loss, [shared.weights[1], local.weights[1]])
+    np.testing.assert_allclose(gradients, [[(SIZE - 1) / 2], [RANK / SIZE]], rtol=1e-6)
 
 
 def test_a_local_layer_stays_local():

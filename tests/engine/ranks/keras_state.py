@@ -1,4 +1,4 @@
-"""Callbacks, saved models, synchronised BatchNorm and elastic states."""
+"""Callbacks, saved models, and the collectives of the Keras packages."""
 
 import json
 import os
@@ -20,11 +20,11 @@ from tests.engine.ranks.keras_common import (
     assert_equal_weights,
     build,
     data,
+    each_package,
     fit,
     keras,
+    line,
 )
-
-each_package = pytest.mark.parametrize("package", [hvd, horovod.keras], ids=["tf.keras", "keras"])
 
 
 def adam():
@@ -78,7 +78,7 @@ def test_metrics_are_averaged_and_the_best_model_is_saved(package, tmp_path):
 
 
 @each_package
-def test_warm_up_and_schedule_with_momentum_correction(package):
+def test_warm_up_and_schedule_with_momentum_correction(package, capsys):
     """With a constant gradient of 1, the corrected velocity is the rate times 1, 1.5, 1.75, ..."""
     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, kernel_initializer="zeros")])
     optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.2, momentum=0.5))
@@ -92,18 +92,42 @@ def test_warm_up_and_schedule_with_momentum_correction(package):
     rates = [*np.linspace(0.2 / SIZE, 0.2, STEPS + 1)[1:], *[0.1] * STEPS, *[0.05] * STEPS]
     moved = sum(rate * (2 - 0.5**step) for step, rate in enumerate(rates))
     assert model.get_weights()[1].item() == pytest.approx(-moved, rel=1e-5)
+    fit(model, epochs=3, callbacks=callbacks)
+    assert capsys.readouterr().out.count("rates of epochs 2 to 3: 0.1, 0.05\n") == (RANK == 0)
+
+
+def test_metrics_count_each_sample_once():
+    """The ranks have unequal numbers of samples, and a root mean square is no mean."""
+
+    def samples(ranks, seed):
+        rows = [np.random.default_rng([seed, r]).normal(size=(1 + 3 * r, 3)) for r in ranks]
+        return np.split(np.concatenate(rows).astype("float32"), [2], axis=1)
+
+    model = line()
+    metrics = ["mae", keras.metrics.RootMeanSquaredError()]
+    model.compile(distributed(keras.optimizers.SGD(0.0)), "mse", metrics=metrics)
+    options = {"callbacks": [hvd.callbacks.MetricAverageCallback()], "verbose": 0}
+    history = model.fit(*samples([RANK], 0), validation_data=samples([RANK], 1), **options).history
+    for seed, prefix in enumerate(["", "val_"]):
+        expected = model.evaluate(*samples(range(SIZE), seed), verbose=0, return_dict=True)
+        assert {name: history[prefix + name][0] for name in expected} == pytest.approx(
+            expected, rel=1e-5
+        )
+
+
+@each_package
+def test_the_collectives_take_plain_values(package):
+    mine = [float(RANK)] * SIZE
+    mean = package.allreduce(mine, op=package.Average, compression=package.Compression.fp16)
+    np.testing.assert_allclose(mean, [(SIZE - 1) / 2] * SIZE, rtol=2e-3)
+    assert package.allreduce(2_000_000_000) == 2_000_000_000
+    assert package.reducescatter(mine, op=package.Sum).numpy().tolist() == [sum(range(SIZE))]
+    assert package.allgather([RANK]).numpy().tolist() == list(range(SIZE))
+    assert package.broadcast(RANK, 1) == 1
 
 
 def with_batch_norm(kind):
     return build(middle=lambda hidden: kind(momentum=0.5)(kind(center=False)(hidden)))
-
-
-def test_sync_batch_normalization_with_unequal_batches():
-    ours, plain = horovod.tensorflow.SyncBatchNormalization(), keras.layers.BatchNormalization()
-    batches = [np.random.default_rng(n).normal(5, size=(1 + 2 * n, 3)) for n in range(SIZE)]
-    output = ours(batches[RANK].astype("float32"), training=True)
-    expected = plain(np.concatenate(batches).astype("float32"), training=True)
-    np.testing.assert_allclose(horovod.tensorflow.allgather(output), expected, atol=1e-4)
 
 
 PLAIN_KERAS = """

@@ -72,7 +72,9 @@ class Call:
             return NotImplementedError
         if (self.dtype, self.op) == (tf.bool, "Average") or (self.dtype.is_complex and compares):
             return TypeError
-        if (self.kind == "reducescatter" and compares) or (self.joined and self.kind != "allreduce"):
+        if (self.kind == "reducescatter" and compares) or (
+            self.joined and self.kind != "allreduce"
+        ):
             return tf.errors.OpError
         return None
 
@@ -141,7 +143,9 @@ def with_horovod(call, tensor, process_set):
         "allreduce": lambda: hvd.allreduce(tensor, **options),
         "grouped_allreduce": lambda: hvd.grouped_allreduce([companion, tensor], **options)[1],
         "reducescatter": lambda: hvd.reducescatter(tensor, **options),
-        "grouped_reducescatter": lambda: hvd.grouped_reducescatter([companion, tensor], **options)[1],
+        "grouped_reducescatter": lambda: hvd.grouped_reducescatter([companion, tensor], **options)[
+            1
+        ],
         "allgather": lambda: hvd.allgather(tensor, **options),
         "grouped_allgather": lambda: hvd.grouped_allgather([companion, tensor], **options)[1],
         "broadcast": lambda: hvd.broadcast(tensor, root, **options),
@@ -241,7 +245,9 @@ def check_values(calls, process_sets):
     for call in calls:
         if RANK not in call.senders:
             continue
-        send = functools.partial(with_horovod, call, tensor_of(call, RANK), process_sets[call.members])
+        send = functools.partial(
+            with_horovod, call, tensor_of(call, RANK), process_sets[call.members]
+        )
         if call.error:
             with pytest.raises(call.error):
                 send()
@@ -334,7 +340,9 @@ def check_gradients(calls, process_sets, compile_it=lambda function: function):
             assert_close(ours, expected, call)
 
 
-DIFFERENTIABLE = [each for each in [*ALLREDUCES, *SCATTERS, *COPIES, *SPARSE] if each != "broadcast_"]
+DIFFERENTIABLE = [
+    each for each in [*ALLREDUCES, *SCATTERS, *COPIES, *SPARSE] if each != "broadcast_"
+]
 
 
 @pytest.mark.parametrize("collective", DIFFERENTIABLE)
@@ -422,7 +430,10 @@ def test_adasum_adds_orthogonal_tensors_and_has_no_gradient():
             hvd.allreduce(mine, op=hvd.Adasum)
         return
     with tf.GradientTape() as tape:
-        results = [hvd.allreduce(mine, op=hvd.Adasum), *hvd.grouped_allreduce([mine], op=hvd.Adasum)]
+        results = [
+            hvd.allreduce(mine, op=hvd.Adasum),
+            *hvd.grouped_allreduce([mine], op=hvd.Adasum),
+        ]
     np.testing.assert_allclose(results, np.ones((2, SIZE)))
     with pytest.raises(NotImplementedError, match="has no gradient"):
         tape.gradient(results, mine)

@@ -66,7 +66,9 @@ def twin_of(optimizer: Any) -> Any:
         elif vars(twin).get(name) is None:
             vars(twin)[name] = value
     if tf.executing_eagerly():
-        for ours, theirs in zip(_optimizers.variables_of(twin), _optimizers.variables_of(optimizer)):
+        for ours, theirs in zip(
+            _optimizers.variables_of(twin), _optimizers.variables_of(optimizer)
+        ):
             ours.assign(theirs)
     return twin
 

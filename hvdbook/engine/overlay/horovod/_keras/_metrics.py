@@ -48,7 +48,9 @@ def pooled(model: Any, logs: dict, prefix: str, mine: list, everyones: list[list
     """New values for those entries of `logs` that still are the results of the model's metrics."""
     if not mine or any(shapes_of(each) != shapes_of(state_of(model)) for each in everyones):
         return {}
-    mean = [np.mean(each, axis=0, dtype=np.float64).astype(each[0].dtype) for each in zip(*everyones)]
+    mean = [
+        np.mean(each, axis=0, dtype=np.float64).astype(each[0].dtype) for each in zip(*everyones)
+    ]
     local, shared = results_with(model, mine), results_with(model, mean)
     return {
         prefix + name: shared[name]

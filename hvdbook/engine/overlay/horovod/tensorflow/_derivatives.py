@@ -1,7 +1,7 @@
 """The gradients of the collectives.
 
 Each is the gradient of the sum of all ranks' losses. Those of allgather and broadcast are divided
-by the number of ranks, as Horovod documents. All consist of collectives, so they have gradients too.
+by the number of ranks, as Horovod documents. Each consists of collectives, so it has a gradient.
 """
 
 from __future__ import annotations
@@ -33,18 +33,24 @@ class Backward:
     def dense(self, gradients: Sequence[Any]) -> list:
         """An unused output has no gradient, or zeros that may be of another type."""
         return [
-            tf.zeros_like(output) if each is None else tf.cast(tf.convert_to_tensor(each), output.dtype)
+            tf.zeros_like(output)
+            if each is None
+            else tf.cast(tf.convert_to_tensor(each), output.dtype)
             for each, output in zip(gradients, self.operation.outputs)
         ]
 
-    def allreduce(self, tensors: list, op: int, purpose: str = "gradient", **factors: float) -> list:
+    def allreduce(
+        self, tensors: list, op: int, purpose: str = "gradient", **factors: float
+    ) -> list:
         options = {"op": op, **self.options(purpose), **factors}
         if len(tensors) == 1:
             return [mpi_ops._allreduce(tensors[0], **options)]
         return mpi_ops._grouped_allreduce(tensors, **options)
 
     def factors(self) -> dict[str, float]:
-        return {name: self.operation.get_attr(name) for name in ("prescale_factor", "postscale_factor")}
+        return {
+            name: self.operation.get_attr(name) for name in ("prescale_factor", "postscale_factor")
+        }
 
 
 def of_allreduce(operation: Any, gradients: Sequence[Any]) -> list:
@@ -73,7 +79,7 @@ def shares(backward: Backward) -> list:
 
 
 def products_of_the_others(backward: Backward) -> list:
-    """Row r leaves rank r out of the product. Dividing by a rank's own factor would fail at zero."""
+    """Row r leaves rank r out of the product. Dividing by its factor would fail at zero."""
     size, rank = _ranks.size_of(backward.process_set), _ranks.rank_in(backward.process_set)
     is_mine = tf.equal(tf.range(size), rank)
     rows = [

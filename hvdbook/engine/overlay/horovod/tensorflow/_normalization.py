@@ -26,7 +26,11 @@ class Statistic:
         if self.name not in vars(layer):
             raise AttributeError(self.name)
         variable = vars(layer).get(f"adapt_{self.name}")
-        if variable is None or self.name in vars(layer).get(SET_BY_HAND, ()) or not is_distributed():
+        if (
+            variable is None
+            or self.name in vars(layer).get(SET_BY_HAND, ())
+            or not is_distributed()
+        ):
             return vars(layer)[self.name]
         return tf.cast(tf.reshape(variable, list(layer._broadcast_shape)), layer.compute_dtype)
 

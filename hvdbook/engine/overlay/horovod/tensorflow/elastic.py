@@ -95,7 +95,9 @@ class _VariablesState(ObjectState):
 
     def _averagings(self) -> list:
         """Their sums of the backward passes since the last update are each rank's own."""
-        parts = [part for each in self._optimizers().values() for part in _optimizers.parts_of(each)]
+        parts = [
+            part for each in self._optimizers().values() for part in _optimizers.parts_of(each)
+        ]
         return [] if self._session else list(filter(None, map(_optimizers.averaging_of, parts)))
 
     def _variables(self) -> list:
