@@ -89,7 +89,12 @@ def test_broadcast_variables_reaches_a_normalization_that_has_been_traced(compil
     layer.adapt(ROWS + RANK)
     traced = tf.function(lambda: layer(ROWS))
     traced()
-    compile_it(lambda: horovod.tensorflow.broadcast_variables(layer.variables, 0))()
+
+    @compile_it
+    def send():
+        horovod.tensorflow.broadcast_variables(layer.variables, 0)
+
+    send()
     np.testing.assert_allclose([traced(), layer(ROWS)], [[[-1], [1]]] * 2, rtol=1e-6)
 
 

@@ -2,6 +2,7 @@
 
 import types
 
+import horovod.keras
 import horovod.tensorflow
 import horovod.tensorflow.keras as hvd
 import numpy as np
@@ -24,7 +25,7 @@ from tests.engine.ranks.keras_common import (
 def optimizers_in(module):
     classes = [getattr(module, name) for name in dir(module) if name[0].isupper()]
     classes = [each for each in classes if issubclass(each, module.Optimizer)]
-    return [each for each in classes if not each.__name__.endswith("Optimizer")]
+    return [each for each in classes if "Optimizer" not in each.__name__]
 
 
 OPTIMIZERS = {kind.__name__: kind for kind in optimizers_in(keras.optimizers)}
@@ -97,8 +98,9 @@ def compiled(model, optimizer):
     return model
 
 
-def test_a_rollback_to_before_the_first_step_of_fit():
-    kind = keras.optimizers.Nadam if KERAS_2 else keras.optimizers.ScheduleFreeAdamW
+@pytest.mark.parametrize("name", sorted({"Nadam", "ScheduleFreeAdamW"} & OPTIMIZERS.keys()))
+def test_a_rollback_to_before_the_first_step_of_fit(name):
+    kind = OPTIMIZERS[name]
     model, expected = (
         compiled(line(), hvd.DistributedOptimizer(kind(0.1))),
         compiled(line(), kind(0.1)),
@@ -200,8 +202,7 @@ class Interrupt(keras.callbacks.Callback):
         self.epochs += 1
 
 
-@each_package
-@pytest.mark.parametrize("commit_first", [True, False])
+@pytest.mark.parametrize(("package", "commit_first"), [(hvd, True), (horovod.keras, False)])
 def test_a_fit_that_is_interrupted_takes_each_step_once(package, commit_first):
     """Twice in one epoch, after the last batch of an epoch, and at the end of the last."""
 

@@ -89,7 +89,7 @@ class MetricAverageCallbackImpl(Callback):
         if self._training_state is not None:
             states = {"": self._training_state, "val_": current}
         everyones = allgather_object(states, name="metric_states")
-        pooled = {}
+        pooled: dict = {}
         for prefix, mine in states.items():
             theirs = [each[prefix] for each in everyones if prefix in each]
             pooled |= _metrics.pooled(self.model, logs, prefix, mine, theirs)

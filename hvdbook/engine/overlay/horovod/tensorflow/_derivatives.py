@@ -47,7 +47,7 @@ class Backward:
             return [mpi_ops._allreduce(tensors[0], **options)]
         return mpi_ops._grouped_allreduce(tensors, **options)
 
-    def factors(self) -> dict[str, float]:
+    def factors(self) -> dict[str, Any]:
         return {
             name: self.operation.get_attr(name) for name in ("prescale_factor", "postscale_factor")
         }

@@ -39,10 +39,11 @@ def means(add_up: Reduce, tensors: list, size: Any, factor: float) -> list:
     size = tf.cast(size, tensors[0].dtype)
     parts = [tf.stack(divide(tensor, size), axis=-1) for tensor in tensors]
     sums = reduce_as_int64(add_up, parts)
-    return [mean_of(*tf.unstack(each, 2, axis=-1), size, factor) for each in sums]
+    return [mean_of(each, size, factor) for each in sums]
 
 
-def mean_of(quotients: Any, remainders: Any, size: Any, factor: float) -> Any:
+def mean_of(sums: Any, size: Any, factor: float) -> Any:
+    quotients, remainders = tf.unstack(sums, 2, axis=-1)
     carry, remainder = divide(remainders, size)
     mean = quotients + carry
     if factor != 1:

@@ -88,8 +88,12 @@ def broadcast_optimizers(optimizers: dict[str, Any], weights: list, root_rank: i
     """A part of the model that was loaded on one rank may have an optimizer only there."""
     on_all_ranks = set.intersection(*allgather_object(set(optimizers)))
     for place in sorted(on_all_ranks):
-        _optimizers.build_like_the_others(optimizers[place], weights)
-        broadcast_alike(_optimizers.state_of(optimizers[place]), root_rank, "optimizer variables")
+        optimizer = optimizers[place]
+        _optimizers.build_like_the_others(optimizer, weights)
+        counts_in_python = all(allgather_object(_optimizers.counts_in_python(optimizer)))
+        broadcast_alike(_optimizers.state_of(optimizer), root_rank, "optimizer variables")
+        if counts_in_python:
+            _optimizers.correct_the_count(optimizer)
 
 
 def broadcast_model(model: Any, root_rank: int, local: Collection = ()) -> None:

@@ -9,7 +9,7 @@ import functools
 from typing import Any
 
 import tensorflow as tf
-from horovod.tensorflow._ranks import is_distributed
+from horovod.tensorflow import mpi_ops
 
 SET_BY_HAND = "_horovod_set_by_hand"
 
@@ -26,11 +26,8 @@ class Statistic:
         if self.name not in vars(layer):
             raise AttributeError(self.name)
         variable = vars(layer).get(f"adapt_{self.name}")
-        if (
-            variable is None
-            or self.name in vars(layer).get(SET_BY_HAND, ())
-            or not is_distributed()
-        ):
+        is_set_by_hand = self.name in vars(layer).get(SET_BY_HAND, ())
+        if variable is None or is_set_by_hand or not mpi_ops.is_initialized():
             return vars(layer)[self.name]
         return tf.cast(tf.reshape(variable, list(layer._broadcast_shape)), layer.compute_dtype)
 

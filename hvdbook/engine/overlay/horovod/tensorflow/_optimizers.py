@@ -40,15 +40,24 @@ def variables_of(optimizer: Any) -> list:
 
 
 def state_of(optimizer: Any) -> list:
-    """Keras 2 leaves the learning rate and the loss scale out of an optimizer's variables."""
+    """Keras 2 leaves its learning rate, its loss scale and Nadam's product out of `variables`."""
     inner = innermost(optimizer)
+    attributes = [as_tf(value) for _, value in sorted(vars(inner).items())]
     if is_legacy(inner) and "learning_rate" in inner._hyper:
-        rate = inner.learning_rate  # which makes its variable
-    else:
-        rate = getattr(inner, "_learning_rate", None)
+        attributes.append(inner.learning_rate)  # which makes its variable
     loss_scale = getattr(getattr(optimizer, "_loss_scale", None), "_weights", {})
-    state = [*variables_of(optimizer), as_tf(rate), *loss_scale.values()]
+    state = [*variables_of(optimizer), *attributes, *loss_scale.values()]
     return list({id(each): each for each in state if isinstance(each, tf.Variable)}.values())
+
+
+def counts_in_python(optimizer: Any) -> bool:
+    """Keras 2's Nadam counts the steps of eager code in a plain number too."""
+    count = getattr(innermost(optimizer), "_u_product_counter", None)
+    return count is not None and count == int(optimizer.iterations) + 1
+
+
+def correct_the_count(optimizer: Any) -> None:
+    innermost(optimizer)._u_product_counter = int(optimizer.iterations) + 1
 
 
 def has_been_built(optimizer: Any) -> bool:
@@ -90,6 +99,14 @@ def is_watched(optimizer: Any) -> bool:
     return name in vars(owner)
 
 
+def created_at_once(create: Callable[..., Any], initial_value: Any = None, **options: Any) -> Any:
+    """A tf.function would give the variable its value only as the first step runs."""
+    if tf.is_symbolic_tensor(initial_value):
+        initial_value = tf.get_static_value(initial_value)
+    with tf.init_scope():
+        return create(initial_value=initial_value, **options)
+
+
 def after_building(optimizer: Any, action: Callable[[], None]) -> None:
     """Calls the action when the optimizer has made variables, before any step changes them."""
     owner, name = builder_of(optimizer)
@@ -97,8 +114,9 @@ def after_building(optimizer: Any, action: Callable[[], None]) -> None:
 
     @tf.autograph.experimental.do_not_convert
     def build_and_act(*args: Any, **kwargs: Any) -> None:
-        with tf.init_scope():  # the first step may be in a tf.function
+        with tf.variable_creator_scope(created_at_once):
             build(*args, **kwargs)
+        with tf.init_scope():
             action()
 
     vars(owner)[name] = build_and_act

@@ -53,7 +53,8 @@ class _VariablesState(ObjectState):
         self._session = session
         self._keywords = list(kwargs)
         self._watched: weakref.WeakSet = weakref.WeakSet()
-        vars(self).update(kwargs)
+        for name, value in kwargs.items():
+            setattr(self, name, value)
         if session:  # built once, so that the graph of a new worker is the same as the others'
             self._broadcast_op = broadcast_variables(self._variables(), root_rank=0)
         self._save_variables()
@@ -142,8 +143,11 @@ class _VariablesState(ObjectState):
         _layers.load_states(self._models(), self._layers, self._saved_layers)
         for averaging in self._averagings():
             averaging.forget_the_passes()
+        counting = list(filter(_optimizers.counts_in_python, self._optimizers().values()))
         for reference, value in self._saved_values.items():
             reference.deref().assign(value)
+        for optimizer in counting:
+            _optimizers.correct_the_count(optimizer)
 
     @_with_horovods_errors
     def sync(self) -> None:
