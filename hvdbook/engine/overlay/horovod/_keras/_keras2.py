@@ -7,12 +7,13 @@ clipped afterwards. Those that come from a plain tape are averaged as they are a
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import tensorflow as tf
 from horovod._keras._wrapping import Options, Reduction, Variables
-from horovod.tensorflow import _gradients, mpi_ops
+from horovod.tensorflow import _gradients, _models, mpi_ops
 from horovod.tensorflow.gradient_aggregation import LocalGradientAggregationHelper
 from horovod.tensorflow.gradient_aggregation_eager import LocalGradientAggregationHelperEager
 
@@ -153,3 +154,6 @@ def distributed_class(plain_class: Any, options: Options) -> type:
             return Variables(super().variables())
 
     return Distributed
+
+
+_models.prepare(importlib.import_module("tf_keras"))

@@ -151,4 +151,4 @@ def apply_after_averaging(scaler: Any, grads: Any, trainable_variables: Any = No
 
 
 keras.optimizers.LossScaleOptimizer.apply = apply_after_averaging
-_models.prepare(keras.Model, keras.layers.Normalization)
+_models.prepare(keras)

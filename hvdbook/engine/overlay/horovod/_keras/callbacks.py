@@ -88,7 +88,7 @@ class MetricAverageCallbackImpl(Callback):
         states = {"": current}
         if self._training_state is not None:
             states = {"": self._training_state, "val_": current}
-        everyones = allgather_object(states, name="metric_states")
+        everyones = allgather_object(states, name="metrics.states")
         pooled: dict = {}
         for prefix, mine in states.items():
             theirs = [each[prefix] for each in everyones if prefix in each]

@@ -13,6 +13,7 @@ from horovod.tensorflow._gradients import set_taped
 from horovod.tensorflow._ranks import is_distributed
 from horovod.tensorflow._wire import as_tf
 from horovod.tensorflow.functions import allgather_object, broadcast_object, broadcast_variables
+from horovod.tensorflow.sync_batch_norm import span_the_ranks
 
 NO_XLA = (
     "Horovod's collectives cannot be compiled by XLA, so this model trains with jit_compile=False. "
@@ -102,12 +103,14 @@ def broadcast_model(model: Any, root_rank: int, local: Collection = ()) -> None:
     broadcast_optimizers(optimizers_of(model), weights_of(model), root_rank)
 
 
+def prepare(keras: Any) -> None:
+    """A script may train with another Keras than tf.keras, so the wrap prepares that one too."""
+    prepare_training(keras.Model)
+    _normalization.follow_the_variables(keras.layers.Normalization)
+    span_the_ranks(keras.layers.BatchNormalization)
+
+
 @functools.cache
-def prepare(model_class: type, normalization_class: type) -> None:
-    prepare_training(model_class)
-    _normalization.follow_the_variables(normalization_class)
-
-
 def prepare_training(model_class: Any) -> None:
     """Steps in where Keras makes the training step of a model."""
     make_train_function = model_class.make_train_function

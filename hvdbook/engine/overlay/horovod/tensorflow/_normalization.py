@@ -39,6 +39,7 @@ class Statistic:
         vars(layer).pop(self.name, None)
 
 
+@functools.cache
 def follow_the_variables(layer_class: Any) -> None:
     make_the_copies = layer_class.finalize_state
 

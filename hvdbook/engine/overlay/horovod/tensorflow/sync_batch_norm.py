@@ -15,7 +15,6 @@ from horovod.tensorflow._ranks import is_distributed
 
 KerasLayer: Any = tf.keras.layers.BatchNormalization
 DEFAULT_NAME = "sync_batch_normalization"
-moments_of_one_rank = KerasLayer._moments
 IS_KERAS_2 = KerasLayer.__module__.startswith("tf_keras.")
 
 
@@ -43,30 +42,32 @@ def is_synchronized(layer: Any) -> bool:
     return layer.synchronized and is_distributed()
 
 
-@functools.wraps(moments_of_one_rank)
-def moments_in_keras_2(
-    layer: Any, inputs: Any, reduction_axes: list[int], keep_dims: bool, mask: Any = None
-) -> tuple:
-    if not is_synchronized(layer):
-        return moments_of_one_rank(layer, inputs, reduction_axes, keep_dims, mask)
-    if layer.virtual_batch_size is not None:
-        raise ValueError(
-            "A virtual batch cannot span the ranks. With virtual_batch_size, "
-            "use a BatchNormalization that is not synchronized."
-        )
-    return moments_of_all_ranks(inputs, reduction_axes, keep_dims, mask)
+@functools.cache
+def span_the_ranks(layer_class: Any) -> None:
+    moments_of_one_rank = layer_class._moments
 
+    @functools.wraps(moments_of_one_rank)
+    def in_keras_2(
+        layer: Any, inputs: Any, reduction_axes: list[int], keep_dims: bool, mask: Any = None
+    ) -> tuple:
+        if not is_synchronized(layer):
+            return moments_of_one_rank(layer, inputs, reduction_axes, keep_dims, mask)
+        if layer.virtual_batch_size is not None:
+            raise ValueError(
+                "A virtual batch cannot span the ranks. With virtual_batch_size, "
+                "use a BatchNormalization that is not synchronized."
+            )
+        return moments_of_all_ranks(inputs, reduction_axes, keep_dims, mask)
 
-@functools.wraps(moments_of_one_rank)
-def moments_in_keras_3(layer: Any, inputs: Any, mask: Any) -> tuple:
-    if is_synchronized(layer):
+    @functools.wraps(moments_of_one_rank)
+    def in_keras_3(layer: Any, inputs: Any, mask: Any) -> tuple:
+        if not is_synchronized(layer):
+            return moments_of_one_rank(layer, inputs, mask)
         return moments_of_all_ranks(inputs, list(layer._reduction_axes), False, mask)
-    return moments_of_one_rank(layer, inputs, mask)
 
-
-# In Keras 2 it is a base class, which the older experimental.SyncBatchNormalization shares.
-Owner: Any = next(each for each in KerasLayer.__mro__ if "_moments" in vars(each))
-Owner._moments = moments_in_keras_2 if IS_KERAS_2 else moments_in_keras_3
+    # In Keras 2 it is a base class, which the older experimental.SyncBatchNormalization shares.
+    owner: Any = next(each for each in layer_class.__mro__ if "_moments" in vars(each))
+    owner._moments = in_keras_2 if owner.__module__.startswith("tf_keras.") else in_keras_3
 
 
 class SyncBatchNormalization(KerasLayer):
