@@ -52,6 +52,22 @@ def test_a_local_variable_keeps_its_share_of_its_own_gradient():
         np.testing.assert_allclose(session.run(gradient), [RANK / SIZE] * 2, rtol=1e-6)
 
 
+@pytest.mark.parametrize("source", ["a plain tape", "Horovod's tape", "the optimizer"])
+def test_the_optimizer_sums_gradients_once(source):
+    weight = tf.Variable(0.0)
+    optimizer = hvd.DistributedOptimizer(v1.train.GradientDescentOptimizer(1.0), op=hvd.Sum)
+    with tf.GradientTape() as tape:
+        loss = weight * (RANK + 1)
+    if source == "Horovod's tape":
+        tape = hvd.DistributedGradientTape(tape, op=hvd.Sum)
+    if source == "the optimizer":
+        ((gradient, _),) = optimizer.compute_gradients(lambda: weight * (RANK + 1), [weight])
+    else:
+        gradient = tape.gradient(loss, weight)
+    optimizer.apply_gradients([(tf.identity(gradient), weight)])
+    assert weight.numpy() == -sum(range(SIZE + 1))
+
+
 def test_an_optimizer_with_adasum_is_refused():
     with pytest.raises(NotImplementedError, match=r"cannot be wrapped with op=hvd\.Adasum"):
         hvd.DistributedOptimizer(v1.train.GradientDescentOptimizer(0.1), op=hvd.Adasum)

@@ -43,7 +43,7 @@ def state_of(optimizer: Any) -> list:
     """Keras 2 leaves its learning rate, its loss scale and Nadam's product out of `variables`."""
     inner = innermost(optimizer)
     attributes = [as_tf(value) for _, value in sorted(vars(inner).items())]
-    if is_legacy(inner) and "learning_rate" in inner._hyper:
+    if is_legacy(inner) and "learning_rate" in inner._hyper and tf.executing_eagerly():
         attributes.append(inner.learning_rate)  # which makes its variable
     loss_scale = getattr(getattr(optimizer, "_loss_scale", None), "_weights", {})
     state = [*variables_of(optimizer), *attributes, *loss_scale.values()]
