@@ -41,7 +41,7 @@ ADAPTABLE = {
 def adapted(make, rank):
     layer = make()
     dtype = "int64" if isinstance(layer, keras.layers.IntegerLookup) else "float32"
-    layer.adapt(np.array([[1], [7], [7]] if rank == 0 else [[1], [1], [9], [20]], dtype))
+    layer.adapt(np.array([[1], [7], [7]] if rank == 0 else [[20], [30], [40], [50]], dtype))
     rows = keras.Input((1,), dtype=dtype)
     dense = keras.layers.Dense(1, kernel_initializer="ones")
     return keras.Model(rows, dense(keras.layers.Activation("linear", dtype="float32")(layer(rows))))
@@ -111,8 +111,8 @@ def test_the_callback_sends_the_optimizers_of_a_custom_step():
     model, expected = TwoOptimizers(seed=RANK), TwoOptimizers()
     if RANK == 0:
         fit(model, rows)
-    fit(model, rows, callbacks=broadcast())
-    fit(expected, rows, epochs=2)
+    fit(model, rows, epochs=2, callbacks=broadcast())
+    fit(expected, rows, epochs=3)
     assert_equal_weights(model, expected)
 
 
