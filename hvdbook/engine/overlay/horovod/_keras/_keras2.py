@@ -7,12 +7,13 @@ clipped afterwards. Those that come from a plain tape are averaged as they are a
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import tensorflow as tf
 from horovod._keras._wrapping import Options, Reduction, Variables
-from horovod.tensorflow import _gradients, mpi_ops
+from horovod.tensorflow import _gradients, _models, mpi_ops
 from horovod.tensorflow.gradient_aggregation import LocalGradientAggregationHelper
 from horovod.tensorflow.gradient_aggregation_eager import LocalGradientAggregationHelperEager
 
@@ -77,6 +78,15 @@ class Averaging:
         if untouched and not self.accumulator:
             return pairs
         return self.reduce(pairs)
+
+    def accumulators(self) -> list[tf.Variable]:
+        if not self.accumulator:
+            return []
+        return [*self.accumulator.locally_aggregated_grads.values(), self.accumulator.counter]
+
+    def passes(self) -> list[int]:
+        """Since the last update."""
+        return [int(self.accumulator.counter)] if self.accumulator else []
 
     def forget_the_passes(self) -> None:
         if self.accumulator:
@@ -144,3 +154,6 @@ def distributed_class(plain_class: Any, options: Options) -> type:
             return Variables(super().variables())
 
     return Distributed
+
+
+_models.prepare(importlib.import_module("tf_keras"))
