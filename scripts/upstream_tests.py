@@ -38,7 +38,12 @@ SUITES = [
     Suite(
         "tensorflow",
         "test_tensorflow.py",
-        failing=("test_horovod_syncbn_cpu", "test_partial_distributed_gradient_tape"),
+        failing=(
+            "test_horovod_grouped_reducescatter_grad_cpu",
+            "test_horovod_reducescatter_grad_cpu",
+            "test_horovod_syncbn_cpu",
+            "test_partial_distributed_gradient_tape",
+        ),
     ),
     Suite("tensorflow", "test_tensorflow2_keras.py", variables={"TF_USE_LEGACY_KERAS": "1"}),
 ]

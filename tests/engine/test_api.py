@@ -16,44 +16,41 @@ COLLECTIVES = ["pytorch_table", "pytorch_collectives"]
 PYTORCH = [*REDUCER, *COLLECTIVES, "pytorch_batch_norm", "pytorch_elastic"]
 MXNET = ["mxnet_cases", "mxnet_collectives", "mxnet_state"]
 KERAS = ["keras_optimizers", "keras_state"]
+KERAS_STATE = ["keras_commits", "keras_broadcasts", "keras_batch_norm", "tensorflow_sessions"]
+TENSORFLOW = ["tensorflow_collectives"]
 KERAS_2 = {"TF_USE_LEGACY_KERAS": 1}
 # PyTorch's gradients travel in one of three ways, by the hosts and by the model's size.
 AS_ACROSS_HOSTS = {"HOROVOD_SHARED_MEMORY": 0}
 AS_IF_LARGE = {"EVERY_MODEL_IS_LARGE": 1}
 WITH_A_TIMELINE = {"HOROVOD_TIMELINE": "DYNAMIC"}
-core, more, cluster = pytest.mark.core, pytest.mark.more, pytest.mark.cluster
-LAUNCHES = [
-    pytest.param("pytorch", PYTORCH, 3, "gloo", WITH_A_TIMELINE, id="pytorch", marks=core),
-    pytest.param(
-        "pytorch", REDUCER + COLLECTIVES, 3, "gloo", AS_ACROSS_HOSTS, id="pytorch-gloo", marks=more
-    ),
-    pytest.param(
-        "pytorch",
-        [*REDUCER, "pytorch_compiled"],
-        2,
-        "gloo",
-        AS_IF_LARGE,
-        id="pytorch-large",
-        marks=more,
-    ),
-    pytest.param("pytorch", PYTORCH, 2, "mpi", {}, id="pytorch-mpi", marks=cluster),
-    pytest.param("mxnet", MXNET, 3, "gloo", WITH_A_TIMELINE, id="mxnet", marks=core),
-    pytest.param("mxnet", MXNET, 2, "gloo", {}, id="mxnet-2", marks=pytest.mark.full),
-    pytest.param(
-        "tensorflow", [*KERAS, "tensorflow_collectives"], 2, "gloo", {}, id="keras-3", marks=core
-    ),
-    pytest.param("tensorflow", KERAS, 2, "gloo", KERAS_2, id="keras-2", marks=more),
+# For each launch: its make target, framework, files, ranks, launcher and variables.
+LAUNCHES = {
+    "pytorch": ("core", "pytorch", PYTORCH, 3, "gloo", WITH_A_TIMELINE),
+    "pytorch-gloo": ("more", "pytorch", REDUCER + COLLECTIVES, 3, "gloo", AS_ACROSS_HOSTS),
+    "pytorch-large": ("more", "pytorch", [*REDUCER, "pytorch_compiled"], 2, "gloo", AS_IF_LARGE),
+    "pytorch-mpi": ("cluster", "pytorch", PYTORCH, 2, "mpi", {}),
+    "mxnet": ("core", "mxnet", MXNET, 3, "gloo", WITH_A_TIMELINE),
+    "mxnet-2": ("full", "mxnet", MXNET, 2, "gloo", {}),
+    "keras-3": ("core", "tensorflow", KERAS + KERAS_STATE + TENSORFLOW, 2, "gloo", WITH_A_TIMELINE),
+    "keras-2": ("more", "tensorflow", KERAS, 2, "gloo", KERAS_2),
+    "keras-2-state": ("full", "tensorflow", KERAS_STATE, 2, "gloo", KERAS_2),
+    "tensorflow-3": ("full", "tensorflow", [*TENSORFLOW, "keras_batch_norm"], 3, "gloo", {}),
+    "tensorflow-mpi": ("full", "tensorflow", TENSORFLOW, 2, "mpi", {}),
+}
+EACH_LAUNCH = [
+    pytest.param(*launch, id=name, marks=getattr(pytest.mark, target))
+    for name, (target, *launch) in LAUNCHES.items()
 ]
 
 
-@pytest.mark.parametrize(("name", "files", "ranks", "launcher", "variables"), LAUNCHES)
+@pytest.mark.parametrize(("name", "files", "ranks", "launcher", "variables"), EACH_LAUNCH)
 def test_every_case_passes_on_every_rank(name, files, ranks, launcher, variables):
     assert_cases_pass(set_up(name), files, ranks, [f"--{launcher}"], variables)
 
 
 @pytest.mark.parametrize(
     "variables",
-    [pytest.param({}, marks=more), pytest.param(KERAS_2, marks=pytest.mark.full)],
+    [pytest.param({}, marks=pytest.mark.more), pytest.param(KERAS_2, marks=pytest.mark.full)],
     ids=["keras-3", "keras-2"],
 )
 def test_a_keras_worker_arrives_and_outlives_the_first(variables, tmp_path):

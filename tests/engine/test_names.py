@@ -1,4 +1,4 @@
-"""Every public name of Horovod's packages is used by a test case, or has a reason why not."""
+"""Every public name of Horovod's packages is used by a test case."""
 
 import ast
 import re
@@ -9,7 +9,7 @@ from hvdbook.envs import install
 from hvdbook.envs.specs import FRAMEWORKS
 from tests.support.jobs import ROOT
 
-SHARED = ["engine/ranks/basics.py", "engine/ranks/objects.py"]
+SHARED = ["engine/ranks/basics.py", "engine/ranks/objects.py", "engine/test_patches.py"]
 PYTORCH = [*SHARED, "engine/ranks/pytorch_*.py"]
 TENSORFLOW = [*SHARED, "engine/ranks/tensorflow_*.py", "engine/ranks/keras_*.py"]
 CLUSTERS = ["examples/recipes/test_ray_and_spark.py"]
@@ -32,10 +32,15 @@ CASES = {
     "spark": CLUSTERS,
 }
 INTERNAL_PACKAGES = {"common", "runner", "_keras"}
-INTERNAL = "a helper that the module imports or defines for its own use"
-WITHOUT_A_CASE = {
-    "BaseHorovodWorker": "RayExecutor makes these itself",
+# Modules import these for their own use, and Horovod's documentation names none of them.
+HELPERS = {"check_extension", "gpu_available", "is_version_greater_equal_than", "split_list"}
+HELPERS |= {"mpi_ops", "run_fn", "BaseHorovodWorker"}
+# The project has no case for these subpackages, and its docs promise nothing of them.
+UNSUPPORTED = {
+    "tensorflow/data",  # runs tf.data's service in a second job
+    *(f"spark/{name}" for name in ("torch", "keras", "lightning", "tensorflow")),  # need Petastorm
 }
+INTERNAL_PACKAGES |= {f"spark/{name}" for name in ("common", "data_loaders", "driver", "task")}
 
 
 def statements(body):
@@ -68,8 +73,9 @@ def package(any_framework):
 
 
 def test_every_package_is_listed(package):
-    found = {path.parent.name for path in package.glob("*/__init__.py")}
-    assert found - INTERNAL_PACKAGES <= CASES.keys()
+    found = {str(path.parent.relative_to(package)) for path in package.glob("*/**/__init__.py")}
+    public = {name for name in found if not name.startswith(tuple(INTERNAL_PACKAGES))}
+    assert public - UNSUPPORTED <= CASES.keys()
 
 
 @pytest.mark.parametrize("module", CASES)
@@ -80,4 +86,4 @@ def test_every_public_name_has_a_case(module, package):
     text = "".join(file.read_text() for file in files)
     used = set(re.findall(r"\.(\w+)", text) + re.findall(r"(\w+)\(", text))
     assert names
-    assert sorted(names - used - WITHOUT_A_CASE.keys()) == []
+    assert sorted(names - used - HELPERS) == []

@@ -217,3 +217,16 @@ def test_horovod_imports_without_torchscript(pytorch):
     code = "import sys, torch; del torch.jit; sys.modules['torch.jit'] = None\n"
     code += "import horovod.torch as hvd; print(hvd.SyncBatchNorm(2).num_features)"
     assert hvdbook("exec", "pytorch", "--", "python", "-c", code).ok().output == "2\n"
+
+
+AGAIN = """
+hvd.shutdown()
+assert not hvd.is_initialized()
+hvd.init()
+print(hvd.allgather_object(hvd.rank()))
+"""
+
+
+def test_horovod_can_be_shut_down_and_started_again(any_framework, tmp_path):
+    run = hvdbook("run", write(tmp_path / "again.py", init(any_framework) + AGAIN)).ok()
+    assert run.lines(1)[-1] == "[0, 1]"

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.engine.ranks.basics import *  # noqa: F403
+from tests.engine.ranks.basics import *  # noqa: F403  # noqa: F403
 from tests.engine.ranks.objects import *  # noqa: F403
 
 hvd.init()
