@@ -32,9 +32,9 @@ CASES = {
     "spark": CLUSTERS,
 }
 INTERNAL_PACKAGES = {"common", "runner", "_keras"}
-# Modules import these for their own use, and Horovod's documentation names none of them.
+# Modules import these for their own use.
 HELPERS = {"check_extension", "gpu_available", "is_version_greater_equal_than", "split_list"}
-HELPERS |= {"mpi_ops", "run_fn", "BaseHorovodWorker"}
+HELPERS |= {"mpi_ops", "run_fn", "BaseHorovodWorker", "HorovodInternalError"}
 # The project has no case for these subpackages, and its docs promise nothing of them.
 UNSUPPORTED = {
     "tensorflow/data",  # runs tf.data's service in a second job

@@ -17,9 +17,9 @@ def test_it_records_every_step_and_changes_nothing(script, exact_run, tmp_path, 
     events = json.loads(path.read_text())
     rows = {e["pid"]: e["args"].get("name") for e in events if e.get("name") == "process_name"}
     steps = collections.Counter(rows[e["pid"]] for e in events if e.get("name") == "ALLREDUCE")
-    votes = [steps.pop(row) for row in list(steps) if row.startswith("allreduce.gradients.")]
+    negotiations = [steps.pop(row) for row in list(steps) if row.startswith("allreduce.gradients.")]
     with_a_vote = script.framework == "pytorch"  # which carries a small model's gradients
-    assert votes == ([10] if with_a_vote else [])
+    assert negotiations == ([10] if with_a_vote else [])
     assert list(steps.values()).count(10) == (0 if with_a_vote else 8), "eight gradients, ten steps"
     names = {event.get("name") for event in events}
     assert names >= {"NEGOTIATE_ALLREDUCE", "CYCLE_START", "SHARED_MEMORY_ALLREDUCE"}

@@ -6,6 +6,7 @@ import threading
 
 import pytest
 from horovod.common import _objects
+from horovod.common.elastic import ObjectState
 
 
 @pytest.mark.parametrize("chunk_bytes", [97, 1000, _objects.CHUNK_BYTES])
@@ -23,3 +24,14 @@ def test_what_cannot_be_pickled_raises_on_every_rank(horovod):
     for collective in (horovod.broadcast_object, horovod.allgather_object):
         with pytest.raises((TypeError, pickle.PicklingError), match="cannot pickle"):
             collective(mine)
+
+
+def test_an_elastic_state_of_plain_objects_restores_and_syncs_in_place(horovod):
+    losses = [horovod.rank()]
+    state = ObjectState(horovod.broadcast_object, horovod.rank, losses=losses)
+    losses.append("lost")
+    state.restore()
+    assert losses == [horovod.rank()]
+    losses.append("kept")
+    state.sync()
+    assert losses == [0, "kept"] and state.losses is losses
