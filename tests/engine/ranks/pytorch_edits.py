@@ -183,3 +183,38 @@ def test_clipping_while_another_rank_runs_a_further_pass_raises_on_all():
             model.extra(batch_of(RANK)).sum().backward()
         nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         optimizer.step()
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_between_a_steps_passes_raises_on_all_ranks(edit):
+    model = Model()
+    optimizer = hvd.DistributedOptimizer(SGD(model.parameters(), 1), backward_passes_per_step=2)
+    plain_loss(model, RANK, 0).backward()
+    if RANK == 0:
+        edit(optimizer, list(model.parameters()))
+    with pytest.raises(RuntimeError, match="changed before they were averaged"):
+        plain_loss(model, RANK, 1).backward()
+
+
+def test_gradients_that_are_views_of_one_tensor_accumulate_without_a_false_alarm():
+    def joined(model, rank, step):
+        biases = torch.cat([model.body.bias, model.extra.bias][: 2 - step % 2])
+        return (biases * batch_of(rank, step, biases.shape)).sum()
+
+    def train(model, way):
+        optimizer = way.wrap(SGD(model.parameters(), 0.5), model)
+        for step in range(4):
+            way.loss(model, step, joined).backward()
+        optimizer.step()
+
+    assert_as_one_process(train, backward_passes_per_step=5)
+
+
+def test_the_smallest_addition_is_averaged():
+    weight = nn.Parameter(torch.zeros(1000, 1000))
+    optimizer = hvd.DistributedOptimizer(SGD([weight], 1))
+    weight.sum().backward()
+    weight.grad[0, 0] += 1e-4 * RANK
+    optimizer.step()
+    assert hvd.allgather_object(weight[0, 0].item()) == [weight[0, 0].item()] * SIZE
+    assert weight[0, 0].item() == pytest.approx(-1 - 1e-4 * (SIZE - 1) / 2, abs=1e-6)

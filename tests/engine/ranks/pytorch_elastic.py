@@ -1,6 +1,7 @@
 """A run that commits, fails, restores and syncs ends where an unbroken run does."""
 
 import random
+import threading
 from collections import Counter, deque
 
 import horovod.torch as hvd
@@ -142,6 +143,60 @@ def test_run_syncs_before_the_function_and_calls_nothing_else():
     assert not resets
     state.on_reset()
     assert resets == [1]
+
+
+class WarmUp(torch.optim.lr_scheduler.LRScheduler):
+    """Its state_dict() holds another scheduler, and through that the optimizer."""
+
+    def __init__(self, optimizer):
+        self.after = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return self.base_lrs
+
+
+class Clock:
+    def __init__(self):
+        self.count, self.callback, self.lock = 0, self.tick, threading.Lock()
+
+    def tick(self):
+        self.count += 1
+
+    def __getstate__(self):
+        return {name: value for name, value in vars(self).items() if name != "lock"}
+
+
+@pytest.mark.parametrize("action", ["sync", "restore"])
+def test_objects_keep_what_they_refer_to(action):
+    optimizer = SGD(Model().parameters(), 1)
+    scheduler, counter, generator = WarmUp(optimizer), Clock(), random.Random(0)
+    table = torch.arange(SIZE)
+    values = {"counter": counter, "all": [counter], "generator": generator, "part": table[RANK]}
+    state = hvd.elastic.TorchState(optimizer=optimizer, scheduler=scheduler, **values)
+    if RANK or action == "restore":
+        generator.random()
+        counter.tick()
+    getattr(state, action)()
+    counter.callback()
+    assert scheduler.after.optimizer is optimizer
+    assert state.counter is state.all[0] is counter and counter.count == 1 and counter.lock
+    assert generator.random() == random.Random(0).random()
+    assert table.tolist() == list(range(SIZE))
+
+
+def test_objects_that_are_assigned_later():
+    state = hvd.elastic.TorchState(Model(), best=None, models=[])
+    state.model, state.models = None, [model := Model()]
+    if RANK == 0:  # the others are new workers
+        state.best = Model()
+        state.best.head.bias.data.fill_(7)
+    state.sync()
+    model.head.bias.data += 1
+    state.best.head.bias.data += 1
+    state.restore()
+    assert state.models[0] is model and model.head.bias == Model().head.bias
+    assert state.model is None and state.best.head.bias == 7
 
 
 def test_a_value_that_cannot_be_sent_raises_on_all_ranks():

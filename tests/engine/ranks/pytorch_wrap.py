@@ -204,3 +204,12 @@ def test_an_asynchronous_loader_gives_each_epoch_whole(queue_size):
 
     loader = Ahead(queue_size)
     assert [batch for _ in range(2) for batch in loader] == [*range(5)] * 2
+
+
+def test_an_optimizer_in_a_checkpoint_that_one_rank_holds_is_no_twin():
+    checkpoint = pickle.dumps(hvd.DistributedOptimizer(SGD(Model().parameters(), 1)))
+    loaded = pickle.loads(checkpoint) if RANK == 0 else None
+    assert_as_one_process(
+        lambda model, way: take_steps(model, way.wrap(SGD(model.parameters(), 1)), way)
+    )
+    del loaded

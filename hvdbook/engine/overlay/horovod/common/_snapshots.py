@@ -6,6 +6,7 @@ back with its own optimizer would no longer steer the real one.
 
 from __future__ import annotations
 
+import functools
 import io
 import pickle
 import types
@@ -18,51 +19,86 @@ import numpy as np
 
 Values = dict[str, Any]
 CODE = (type, types.FunctionType)
+CONTAINERS = (list, deque, dict, set)
+REUSE = ("reuse",)  # a key that no live object has
 
 
 class Writer(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, live: dict[Any, Any], keeps_code: bool) -> None:
+    def __init__(self, file: io.BytesIO, values: Values, live: dict, keeps_code: bool) -> None:
         super().__init__(file)
+        self.names = {id(value): name for name, value in values.items()}
         self.live = live
-        self.keys = {id(value): key for key, value in live.items()}
+        self.keys = {id(value): key for key, value in live.items()} | {id(reuse): REUSE}
         self.keeps_code = keeps_code
 
     def persistent_id(self, obj: Any) -> Any:
-        if self.keeps_code and isinstance(obj, CODE):  # loading a class would redefine it
-            self.live[id(obj)] = obj
+        if self.keeps_code and isinstance(obj, CODE) and obj is not reuse:
+            self.live[id(obj)] = obj  # loading a class would redefine it
             return id(obj)
         return self.keys.get(id(obj))
 
+    def reducer_override(self, obj: Any) -> Any:
+        """Has pickle set a value's state on the object that the script already has."""
+        if id(obj) in self.names and (recipe := recipe_that_starts_empty(obj)):
+            make, arguments, state = recipe
+            return reuse, (self.names[id(obj)], make, arguments), state
+        return super().reducer_override(obj)
+
 
 class Reader(pickle.Unpickler):
-    def __init__(self, pickled: bytes, live: dict[Any, Any]) -> None:
+    def __init__(self, pickled: bytes, targets: Values, live: dict) -> None:
         super().__init__(io.BytesIO(pickled))
-        self.live = live
+        self.live = live | {REUSE: functools.partial(reuse, dict(targets))}
 
     def persistent_load(self, key: Any) -> Any:
         return self.live[key]
 
 
-def dump(values: Values, live: dict[Any, Any], keeps_code: bool = False) -> bytes:
+def recipe_that_starts_empty(obj: Any) -> tuple | None:
+    """How pickle makes an object, if all of its contents come afterwards, as its state."""
+    if isinstance(obj, (*CODE, *CONTAINERS, types.ModuleType)):
+        return None
+    recipe = obj.__reduce_ex__(4)
+    if isinstance(recipe, str) or len(recipe) < 3 or recipe[2] is None:
+        return None
+    return recipe[:3] if all(argument is type(obj) for argument in recipe[1]) else None
+
+
+def reuse(targets: Values, name: str, make: Callable, arguments: tuple) -> Any:
+    empty, target = make(*arguments), targets.get(name)
+    if not is_alike(target, empty):
+        return empty
+    for other in [other for other in targets if targets[other] is target]:
+        del targets[other]  # one object cannot take two values
+    return target
+
+
+def is_alike(target: Any, source: Any) -> bool:
+    """A class of the script's own arrives from another rank as a new class of the same name."""
+    return type(target).__qualname__ == type(source).__qualname__
+
+
+def dump(values: Values, live: dict, keeps_code: bool = False) -> bytes:
     file = io.BytesIO()
-    Writer(file, live, keeps_code).dump(values)
+    Writer(file, values, live, keeps_code).dump(values)
     return file.getvalue()
 
 
 class Snapshot:
     def __init__(self, values: Values, live: Values) -> None:
-        self.live: dict[Any, Any] = dict(live)
+        self.values = dict(values)
+        self.live: dict = dict(live)
         self.pickled = dump(values, self.live, keeps_code=True)
 
     def load(self) -> Values:
-        return Reader(self.pickled, self.live).load()
+        return Reader(self.pickled, self.values, self.live).load()
 
 
 def broadcast(values: Values, live: Values, broadcast_object: Callable, rank: int) -> Values:
     if rank == 0:
         broadcast_object(lazily_dumped(values, live))
         return values
-    return Reader(broadcast_object(None), live).load()
+    return Reader(broadcast_object(None), values, live).load()
 
 
 def lazily_dumped(values: Values, live: Values) -> Any:
@@ -89,31 +125,22 @@ def refill_all(targets: Values, sources: Values, refill: Callable[[Any, Any], An
 
 def refill(target: Any, source: Any) -> Any:
     """Returns the target with the source's contents, or else the source."""
-    # A class of the script's own arrives from another rank as a new class of the same name.
-    if type(target).__qualname__ != type(source).__qualname__:
+    if not is_alike(target, source):
         return source
-    if isinstance(target, (list, deque)):
-        target.clear()
-        target.extend(source)
-    elif isinstance(target, (dict, set)):
-        target.clear()
-        target.update(source)
-    elif isinstance(target, np.ndarray):
-        if (target.shape, target.dtype) != (
-            source.shape,
-            source.dtype,
-        ) or not target.flags.writeable:
+    if isinstance(target, np.ndarray):
+        fits = (target.shape, target.dtype) == (source.shape, source.dtype)
+        is_a_part = isinstance(target.base, np.ndarray) and target.base.size > target.size
+        if is_a_part or not (fits and target.flags.writeable):
             return source
         target[...] = source
-    elif not has_only_attributes(type(target)):
+        return target
+    if not isinstance(target, CONTAINERS):
         return source
+    target.clear()
+    if isinstance(target, (list, deque)):
+        target.extend(source)
+    else:
+        target.update(source)
     if hasattr(target, "__dict__"):
-        vars(target).clear()
         vars(target).update(vars(source))
     return target
-
-
-def has_only_attributes(kind: type) -> bool:
-    is_plain_python = kind.__new__ is object.__new__ or kind is types.SimpleNamespace
-    has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
-    return is_plain_python and not has_slots

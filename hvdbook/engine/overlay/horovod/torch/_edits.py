@@ -38,7 +38,7 @@ def find(slots: list[Slot]) -> Edits:
     bits = _stamps.as_bits(checksums)
     before, now = dict(zip(present, bits)), dict(zip(present, bits[len(present) :]))
 
-    edits = Edits(digest=zlib.crc32(repr([now.get(slot) for slot in sealed]).encode()))
+    edits = Edits()
     for slot, stamp in sealed.items():
         if stamp.matches(slot.parameter.grad) and now[slot] == before[slot]:
             continue
@@ -46,7 +46,24 @@ def find(slots: list[Slot]) -> Edits:
             edits.of_averages.add(slot)
         elif slot in now and slot.dense_gradient().any():  # it may throw its own gradient away
             edits.early = True
+
+    edited = [slot for slot in present if slot in edits.of_averages]
+    exact = _stamps.as_bits([_stamps.sum_of_bits(slot.parameter.grad) for slot in edited])
+    edits.digest = zlib.crc32(repr([[now.get(slot) for slot in sealed], exact]).encode())
     return edits
+
+
+def note_before_a_further_pass(slot: Slot) -> None:
+    """The pass is about to add to this rank's own gradient, which would hide a change."""
+    gradient = slot.parameter.grad
+    if slot.local and slot.local.checksum is not None and gradient is not None:
+        slot.between_passes += [slot.local.checksum, _stamps.checksum(gradient)]
+
+
+def happened_between_passes(slots: list[Slot]) -> bool:
+    bits = _stamps.as_bits([checksum for slot in slots for checksum in slot.between_passes])
+    thrown_away = 0
+    return any(after not in (before, thrown_away) for before, after in zip(bits[::2], bits[1::2]))
 
 
 def reconcile(

@@ -13,12 +13,13 @@ import torch
 OUT_OF_STEP = (
     "The ranks are out of step: some have called optimizer.step(), and others have run another "
     "backward pass or skipped the step. Give backward_passes_per_step the most passes that a rank "
-    "runs for a step. For gradients on one rank alone, use torch.autograd.grad()."
+    "runs for a step. If you clip or change gradients, do so on all ranks. For gradients on one "
+    "rank alone, use torch.autograd.grad()."
 )
 EDITED_EARLY = (
     "Gradients were changed before they were averaged, as by clipping or by a GradScaler. A rank "
-    "ran fewer than backward_passes_per_step passes, or was waiting in another collective. Call "
-    "optimizer.synchronize() on all ranks before you change them."
+    "had run fewer than backward_passes_per_step passes, or was waiting in another collective. "
+    "After a step's last pass, call optimizer.synchronize() on all ranks, and then change them."
 )
 SWAPPED = (
     "torch.utils.swap_tensors has taken Horovod's hooks from parameters, as it does in to() and "

@@ -71,6 +71,7 @@ def on_gradient(reducer: weakref.ref[Reducer], parameter: torch.Tensor) -> None:
 def before_accumulating(reducer: weakref.ref[Reducer], slot: weakref.ref[Slot], _: tuple) -> None:
     found, its_slot = reducer(), slot()
     if found and its_slot:
+        _edits.note_before_a_further_pass(its_slot)
         _transfers.own_part(its_slot, found.settings)
 
 
@@ -208,6 +209,8 @@ class Reducer(Tracker):
         for slot in self.slots.values():
             if slot.stamp:
                 slot.stamp.seal()
+            if slot.local:
+                self.watch_the_next_pass(slot)
 
     def accept_what_hooks_did(self, slot: Slot) -> None:
         gradient = slot.parameter.grad
@@ -288,7 +291,7 @@ class Reducer(Tracker):
     def start_negotiating(self, edits: Edits | None) -> int:
         passes = self.settings.backward_passes_per_step
         unreached = any(s.passes < passes and s.parameter.requires_grad for s in self.by_name)
-        twins = [other for other in self.others() if other.label == self.label]
+        twins = [other for other in self.others() if other.label == self.label and other.is_in_use]
         head = _negotiation.OfTheRank(
             ranks=1,
             stale=deadlocks() != self.deadlocks_seen,
@@ -296,7 +299,8 @@ class Reducer(Tracker):
             unfinished=unreached and edits is None,
             later=self.has_reduced,
             saw_averages=self.saw_averages,
-            edited_early=edits is not None and edits.early,
+            edited_early=bool(edits and edits.early)
+            or _edits.happened_between_passes(self.by_name),
             swapped=any(s.was_swapped and s.parameter.grad is not None for s in self.by_name),
         )
         compared = _negotiation.Compared(
@@ -304,6 +308,7 @@ class Reducer(Tracker):
             averages=edits.digest if edits and self.saw_averages else 0,
         )
         self.deadlocks_seen = deadlocks()
+        self.is_in_use = True
         rows = [self.describe(slot, edits) for slot in self.by_name]
         counts = _negotiation.pack(head, compared, rows)
         if self.is_in_shared_memory() and _flat_bucket.can_carry(self.by_name, self.settings):
@@ -376,11 +381,12 @@ class Reducer(Tracker):
             return
         wants_sparse = row.is_sparse and not result.is_sparse
         slot.receive(result.to_sparse(row.sparse_dim) if wants_sparse else result)
-        if self.settings.op == mpi_ops.Sum and slot.parameter.requires_grad:
-            self.guard_the_sum(slot)
+        if self.settings.op == mpi_ops.Sum:  # a further pass must not add to the sum on every rank
+            self.watch_the_next_pass(slot)
 
-    def guard_the_sum(self, slot: Slot) -> None:
-        """A further backward pass must not add to the sum on every rank."""
+    def watch_the_next_pass(self, slot: Slot) -> None:
+        if not slot.parameter.requires_grad:
+            return
         with torch.enable_grad():
             accumulator = torch.autograd.graph.get_gradient_edge(slot.parameter).node
         if accumulator is not slot.accumulator:  # a parameter gets a new one with a new type

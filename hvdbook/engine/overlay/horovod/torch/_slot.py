@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ class Slot:
     averaged: Stamp | None = None
     sent: bool = False  # its allreduce was started during backward()
     spoiled: bool = False  # and its gradient has changed since
+    between_passes: list[torch.Tensor] = field(default_factory=list)  # checksums, in pairs
     hook: Any = None
     attributes: dict | None = None  # the parameter's __dict__ when it got the hook
     accumulator: Any = None  # its autograd node, which keeps a hook only while it is held
@@ -87,6 +88,7 @@ class Slot:
         else:
             gradient.copy_(average)
         self.local = None
+        self.between_passes.clear()
         self.averaged = Stamp(self.parameter.grad)
 
     def share_out_the_sum(self, ranks: int) -> None:
@@ -98,4 +100,5 @@ class Slot:
     def forget_the_step(self) -> None:
         self.passes, self.last_pass = 0, -1
         self.local = None
+        self.between_passes.clear()
         self.spoiled = self.sent

@@ -24,7 +24,7 @@ class Stamp:
         """Before the script gets to see the tensor."""
         if self.checksum is None:
             self.checksum = checksum(self.tensor)
-            self.version = self.tensor._version  # it may share that with another gradient
+        self.version = self.tensor._version  # it may share that with another gradient
 
     def matches(self, tensor: Tensor | None) -> bool:
         """As far as its version tells."""
@@ -42,13 +42,24 @@ def probe(length: int, device: torch.device) -> Tensor:
     )
 
 
-def checksum(gradient: Tensor) -> Tensor:
-    """It stays on the gradient's device, so that nothing waits for that."""
+def flat(gradient: Tensor) -> Tensor:
     if gradient.is_sparse:
         gradient = gradient.coalesce().values()
     if gradient.is_complex():
         gradient = torch.view_as_real(gradient.resolve_conj())
-    numbers = gradient.reshape(-1)
+    return gradient.reshape(-1)
+
+
+def sum_of_bits(gradient: Tensor) -> Tensor:
+    """It sees the smallest change, which checksum() may round away, but not where that is."""
+    numbers = flat(gradient).contiguous()
+    integer = {1: torch.int8, 2: torch.int16}.get(numbers.element_size(), torch.int32)
+    return numbers.view(integer).sum(dtype=torch.int32)
+
+
+def checksum(gradient: Tensor) -> Tensor:
+    """It stays on the gradient's device, so that nothing waits for that."""
+    numbers = flat(gradient)
     if len(numbers) > CHUNK:
         parts = torch.stack([checksum(chunk) for chunk in numbers.split(CHUNK)])
         return checksum(parts)

@@ -36,6 +36,7 @@ class Tracker(abc.ABC):
         self.names: set[str] = set()
         self.new_owners: dict[torch.Tensor, Tracker | None] = {}
         self.label = ""  # the name of its negotiation
+        self.is_in_use = True  # a copy, as from a checkpoint, is not until it has negotiated
         living.add(self)
 
     def __del__(self) -> None:

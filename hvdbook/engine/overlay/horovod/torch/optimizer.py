@@ -98,7 +98,8 @@ def unpickle(plain_class: Any, state: dict, settings: Settings) -> Any:
     optimizer.__setstate__(state)
     if settings.process_set is None:
         settings.process_set = mpi_ops.global_process_set
-    return distribute(optimizer, settings)
+    distribute(optimizer, settings)._horovod.reducer.is_in_use = False
+    return optimizer
 
 
 def call(function: Callable[[], None]) -> None:

@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from horovod.common import _snapshots
 from horovod.common.elastic import ObjectState
 from horovod.torch import _extra_state
 from horovod.torch.functions import (
+    allgather_object,
     broadcast_object,
     broadcast_optimizer_state,
     broadcast_parameters,
@@ -38,29 +40,36 @@ class StateHandler:
 
 
 class _StateDictHandler(StateHandler):
-    """For a scheduler, a sampler, or anything else with state_dict() and load_state_dict()."""
+    """For a scheduler, or anything else with state_dict() and load_state_dict()."""
 
     def __init__(self, value: Any) -> None:
         super().__init__(value)
-        _StateDictHandler.save(self)
+        self.live: dict[str, Any] = {}  # what its state may refer to, such as the optimizer
 
     def save(self) -> None:
-        self._committed = copy.deepcopy(self.value.state_dict())
+        self._snapshot = _snapshots.Snapshot({"state": self.value.state_dict()}, self.live)
 
     def restore(self) -> None:
-        # A copy, as the object may go on to work in what it is given.
-        self.value.load_state_dict(copy.deepcopy(self._committed))
+        self.value.load_state_dict(self._snapshot.load()["state"])
 
     def sync(self) -> None:
-        state = broadcast_object(self.value.state_dict())
-        self.value.load_state_dict(copy.deepcopy(state))
+        mine = {"state": self.value.state_dict()}
+        roots = _snapshots.broadcast(mine, self.live, broadcast_object, rank())
+        self.value.load_state_dict(roots["state"])
 
 
 class SamplerStateHandler(_StateDictHandler):
     """An ElasticSampler shares out the remaining samples when it loads its state."""
 
 
-class ModelStateHandler(_StateDictHandler):
+class _TensorsHandler(StateHandler):
+    """For an object whose state_dict() is mostly tensors."""
+
+    def save(self) -> None:
+        self._committed = copy.deepcopy(self.value.state_dict())
+
+
+class ModelStateHandler(_TensorsHandler):
     def restore(self) -> None:
         self.value.load_state_dict(self._committed_for_loading())
         self.value.zero_grad()  # the failed step may have left some
@@ -83,9 +92,9 @@ def _extras_of(state: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in state.items() if _extra_state.is_extra(key, value)}
 
 
-class OptimizerStateHandler(_StateDictHandler):
+class OptimizerStateHandler(_TensorsHandler):
     def restore(self) -> None:
-        super().restore()
+        self.value.load_state_dict(copy.deepcopy(self._committed))  # it would work in the original
         self._undo_the_casts()
         self.value.zero_grad()
 
@@ -114,10 +123,6 @@ class _ScalerHandler(_StateDictHandler):
 
 
 class _ParameterHandler(StateHandler):
-    def __init__(self, value: torch.Tensor) -> None:
-        super().__init__(value)
-        self.save()
-
     def save(self) -> None:
         self._committed = self.value.detach().clone()
 
@@ -147,16 +152,17 @@ def set_handler_registry(registry: list[tuple[type, type[StateHandler]]]) -> Non
     _handler_registry = registry
 
 
-def _handlers_within(name: str, value: Any) -> Iterator[tuple[str, StateHandler]]:
-    """The value's own handler, or else those of the items in a list, a tuple or a dictionary."""
+def _handled_within(name: str, value: Any) -> Iterator[tuple[str, Any, type[StateHandler]]]:
+    """The value with its kind of handler, or else the items of a list, a tuple or a dictionary."""
     kinds = [handler for its_type, handler in _handler_registry if isinstance(value, its_type)]
     if hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict"):
         kinds.append(_StateDictHandler)
     if kinds:
-        yield name, kinds[0](value)
+        yield name, value, kinds[0]
     elif isinstance(value, (list, tuple, dict)):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _handlers_within(f"{name}[{key!r}]", item)
+            if not isinstance(item, (int, float, str)):
+                yield from _handled_within(f"{name}[{key!r}]", item)
 
 
 class TorchState(ObjectState):
@@ -169,19 +175,14 @@ class TorchState(ObjectState):
     """
 
     def __init__(self, model: Any = None, optimizer: Any = None, **kwargs: Any) -> None:
-        values = {"model": model, "optimizer": optimizer, **kwargs}
-        self._handlers = dict(pair for item in values.items() for pair in _handlers_within(*item))
-        self.__dict__.update(values)
-        others = {name: value for name, value in values.items() if name not in self._handlers}
-        super().__init__(bcast_object=broadcast_object, get_rank=rank, **others)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        handler = vars(self).get("_handlers", {}).get(name)
-        if handler and handler.value is not value:
-            handler.set_value(value)
-        super().__setattr__(name, value)
+        self._handlers: dict[str, StateHandler] = {}
+        # The handlers keep these objects' contents, and ObjectState which objects they are.
+        super().__init__(broadcast_object, rank, **dict.fromkeys(["model", "optimizer", *kwargs]))
+        self.__dict__.update(kwargs, model=model, optimizer=optimizer)
+        TorchState.save(self)
 
     def save(self) -> None:
+        self._find_handlers()
         for handler in self._handlers.values():
             handler.save()
         super().save()
@@ -192,10 +193,39 @@ class TorchState(ObjectState):
         super().restore()
 
     def sync(self) -> None:
+        committed = self._handlers
+        try:
+            self._send_all()
+        finally:  # a worker may fail meanwhile
+            self._use_handlers(committed)
+        TorchState.save(self)  # or a new worker could fall back to its random start
+
+    def _send_all(self) -> None:
+        self._find_handlers()
+        kinds = {name: type(each.value).__qualname__ for name, each in self._handlers.items()}
+        everyones = allgather_object(kinds, name="elastic_state")
+        # What a new worker does not have yet is sent whole.
+        shared = [name for name in everyones[0] if len({each.get(name) for each in everyones}) == 1]
+        self._use_handlers({name: self._handlers[name] for name in shared})
         for handler in self._handlers.values():
             handler.sync()
-            handler.save()  # or a new worker could fall back to its random start
         super().sync()
+
+    def _find_handlers(self) -> None:
+        """The script may have assigned other objects since the last commit."""
+        handlers = {}
+        for attribute in self._saved_state:
+            for name, value, kind in _handled_within(attribute, getattr(self, attribute)):
+                known = self._handlers.get(name)
+                handlers[name] = known if known and known.value is value else kind(value)
+        self._use_handlers(handlers)
+
+    def _use_handlers(self, handlers: dict[str, StateHandler]) -> None:
+        self._handlers = handlers
+        live = self._by_reference()
+        for handler in handlers.values():
+            if isinstance(handler, _StateDictHandler):
+                handler.live = live
 
     def _by_reference(self) -> dict[str, Any]:
         found = {name: handler.value for name, handler in self._handlers.items()}
@@ -209,8 +239,11 @@ class TorchState(ObjectState):
     def _refill(self, target: Any, source: Any) -> Any:
         if not (torch.is_tensor(target) and torch.is_tensor(source)):
             return super()._refill(target, source)
+        if target.layout != torch.strided:
+            return source
         is_alike = (target.shape, target.dtype) == (source.shape, source.dtype)
-        if is_alike and target.is_leaf and target.is_contiguous():
+        is_whole = target.untyped_storage().nbytes() == target.nbytes  # and no part of a larger one
+        if is_alike and is_whole and target.is_leaf:
             target.detach().copy_(source)
             return target
         return source.to(target.device)
