@@ -119,6 +119,13 @@ def test_sparse_tensors_are_summed_or_averaged_and_nothing_else():
         hvd.sparse_allreduce_async(mine, "sparse", hvd.Max)
 
 
+def test_each_output_of_a_group_may_have_its_own_backward_pass():
+    inputs = [torch.ones(1, requires_grad=True) for _ in range(2)]
+    for output in hvd.grouped_allreduce(inputs, op=hvd.Sum):
+        output.backward()
+    assert [each.grad.item() for each in inputs] == [SIZE, SIZE]
+
+
 def test_poll_tells_whether_all_ranks_have_sent():
     if RANK == 0:
         handle = hvd.allreduce_async(torch.ones(1), name="polled", op=hvd.Sum)

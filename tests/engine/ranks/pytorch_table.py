@@ -158,7 +158,7 @@ def options_for(kind, op, factors, ranks):
 
 def refusal_of(kind, op, dtype, ranks):
     if kind == "reducescatter" and op not in ("Sum", "Average"):
-        return ValueError, "takes only"
+        return NotImplementedError, "takes only"
     if kind in REDUCTIONS and dtype == torch.bool and op == "Average":
         return TypeError, "no average"
     if kind in REDUCTIONS and dtype.is_complex and op not in ("Sum", "Average"):

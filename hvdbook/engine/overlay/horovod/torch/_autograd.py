@@ -30,14 +30,16 @@ class Collective(torch.autograd.Function):
     def forward(
         context: Any, handle: Callable[[], int], pull_back: Callable, save: bool, *inputs: Tensor
     ) -> tuple[Tensor, ...]:
-        context.pull_back = pull_back
+        context.pull_back, context.has_saved = pull_back, save
         if save:
             context.save_for_backward(*inputs)
         return tuple(listed(_library.finish(handle())))
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple:
-        return None, None, None, *context.pull_back(gradients, *context.saved_tensors)
+        # Asking for saved tensors would forbid a second pass, as for a group's next output.
+        inputs = context.saved_tensors if context.has_saved else ()
+        return None, None, None, *context.pull_back(gradients, *inputs)
 
 
 def plain(op: int, process_set: Any) -> Reduction:

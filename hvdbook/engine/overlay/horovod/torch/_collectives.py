@@ -98,7 +98,7 @@ def allreduce(tensors: Any, name: str | None, reduction: Reduction, in_place: bo
 
 def reducescatter(tensors: Any, name: str | None, reduction: Reduction) -> int:
     if reduction.op not in (basics.Average, basics.Sum):
-        raise ValueError("reducescatter takes only op=hvd.Average and op=hvd.Sum.")
+        raise NotImplementedError("reducescatter takes only op=hvd.Average and op=hvd.Sum.")
     check_rows("reducescatter", tensors)
     encoded = to_reduce(tensors, reduction)
     members = reduction.process_set
