@@ -82,10 +82,10 @@ def observe_pytorch(recorder: Recorder, operations: ModuleType) -> None:
             names[handle] = kind
         return handle
 
-    def wait(is_final: bool, original: Callable[[int], Any], handle: int) -> Any:
+    def wait(is_final: bool, original: Callable[..., Any], handle: int, *args: Any) -> Any:
         name = names.pop(handle, "") if is_final else names.get(handle, "")
         with recorder.waiting_in(name):
-            return original(handle)
+            return original(handle, *args)
 
     def alltoall(original: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
         with recorder.carefully(STEPS):

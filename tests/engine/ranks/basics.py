@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+from tests.support.jobs import wait_until
+
 
 def test_a_rank_knows_its_place_on_one_host(horovod):
     assert horovod.is_initialized()
@@ -36,11 +38,12 @@ def test_a_timeline_holds_what_was_sent_while_it_ran(horovod, tmp_path):
         return
     horovod.start_timeline(str(path))
     for _ in range(3):  # it starts with a later cycle
-        horovod.allgather_object(1, name="during")
+        horovod.allgather_object(1)
     horovod.stop_timeline()
-    horovod.allgather_object(1, name="after")
+    horovod.broadcast_object(1)
     if horovod.rank() == 0:
-        assert "during" in path.read_text() and "after" not in path.read_text()
+        wait_until(lambda: "ALLGATHER" in path.read_text())  # another thread writes the file
+        assert "BROADCAST" not in path.read_text()
 
 
 def test_a_process_set_can_be_added_and_removed(horovod):
