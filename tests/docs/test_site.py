@@ -14,6 +14,7 @@ from bs4 import BeautifulSoup
 from hvdbook.content import catalog
 from hvdbook.envs import install
 from hvdbook.envs.specs import FRAMEWORKS
+from tests.support import stock
 from tests.support.jobs import ALL_SCRIPTS, CHOSEN, RECIPES, ROOT
 from tests.support.notebooks import ALL_NOTEBOOKS, printed
 from tests.support.pages import PAGES
@@ -129,10 +130,10 @@ def test_the_flags_promised_to_newcomers_from_horovod_exist():
     assert len(promised) > 20 and promised <= {f for s in EXAMPLES.values() for f in flags_in(s)}
 
 
-def test_troubleshooting_quotes_real_messages(any_framework):
+def test_troubleshooting_quotes_real_messages(any_framework, tmp_path):
     if set(CHOSEN) != set(FRAMEWORKS):
         pytest.skip("needs all frameworks")
-    places = [ROOT / "examples", ROOT / "hvdbook"]
+    places = [ROOT / "examples", ROOT / "hvdbook", stock.lay_out("pytorch", tmp_path) / "horovod"]
     for recipe in FRAMEWORKS.values():
         (packages,) = install.ensure(recipe).path.glob("lib/*/site-packages")
         for pattern in ("horovod", "pip/_internal", "numpy/__init__.py", "mxnet/libmxnet.so"):
