@@ -110,7 +110,9 @@ def write(path, text):
 def copy_project(folder):
     """What a clone holds, uncommitted work included."""
     for name in ("hvdbook", "examples", "notebooks", "data/mnist-sample", "data/text-sample"):
-        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(
+            ROOT / name, folder / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__")
+        )
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, folder)
     return folder
