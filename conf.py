@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parent / "docs" / "_ext"))
+sys.path[:0] = [str(Path(__file__).parent), str(Path(__file__).parent / "docs" / "_ext")]
 
 project = html_title = "Horovod Cookbook"
 extensions = ["myst_nb", "sphinx_copybutton", "sphinx_design"]
@@ -23,7 +23,7 @@ include_patterns = [
     "data/mnist-sample/README.md",
     "data/text-sample/README.md",
 ]
-exclude_patterns = ["build", "runs", "**/.*", ".*"]
+exclude_patterns = ["build", "runs", "**/hvd_utils", "**/.*", ".*"]
 
 myst_enable_extensions = ["colon_fence"]
 myst_heading_anchors = 3

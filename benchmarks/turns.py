@@ -7,9 +7,7 @@ epochs see about the same machine speed. A job sleeps while it waits for its tur
 from __future__ import annotations
 
 import contextlib
-import json
 import multiprocessing
-import os
 import socket
 import tempfile
 from collections.abc import Sequence
@@ -17,7 +15,6 @@ from dataclasses import replace
 from multiprocessing.connection import wait
 from pathlib import Path
 
-from hvdbook import marks
 from hvdbook.errors import Interrupted, UserError
 from hvdbook.launch import launcher
 from hvdbook.measure import trials
@@ -30,16 +27,13 @@ class Player:
     """A job on two ranks. It has a process of its own, as a job's end stops all descendants."""
 
     def __init__(self, job: launcher.Job, apart: bool, log: Path, address: str):
-        script = job.script.path
-        lines = marks.only(marks.read(script), "epoch", script.name)
-        settings = {"script": os.path.abspath(script), "lines": list(lines), "address": address}
         self.ranks, self.log = job.ranks, log
         self.held: list[socket.socket] = []
         self.gate = socket.socket(socket.AF_UNIX)
         self.gate.bind(address)
         self.gate.listen()
         self.outcome, self.reply = multiprocessing.Pipe(duplex=False)
-        job = replace(job, runner=[str(GATE), json.dumps(settings)])
+        job = replace(job, runner=[str(GATE), address])
         self.process = multiprocessing.get_context("fork").Process(
             target=self.play, args=(job, apart)
         )

@@ -4,11 +4,7 @@ import pytest
 
 from hvdbook import marks
 from hvdbook.errors import UserError
-from tests.support.jobs import PAIRED, RECIPES, write
-
-MEASURED = {
-    name: s for name, s in (PAIRED | RECIPES).items() if "images_per_second" in s.source.strings
-}
+from tests.support.jobs import write
 
 
 @pytest.mark.parametrize(
@@ -48,11 +44,3 @@ def test_a_mark_that_is_missing_or_doubled_is_an_error(source, count):
 def test_a_file_from_another_system_has_the_same_marks(newline, tmp_path):
     text = "\ufeffa = 'é'\n\x0c\nb = 2  # mark: x\n".replace("\n", newline)
     assert marks.find(marks.read(write(tmp_path / "a.py", text))) == {"x": [range(3, 4)]}
-
-
-def test_every_example_that_reports_its_speed_has_the_marks_for_measuring():
-    assert len(MEASURED) == 10
-    for name, script in MEASURED.items():
-        found = marks.find(marks.read(script.path))
-        counts = [len(found.get(mark, [])) for mark in ("data", "epoch", "untimed")]
-        assert counts == [1, 1, 2], name

@@ -1,5 +1,6 @@
 """Installed outside the checkout, the command runs the same job."""
 
+import re
 import subprocess
 import sys
 
@@ -12,6 +13,10 @@ from tests.support.notebooks import ALL_NOTEBOOKS
 
 def call(*command, **options):
     subprocess.run(command, check=True, timeout=TIMEOUT, **options)
+
+
+def modules_in(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.py")}
 
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.full)])
@@ -28,11 +33,16 @@ def test_installed(any_framework, tmp_path, source):
     name = next(iter(SCRIPTS))
     outside = {"command": [venv / "bin/hvdbook"], "cwd": tmp_path, "env": {"PYTHONPATH": None}}
     run = train_exactly(name, tmp_path / "installed", **outside).ok()
-    assert run.lines(0)[0].startswith(str(venv)), "it must carry its own sample"
+    assert re.search(f"{venv}/.*: 6001 training", run.output), "it must carry its own sample"
     assert "Setting up" not in run.output, "equal pins and patches name the same environment"
     assert_same_training(run.metrics, train_exactly(name, tmp_path / "ours").ok().metrics, rel=0)
     assert hvdbook("list", **outside).ok().output == hvdbook("list").output
     hvdbook("new", name, "mine", **outside).ok()
+    (share,) = venv.glob("lib/*/site-packages/hvdbook/share/examples")
+    support = modules_in(clone / "examples/hvd_utils")
+    folders = {path.parent for path in share.glob("**/*_*.py") if "hvd_utils" not in path.parts}
+    assert len(folders) == 7
+    assert all(modules_in(folder / "hvd_utils") == support for folder in {share, *folders})
 
     edited = write(tmp_path / "hvdbook-notebooks/notebooks/collectives.ipynb", "edited")
     hvdbook("lab", any_framework, "--version", **outside).ok()

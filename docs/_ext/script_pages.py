@@ -6,8 +6,10 @@ The script is parsed and never run, so the site needs no framework.
 from __future__ import annotations
 
 import ast
+import os
 import re
 import textwrap
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,11 +17,13 @@ from docutils import nodes
 from sphinx.application import Sphinx
 from sphinx.errors import ExtensionError
 
+from hvdbook.content import catalog, scaffold
+
 # Defaults that a script works out as it starts, by the name of the variable that holds them.
 COMPUTED = {
     "sample": "`data/mnist-sample`",
     "run": "a new folder under `runs/`",
-    "workers": "4, or the cores if fewer",
+    "workers": "the rank's share of the cores",
 }
 # Added to a framework's README here, because a git host would show it as code.
 MENU_OF_SCRIPTS = "\n```{toctree}\n:hidden:\n:glob:\n\n*\n```\n"
@@ -72,20 +76,41 @@ def paragraphs(docstring: str) -> Iterator[str]:
             yield escape(text)
 
 
-def page(path: Path, source: str) -> str:
+def pack(path: Path, folder: Path) -> Path:
+    """A zip file of what `new` would copy, so that the download runs as it is."""
+    folder.mkdir(parents=True, exist_ok=True)
+    archive = folder / f"{path.stem}.zip"
+    with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as file:
+        for place, source in sorted(scaffold.files_of(catalog.examples()[path.stem]).items()):
+            file.write(source, path.stem / place)
+    return archive
+
+
+def how_to_get(path: Path, archives: Path) -> str:
+    if path.stem not in catalog.examples():
+        return "The download of each MNIST and ImageNet script includes it."
+    archive = os.path.relpath(pack(path, archives), path.parent)
+    return (
+        f"{{download}}`Download it <{archive}>` with all that it needs, or copy the same files: "
+        f"`python3 -m hvdbook new {path.stem} DIR`. Other pages explain "
+        "[GPUs](/docs/how-to/gpus.md) and [several hosts](/docs/how-to/hosts.md)."
+    )
+
+
+def page(path: Path, source: str, archives: Path) -> str:
     tree = ast.parse(source)
-    recipe = path.parent.name == "recipes"  # reached from its own page, and not from the menu
+    recipe = path.parent.name == "recipes"
+    in_menu = not recipe and path.parent.name != "predict"  # the others are reached by links
+    rows = list(flag_rows(tree))
+    table = "\n".join(["| Flag | Default | Meaning |", "|---|---|---|", *rows])
     parts = [
-        *["---\norphan: true\n---"] * recipe,
+        *["---\norphan: true\n---"] * (not in_menu),
         f"# {escape(path.name)}",
         f"<!-- Index: {path.stem} -->",
         *paragraphs(ast.get_docstring(tree) or ""),
         *[f"[The recipe's page](/docs/recipes/{path.stem}.md) explains it."] * recipe,
-        f"{{download}}`Download it <{path.name}>`, or copy it with its data: "
-        f"`python3 -m hvdbook new {path.stem} DIR`. Other pages explain "
-        "[GPUs](/docs/how-to/gpus.md) and [several hosts](/docs/how-to/hosts.md).",
-        "## Flags",
-        "\n".join(["| Flag | Default | Meaning |", "|---|---|---|", *flag_rows(tree)]),
+        how_to_get(path, archives),
+        *["## Flags", table] * bool(rows),
         "## The script",
         f"```{{literalinclude}} {path.name}\n:language: python\n```",
     ]
@@ -94,7 +119,7 @@ def page(path: Path, source: str) -> str:
 
 def on_source_read(app: Sphinx, docname: str, source: list[str]) -> None:
     if (path := Path(app.env.doc2path(docname))).suffix == ".py":
-        source[0] = page(path, source[0])
+        source[0] = page(path, source[0], Path(app.doctreedir, "archives"))
     elif docname.startswith("examples/") and any(path.parent.glob("*.py")):
         source[0] += MENU_OF_SCRIPTS
 

@@ -23,20 +23,21 @@ class Data(NamedTuple):
     about: Mapping = {}  # how the inputs were prepared, for the checkpoint
 
 
-def check_data(data: Data) -> None:
+def check_data(data: Data, source: object = "The data") -> None:
     """Exit if the samples would silently spoil training, or if the ranks have different data.
 
     A split is a tuple or a dictionary of arrays. Of another data set, only the length is compared.
     """
     faults = []
     counts = []
-    prints = []
+    prints: list[np.ndarray] = []
     for name, split in (("training", data.training), ("validation", data.validation)):
         arrays = arrays_of(split)
         faults += [f"The {name} data {fault}." for fault in faults_of(arrays)]
         counts.append(count_samples(split))
         prints += map(fingerprint, arrays)
-    reports = ranks.gather({"faults": faults, "counts": counts, "prints": prints}, "data")
+    ours: dict = {"faults": faults, "counts": counts, "prints": prints}
+    reports = ranks.gather(ours, "data")
     for rank, report in enumerate(reports):
         if report["faults"]:
             sys.exit(f"On rank {rank}: {' '.join(report['faults'])}")
@@ -46,7 +47,7 @@ def check_data(data: Data) -> None:
                 f"Ranks 0 and {rank} have different data. All must load the same samples in the "
                 "same order: check each host's files, sort any list of files, and seed any split."
             )
-    ranks.log(f"{counts[0]} training and {counts[1]} validation samples")
+    ranks.log(f"{source}: {counts[0]} training and {counts[1]} validation samples")
 
 
 def arrays_of(split: Any) -> list[np.ndarray]:

@@ -21,8 +21,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def new(args: argparse.Namespace) -> int:
     """Copy an example as a starting point for your own training script.
 
-    A script is copied to DIR, a notebook to DIR/notebooks, and its sample data to DIR/data.
-    With --slurm, a batch script is copied too. Nothing is overwritten.
+    A script is copied to DIR, the modules that it imports to DIR/hvd_utils, and its sample data to
+    DIR/data. An MNIST or ImageNet script comes with a script that predicts from its checkpoints.
+    A notebook is copied to DIR/notebooks. With --slurm, a batch script is copied too. Nothing is
+    overwritten.
     """
     script = catalog.find_example(args.name)
     path = scaffold.copy_skeleton(script, args.folder, args.slurm)
@@ -31,8 +33,11 @@ def new(args: argparse.Namespace) -> int:
         flags += " --synthetic --epochs 1 --batch-size 4"
     if path.stem.endswith("_adasum"):
         flags += " --mpi"
-    copied = [str(path), *(f"the {kind} sample" for kind in script.samples)]
-    print(f"Copied {' and '.join(copied)}. Edit it, and run it with:")
+    beside = sorted(
+        {place.parts[0] for place in scaffold.files_of(script)} - {path.name, "notebooks"}
+    )
+    company = f" (with {', '.join(beside)})" if beside else ""
+    print(f"Copied {path}{company}. Edit it, and run it with:")
     words = f"{shlex.quote(str(path.absolute()))} {flags}"
     print(f"  {program_name()} run {words}")
     if not isinstance(script, catalog.Notebook):

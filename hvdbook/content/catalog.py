@@ -22,6 +22,10 @@ INSTALLED = (PACKAGE / "share").is_dir()
 ROOT = PACKAGE / "share" if INSTALLED else PACKAGE.parent
 SAMPLE = Path("data", "mnist-sample")
 SAMPLES = {"digit": SAMPLE, "text": Path("data", "text-sample")}
+READERS = {  # what shows that a script reads a sample: its name, or a loader in hvd_utils
+    "digit": re.compile(b"mnist-sample|load_digits|load_tensors"),
+    "text": re.compile(b"text-sample"),
+}
 FRAMEWORK_OF_MODULE = {spec.module: name for name, spec in FRAMEWORKS.items()}
 FRAMEWORK_OF_MODULE["keras"] = "tensorflow"
 SINGLE_KERNEL_SUFFIX = "-single"  # of the kernels that stay one process under `lab -np N`
@@ -46,7 +50,7 @@ class Script:
     def samples(self) -> dict[str, Path]:
         """Those of the shipped data that it reads."""
         content = self.path.read_bytes()
-        return {kind: path for kind, path in SAMPLES.items() if path.name.encode() in content}
+        return {kind: path for kind, path in SAMPLES.items() if READERS[kind].search(content)}
 
     @cached_property
     def source(self) -> Source:

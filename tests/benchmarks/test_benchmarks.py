@@ -6,11 +6,9 @@ import sys
 
 import pytest
 
-from benchmarks import allreduce, growth, peers, training, turns
+from benchmarks import allreduce, growth, peers, training
 from benchmarks.common import judged
 from hvdbook.content import catalog
-from hvdbook.errors import UserError
-from hvdbook.launch import launcher
 from hvdbook.measure import trials
 from tests.conftest import set_up
 from tests.support import photos
@@ -23,11 +21,12 @@ parser = argparse.ArgumentParser()
 for flag in ("name", "--epochs", "--output-dir"):
     parser.add_argument(flag)
 args = parser.parse_args()
+def begin_training():
+    return time.perf_counter()
 for epoch in range(int(args.epochs)):
-    started = time.perf_counter()  # mark: epoch
+    begin_training()
     print(args.name, end="", file=open("order", "a"), flush=True)
     assert (args.name, epoch) != ("!", 1), "out of luck"
-    seconds = time.perf_counter() - started
     if os.environ["HOROVOD_RANK"] == "0":
         with open(args.output_dir + "/metrics.jsonl", "a") as file:
             print('{"images_per_second": %d}' % (epoch + 1), file=file)
@@ -53,13 +52,6 @@ def test_jobs_take_turns_and_one_that_fails_is_named(any_framework, tmp_path):
     assert (tmp_path / "order").read_text() == "aabb" + "bbaa" + "aabb"
     failed = hvdbook(any_framework, "a!", **options, timeout=60)
     assert failed.status and "out of luck" in failed.output
-
-
-def test_a_script_without_the_mark_cannot_take_turns(tmp_path):
-    path = write(tmp_path / "player.py", PLAYER.replace("# mark: epoch", ""))
-    job = launcher.Job(catalog.Script(path, "pytorch"), [], 2)
-    with pytest.raises(UserError, match="must have `# mark: epoch`"):
-        turns.play([(job, False, tmp_path / "log")], 1)
 
 
 @pytest.mark.parametrize("key", peers.EDITS, ids="-".join)

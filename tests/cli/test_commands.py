@@ -147,13 +147,16 @@ def test_new_makes_a_folder_that_trains_by_the_line_it_prints(any_framework, tmp
     _, line, _, next_line = hvdbook("new", name, folder).ok().output.splitlines()
     assert next_line == line.replace(" run ", " check ")
     run = hvdbook(*shlex.split(line)[3:], "--epochs", 1, cwd=tmp_path).ok()
-    assert run.lines(0)[0].startswith(f"{folder}/data/mnist-sample: 6001 training")
+    assert f"{folder}/data/mnist-sample: 6001 training" in run.output
     assert (folder / "data/mnist-sample/README.md").exists(), "the data keeps its credit"
 
 
 def test_new_gives_imagenet_no_digits_and_a_line_that_needs_no_photos(tmp_path):
     assert "--synthetic" in hvdbook("new", "keras_imagenet", tmp_path).ok().output
-    assert list(tmp_path.iterdir()) == [tmp_path / "keras_imagenet.py"]
+    names = sorted(path.name for path in tmp_path.iterdir())
+    assert names == ["hvd_utils", "keras_imagenet.py", "keras_predict.py"]
+    support = {path.name for path in (tmp_path / "hvd_utils").iterdir()}
+    assert {"keras", "images"} <= support and not {"pytorch", "mxnet", "mnist.py"} & support
 
 
 def test_new_puts_a_notebook_where_it_finds_the_sample(tmp_path):
@@ -166,10 +169,7 @@ def test_new_puts_a_notebook_where_it_finds_the_sample(tmp_path):
 @pytest.mark.parametrize(("flags", "kind"), [(["--slurm"], "cpu"), (["--slurm", "gpu"], "gpu")])
 def test_new_puts_a_batch_script_beside_the_skeleton(tmp_path, flags, kind):
     output = hvdbook("new", "keras_imagenet", tmp_path, *flags).ok().output
-    assert sorted(path.name for path in tmp_path.iterdir()) == [
-        f"{kind}.sbatch",
-        "keras_imagenet.py",
-    ]
+    assert (tmp_path / f"{kind}.sbatch").is_file()
     assert (
         f"exec tensorflow -- sbatch {tmp_path}/{kind}.sbatch {tmp_path}/keras_imagenet.py" in output
     )
@@ -178,9 +178,11 @@ def test_new_puts_a_batch_script_beside_the_skeleton(tmp_path, flags, kind):
 def test_new_overwrites_nothing(tmp_path):
     hvdbook("new", "pytorch_mnist", tmp_path).ok()
     hvdbook("new", "keras_mnist", tmp_path).ok()
+    predictor = write(tmp_path / "pytorch_predict.py", "mine")
+    hvdbook("new", "pytorch_imagenet", tmp_path).ok()
     mine = write(tmp_path / "pytorch_mnist.py", "mine")
     hvdbook("new", "pytorch_mnist", tmp_path).fails_with(f"{mine} exists")
     labels = write(tmp_path / "data" / SAMPLE.name / "t10k-labels-idx1-ubyte.gz", "mine")
     hvdbook("new", "gluon_mnist", tmp_path).fails_with(f"{labels} exists")
-    assert mine.read_text() == labels.read_text() == "mine"
+    assert mine.read_text() == predictor.read_text() == labels.read_text() == "mine"
     assert not (tmp_path / "gluon_mnist.py").exists()

@@ -64,7 +64,7 @@ def test_ranks_on_one_machine_listen_on_no_port(pytorch, tmp_path, hosts):
     assert len(ranks) == 2 and psutil.CONN_LISTEN not in states
 
 
-@pytest.mark.full
+@pytest.mark.cluster
 @pytest.mark.skipif(not os.getenv("STOCK_HOROVOD"), reason="STOCK_HOROVOD names no environment")
 def test_the_skeleton_and_the_probe_run_unedited_on_a_stock_horovod(
     skeleton, probe, exact_run, tmp_path

@@ -3,6 +3,7 @@
 import functools
 import re
 import subprocess
+import zipfile
 from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -46,7 +47,10 @@ def test_a_script_is_there_in_full_with_its_flags(site, name):
     page = soup(path := page_of(site, script.path))
     assert page.select_one("#the-script pre").text == script.path.read_text()
     download = path.parent / page.select_one("a.download")["href"]
-    assert download.read_bytes() == script.path.read_bytes()
+    with zipfile.ZipFile(download) as archive:
+        packed = {file: archive.read(file) for file in archive.namelist()}
+    assert packed[f"{name}/{name}.py"] == script.path.read_bytes()
+    assert (f"{name}/hvd_utils/ranks.py" in packed) != name.endswith("_minimal")
     commands = [block.text for block in page.select(".highlight-sh pre")]
     assert commands[0].startswith(f"python3 -m hvdbook run {name} ")
     assert all(len(text.replace("\\\n", "").splitlines()) == 1 for text in commands)

@@ -28,6 +28,19 @@ class ArrayDataset(Dataset):
     def __getitem__(self, index: int) -> Any:
         return take(self.split, index)
 
+    def __getitems__(self, indices: np.ndarray) -> list:
+        """A DataLoader prefers this. It is faster than fetching each sample alone."""
+        return samples_of(take(self.split, indices))
+
+
+def samples_of(batch: Any) -> list:
+    if isinstance(batch, Mapping):
+        return [dict(zip(batch, values)) for values in samples_of(tuple(batch.values()))]
+    if isinstance(batch, tuple):
+        return list(zip(*map(samples_of, batch)))
+    is_numeric = isinstance(batch, np.ndarray) and batch.dtype.kind in "biufc"
+    return list(torch.from_numpy(batch) if is_numeric else batch)
+
 
 def as_dataset(split: Any) -> Dataset:
     """A split that is a data set already stays as it is."""

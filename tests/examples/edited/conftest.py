@@ -5,13 +5,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.examples.edited.edits import ADAGRAD, ADAM, STEPS, Edited
+from tests.examples.edited import tasks
+from tests.examples.edited.edits import ADAGRAD, ADAM, STEP, STEPS, Edited
 from tests.support import idx, stock
 from tests.support.jobs import PAIRED, hvdbook, write
 from tests.support.recipes import metrics
 
 GLOBAL_BATCH = 48
 PEAK = 0.004
+SIGTERM = "signal at"  # as a run's first flag, followed by a step
 LIMIT = 0.01  # of the gradients, and well below them
 # Each rank is given a folder of its own, to show which of them write.
 FOLDER = 'f"{args.output_dir}/rank{hvd.rank()}'
@@ -34,8 +36,6 @@ BAD_DATA = {
     "other-pixel": "training.images[7, 3, 3] += 200 * hvd.rank()",
     "other-order": "validation = Split(*(np.roll(each, hvd.rank(), 0) for each in validation))",
     "fewer": "training = Split(*(each[hvd.rank() :] for each in training))",
-    "label": "training.labels[5] = 10",
-    "negative": "validation.labels[5] = -100",
     "nan": "training.images[5, 1, 1] = [0, np.nan][hvd.rank()]",
 }
 ROUNDED = "mean = mean * np.float32(1 + 2e-7 * hvd.rank())"  # as another processor may have it
@@ -46,6 +46,8 @@ def compared_runs(path):
     yield "clipped", Edited(path).clipping(LIMIT), [[]]
     yield "adam", Edited(path).optimizer(ADAM), [[]]
     yield "noisy-once", Edited(path, noisy=True), [[]]
+    if path.stem.endswith("mnist"):
+        yield "regression", tasks.regression(path), [["--epochs", 3]]
 
 
 def other_runs(path):
@@ -53,6 +55,8 @@ def other_runs(path):
     noisy = Edited(path, noisy=True).optimizer(ADAM).plateau()
     yield "unbroken", noisy, [["--epochs", 6]]
     yield "resumed", noisy, [["--epochs", 2], ["--epochs", 4], ["--epochs", 6]]
+    stops = [[SIGTERM, step, "--epochs", 6] for step in (2, STEPS + 1, 3 * STEPS, 0)]
+    yield "preempted", noisy, stops
     warm = ["--warmup-epochs", 2]
     doubled = ["--lr", PEAK]
     halving = Edited(path).halving()
@@ -62,10 +66,13 @@ def other_runs(path):
     if path.stem.startswith("pytorch"):
         cosine = Edited(path).scheduler("CosineAnnealingLR(optimizer, args.epochs)")
         yield "longer", cosine, [["--epochs", 2], ["--epochs", 4]]
-        own = "own = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)"
-        each_step = Edited(path).within("train", r"\n    for epoch in", rf"\n    {own}\g<0>")
-        each_step.within("train", r"( +)(optimizer|scaler).step\(\w*\)", r"\g<0>\n\1own.step()")
-        yield "each-step", each_step, [["--warmup-epochs", 2]]
+        own = "main.own = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)"
+        second = Edited(path).before("main: schedule = ", own)
+        yield "second-scheduler", second.after(STEP[second.kind], "main.own.step()"), [[]]
+        cycle = "torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, 3 * len(sampler))"
+        one_cycle = Edited(path).replace("main: schedule = ", f"schedule = {cycle}")
+        yield "one-cycle", one_cycle, [["--epochs", 3]]
+        yield "one-cycle-preempted", one_cycle, [[SIGTERM, 6, "--epochs", 3], ["--epochs", 3]]
     if path.stem.startswith("keras"):
         softmax = Edited(path).within("build_model", r"Dense\(\d+", r'\g<0>, "softmax"')
         yield "softmax", softmax, [[]]
@@ -77,6 +84,11 @@ def other_runs(path):
     elif path.stem.endswith("mnist"):
         yield "groups", Edited(path).frozen_bias(), [[*warm, "--epochs", 2]]
     if path.stem.endswith("mnist"):
+        yield "dictionary", tasks.dictionary(path), [[]]
+        yield "ema", tasks.ema(path), [["--epochs", 3]]
+        legs = [[], [SIGTERM, STEPS + 2, "--epochs", 3], ["--epochs", 3]]
+        yield "ema-resumed", tasks.ema(path), legs
+        yield "typo", Edited(path).before("evaluate: return", "print(undefined)"), [[]]
         yield "rounded", Edited(path).data(ROUNDED), [[]]
         for name, change in BAD_DATA.items():
             yield name, Edited(path).data(change), [[]]
@@ -108,10 +120,13 @@ def launch(script, folder, ranks, runs, horovod=""):
         flags += ["--lr-mode", "constant"]
     plan = {"folder": str(folder), "horovod": str(horovod), "runs": []}
     for name, copy, legs in runs:
-        path = write(folder / f"copy{len(plan['runs'])}.py", copy.text)
-        for more in legs:
-            words = [*flags, "--output-dir", folder / name, *more]
-            plan["runs"].append({"name": name, "path": str(path), "flags": list(map(str, words))})
+        path = copy.save(folder / f"copy{len(plan['runs'])}.py")
+        for leg in legs:
+            step, more = (leg[1], leg[2:]) if SIGTERM in leg else (0, leg)
+            words = list(map(str, [*flags, "--output-dir", folder / name, *more]))
+            plan["runs"].append(
+                {"name": name, "path": str(path), "flags": words, "signal_at": step}
+            )
     program = Path(__file__).with_name("ranks.py")
     words = ["run", program, "--framework", script.framework, "-np", ranks]
     plan_path = write(folder / "plan.json", json.dumps(plan))

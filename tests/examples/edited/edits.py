@@ -54,6 +54,7 @@ HALVING = {
     "keras": "LearningRateScheduler(lambda epoch, rate: rate / 2 if epoch else rate)",
 }
 STEPS = 4
+STEP = {"mnist": "train: optimizer.step", "imagenet": "train: scaler.step"}  # in PyTorch
 ADAM = {"pytorch": "torch.optim.AdamW", "keras": "AdamW"}
 ADAM["gluon"] = ADAM["module"] = "mx.optimizer.Adam"  # MXNet has no AdamW
 # Its state has the shapes of SGD's.
@@ -80,9 +81,6 @@ class Edited(Copy):
         code, count = re.subn(pattern, replacement, definitions(self.text)[function])
         assert count == 1, f"{pattern} is {count} times in {function}"
         return self.functions(code)
-
-    def before(self, mark, code):
-        return self.replace(mark, f"{code}\n{self.statement(mark)}")
 
     def scheduler(self, call):
         code = f"return torch.optim.lr_scheduler.{call}"
@@ -117,7 +115,9 @@ class Edited(Copy):
     def clipping(self, limit):
         """Of the norm, or in Module, which has no place for that, of each number."""
         if self.api == "pytorch":
-            return self.before("rate", f"nn.utils.clip_grad_norm_(model.parameters(), {limit})")
+            return self.before(
+                STEP[self.kind], f"nn.utils.clip_grad_norm_(model.parameters(), {limit})"
+            )
         if self.api == "gluon":
             return self.before("rate", f"clip_norm(trainer, args.batch_size, {limit})")
         option = "global_clipnorm" if self.api == "keras" else "clip_gradient"
@@ -134,5 +134,5 @@ class Edited(Copy):
         return self.within("build_model", 'name="dense"', bias)
 
     def data(self, change):
-        """The change is a line of code, at the start of load_mnist's end."""
-        return self.within("load_mnist", r"    return \[", f"    {change}\n    return [")
+        """The change is a line of code, just before load_mnist returns."""
+        return self.before("load_mnist: return", change)

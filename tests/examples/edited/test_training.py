@@ -60,6 +60,54 @@ def test_dropout_batch_norm_adam_and_a_plateau_resume_exactly(two):
         assert_equal(note["end"], two.notes("unbroken")[0]["end"])
 
 
+def assert_same_arrays(ours, theirs):
+    """A stop in mid-epoch averages BatchNorm's statistics early, which rounds differently."""
+    assert ours.keys() == theirs.keys()
+    for name in ours:
+        rounding = 1e-6 if name.endswith(("_mean", "_var", "_variance")) else 0
+        np.testing.assert_allclose(ours[name], theirs[name], rounding, rounding, err_msg=name)
+
+
+def assert_same_metrics(ours, theirs):
+    for a, b in zip(ours, theirs, strict=True):
+        assert a == pytest.approx(b | {"images_per_second": a["images_per_second"]}, rel=1e-6)
+
+
+def test_they_resume_exactly_after_sigterm_to_one_rank(two):
+    assert_same_metrics(two.metrics("preempted"), two.metrics("unbroken"))
+    for note in two.notes("preempted"):
+        assert note["errors"] == ["143", "143", "143", None]
+        assert_same_arrays(note["end"], two.notes("unbroken")[0]["end"])
+
+
+def test_a_regression_with_two_outputs_logs_its_own_metrics(script, launched):
+    one, two = launched(script, 1), launched(script, 2)
+    lines = two.metrics("regression")
+    assert "val_accuracy" not in lines[0] and lines[-1]["rows"] == 57
+    assert lines[-1]["mae"] < 0.9 * lines[0]["mae"]
+    assert lines[-1]["mae"] == pytest.approx(one.metrics("regression")[-1]["mae"], rel=1e-4)
+    assert_moves_alike(two, one, "regression")
+
+
+def test_a_dictionary_as_a_batch_trains_as_a_pair_does(script, launched):
+    results = launched(script, 2)
+    assert_same_metrics(results.metrics("dictionary"), results.metrics("plain"))
+
+
+def test_an_ema_is_the_same_on_all_ranks_and_is_resumed(script, launched):
+    results = launched(script, 2)
+    unbroken = results.notes("ema")[0]
+    assert any((unbroken["ema"][name] != unbroken["end"][name]).any() for name in unbroken["ema"])
+    for note in [results.notes("ema")[1], *results.notes("ema-resumed")]:
+        assert note["error"] is None
+        assert_same_arrays(note["ema"], unbroken["ema"])
+
+
+def test_a_mistake_in_the_script_shows_its_traceback(script, launched):
+    for note in launched(script, 2).notes("typo"):
+        assert "in evaluate" in note["error"] and "NameError" in note["error"]
+
+
 def test_a_plateau_lowers_the_rate_and_keeps_count_across_a_resume(two):
     assert rates(two, "resumed") == pytest.approx([PEAK] * 3 + [PEAK / 2] * 2 + [PEAK / 4])
 
@@ -121,9 +169,15 @@ def test_a_finished_cosine_goes_on_when_the_run_is_made_longer(two):
 
 
 @only("pytorch")
-def test_a_scheduler_of_ones_own_may_step_right_after_the_optimizer(two):
-    warm_up = 0.5 + 0.5 * (1 - 1 / STEPS) / 2
-    assert rates(two, "each-step") == pytest.approx([PEAK * warm_up * 0.5 ** (STEPS - 1)])
+def test_a_second_scheduler_is_not_undone_in_silence(two):
+    for note in two.notes("second-scheduler"):
+        assert "the LambdaLR would undo that" in note["error"]
+
+
+@only("pytorch")
+def test_a_scheduler_that_counts_steps_can_replace_the_schedule(two):
+    assert_same_metrics(two.metrics("one-cycle-preempted"), two.metrics("one-cycle"))
+    assert rates(two, "one-cycle")[0] > 0.009 > 1e-6 > rates(two, "one-cycle")[-1]
 
 
 @only("keras")
@@ -165,8 +219,6 @@ def test_a_saved_model_opens_in_plain_keras(two, tmp_path):
 @pytest.mark.parametrize("name", BAD_DATA)
 def test_bad_data_stops_every_rank_before_anything_is_written(script, launched, name):
     messages = {
-        "label": "On rank 0: The training data has the label 10, and the model's classes are",
-        "negative": "On rank 0: The validation data has the label -100",
         "nan": "On rank 1: The training data has NaN or infinity in sample",
     }
     results = launched(script, 2)

@@ -12,6 +12,8 @@ from tests.support.jobs import ALL_SCRIPTS
 
 (FRAMEWORK,) = [name for name, r in FRAMEWORKS.items() if importlib.util.find_spec(r.module)]
 HERE = [name for name, script in ALL_SCRIPTS.items() if script.framework == FRAMEWORK]
+SUFFIXES = {"pytorch": ".pt", "tensorflow": ".weights.h5", "mxnet": ".params"}
+CHECKPOINT = f"checkpoint{SUFFIXES[FRAMEWORK]}"
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 9\n"
 
 

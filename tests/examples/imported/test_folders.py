@@ -8,8 +8,7 @@ import sys
 import pytest
 
 from hvdbook.content import catalog
-from scripts.write_examples import readers_part
-from tests.examples.imported.conftest import FRAMEWORK, load
+from tests.examples.imported.conftest import CHECKPOINT, FRAMEWORK, load
 from tests.support.jobs import MINIMAL, RECIPES, write
 
 HERE = {
@@ -46,14 +45,14 @@ def test_resume_alone_is_refused_with_the_newest_runs_folder(name, refusal, tmp_
     script = loaded(name)
     assert "--resume needs --output-dir" in refusal(script, "--resume")
     for folder, time in ((f"{name}-1", 20), (f"{name}-2", 10), ("another-3", 30)):
-        os.utime(write(tmp_path / "runs" / folder / script.CHECKPOINT, ""), (time, time))
+        os.utime(write(tmp_path / "runs" / folder / CHECKPOINT, ""), (time, time))
     (tmp_path / f"runs/{name}-4").mkdir()
     assert refusal(script, "--resume").endswith(f"--output-dir runs/{name}-1")
 
 
 @pytest.mark.parametrize("name", [name for name in SHORT_RECIPES if "elastic" not in name])
 def test_each_file_that_a_recipe_writes_is_refused_if_it_exists(name, refusal, tmp_path):
-    script, source = loaded(name), readers_part(HERE[name].path)
+    script, source = loaded(name), HERE[name].path.read_text()
     patterns = re.findall(r'\b(?:folder|output_dir) / f?"([^"]+)"', source)
     files = {re.sub("{.*?}", "0", pattern) for pattern in patterns}
     files -= {"tensorboard", "part-0.npz"}  # the first only grows, and the second is in files/

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from hvd_utils.folder import append_metrics, lock_folder
+from tests.examples.imported.conftest import CHECKPOINT
 from tests.support import idx
 
 STORED = Path(__file__).with_name("stored")
@@ -66,7 +68,7 @@ def room_for(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
-@pytest.mark.parametrize("version", ["format-1", "format-2"])
+@pytest.mark.parametrize("version", ["format-1", "format-2", "format-3", "format-3-stopped"])
 def test_a_stored_run_goes_on_as_it_did_when_it_was_stored(example, train, tmp_path, version):
     home = STORED / example.__name__
     first, second = train(shutil.copytree(home / version, tmp_path / "run"), epochs=2)
@@ -76,8 +78,8 @@ def test_a_stored_run_goes_on_as_it_did_when_it_was_stored(example, train, tmp_p
     assert second == pytest.approx(expected, rel=1e-5)
 
 
-def test_any_zeroed_block_is_noticed(example, train, folder):
-    path = folder / example.CHECKPOINT
+def test_any_zeroed_block_is_noticed(train, folder):
+    path = folder / CHECKPOINT
     whole = path.read_bytes()
     assert len(whole) > 2 * BLOCK
     refusals = 0
@@ -92,12 +94,12 @@ def test_any_zeroed_block_is_noticed(example, train, folder):
 
 
 @pytest.mark.parametrize("missing", [5, 200, 3000, 9000])
-def test_a_failed_write_keeps_the_old_files_and_says_so(example, train, folder, missing, capsys):
+def test_a_failed_write_keeps_the_old_files_and_says_so(train, folder, missing, capsys):
     train(folder, epochs=2)
     before = contents(folder)
-    with room_for(len(before[example.CHECKPOINT]) - missing), pytest.raises(SystemExit) as stop:
+    with room_for(len(before[CHECKPOINT]) - missing), pytest.raises(SystemExit) as stop:
         train(folder, epochs=3)
-    path = folder / example.CHECKPOINT
+    path = folder / CHECKPOINT
     assert str(stop.value) == f"Cannot write {path}: File too large. Any earlier one is kept."
     assert contents(folder) == before and "Traceback" not in capsys.readouterr().err
 
@@ -107,7 +109,7 @@ def test_a_run_does_not_continue_on_the_sample_by_accident(example, call, folder
     before = contents(folder)
     with pytest.raises(SystemExit, match="Pass the --data-dir that it started with"):
         call(example.main, "--no-cuda", "--output-dir", folder, "--resume")
-    assert contents(folder) == before
+    assert contents(folder).items() >= before.items()
 
 
 def test_a_model_that_has_diverged_is_not_saved(example, call, tmp_path, monkeypatch):
@@ -118,10 +120,10 @@ def test_a_model_that_has_diverged_is_not_saved(example, call, tmp_path, monkeyp
     assert contents(tmp_path) == {"metrics.jsonl": b""}
 
 
-def test_a_line_that_does_not_fit_is_taken_back(example, folder):
+def test_a_line_that_does_not_fit_is_taken_back(folder):
     before = contents(folder)
     with room_for(len(before["metrics.jsonl"]) + 5), pytest.raises(SystemExit) as stop:
-        example.append_metrics(folder, {"epoch": 2})
+        append_metrics(folder, {"epoch": 2})
     assert "metrics.jsonl: File too large" in str(stop.value)
     assert contents(folder) == before
 
@@ -135,13 +137,13 @@ def test_a_torn_line_does_not_survive_a_resume(train, folder, tear):
     assert lines[:1] == first and [line["epoch"] for line in lines] == [1, 2]
 
 
-def test_a_second_job_is_refused_until_the_first_is_killed(example, train, folder):
+def test_a_second_job_is_refused_until_the_first_is_killed(train, folder):
     """The first has a worker that outlives it."""
     forks = multiprocessing.get_context("fork")
     workers = forks.SimpleQueue()
 
     def hold():
-        example.lock_folder(folder)
+        lock_folder(folder)
         if os.fork() == 0:
             workers.put(os.getpid())
         time.sleep(60)

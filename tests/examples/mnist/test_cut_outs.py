@@ -4,23 +4,23 @@ import pytest
 
 from benchmarks.edits import Copy
 from tests.support.equivalence import assert_same_training, train_exactly
-from tests.support.jobs import ALL_SCRIPTS, SAMPLE, SCRIPTS, write
+from tests.support.jobs import ALL_SCRIPTS, SAMPLE, SCRIPTS
+
+WRAPPER = "hvd.DistributedOptimizer"
+TRAINER = "hvd.DistributedTrainer"
 
 
 def without_averaging(copy):
-    if copy.name == "keras_mnist.py":
-        return copy.remove("averaging")
     if copy.name == "gluon_mnist.py":
-        plain = "mx.gluon.Trainer({0}, {1})"
-        return copy.replace_call("averaging", "hvd.DistributedTrainer", plain)
-    return copy.replace_call("averaging", "hvd.DistributedOptimizer", "{0}")
+        return copy.replace_call(TRAINER, TRAINER, "mx.gluon.Trainer({0}, {1})")
+    return copy.replace_call(WRAPPER, WRAPPER, "{0}")
 
 
 CUTS = {
-    "broadcast": lambda copy: copy.remove("broadcast"),
+    "broadcast": lambda copy: copy.remove("main: hvd.broadcast_"),
     "averaging": without_averaging,
-    "sharding": lambda copy: copy.replace_name("sharding", "rank", "0"),
-    "scaling": lambda copy: copy.replace_call("scaling", "hvd.size", "1"),
+    "sharding": lambda copy: copy.replace_call("ShardSampler: hvd.rank()", "hvd.rank", "0"),
+    "scaling": lambda copy: copy.replace_call("main: args.lr * hvd.size()", "hvd.size", "1"),
 }
 IN_CI = {
     "gluon_mnist": "sharding",
@@ -53,7 +53,7 @@ def test_every_cut_can_be_made(name, cut):
 
 @pytest.mark.parametrize(("script", "cut"), CASES, indirect=["script"])
 def test_a_cut_is_caught(script, cut, exact_run, tmp_path):
-    copy = write(tmp_path / "cut.py", CUTS[cut](Copy(script.path)).text)
+    copy = CUTS[cut](Copy(script.path)).save(tmp_path / "cut.py")
     run = train_exactly(copy, tmp_path / "run", "--data-dir", SAMPLE)
 
     if cut in ("broadcast", "averaging"):

@@ -28,7 +28,7 @@ def test_it_learns_the_sample(run):
 
 
 def test_metrics_have_a_line_an_epoch(run):
-    assert all(list(line) == list(format1.METRICS) for line in run.metrics)
+    assert all(line.keys() == format1.METRICS.keys() for line in run.metrics)
     counts = [(m["epoch"], m["step"], m["world_size"], m["val_samples"]) for m in run.metrics]
     assert counts == [(epoch, 46 * epoch, 2, 1001) for epoch in range(1, EPOCHS + 1)]
 
@@ -40,14 +40,13 @@ def test_the_optimizer_gets_the_warmed_up_rate(run):
 
 def test_rank_0_alone_prints_the_same_plain_lines_in_every_api(run):
     threads = max(1, min(os.cpu_count() // 2, len(os.sched_getaffinity(0))))
-    first, notice, *rest = run.lines(0)
-    assert first == (
-        f"{SAMPLE}: 6001 training and 1001 validation samples; "
-        f"2 rank(s) on CPU, {threads} thread(s) each"
-    )
+    devices, notice, samples, *rest = run.lines(0)
+    assert devices == f"2 rank(s) on CPU, {threads} thread(s) each"
     assert notice == "Using the CPU: Horovod was built without CUDA."
-    epoch = ["epoch #  step #/#  loss #"] * 2 + [
-        "epoch #  loss #  val loss #  accuracy #%  # images/s"
+    assert samples == f"{SAMPLE}: 6001 training and 1001 validation samples"
+    epoch = ["epoch #  step #/#  train_loss #"] * 2 + [
+        "epoch #  lr #  train_loss #  images_per_second #  "
+        "val_loss #  val_accuracy #  val_samples #"
     ]
     assert rest[0] == f"Writing to runs/{run.folder.name}"
     assert [re.sub(r"\d[\d.]*", "#", line) for line in rest[1:-1]] == epoch * EPOCHS

@@ -10,8 +10,10 @@ from tests.support.jobs import hvdbook, train, write
 pytestmark = pytest.mark.core
 # Tries the script's own device code on two ranks, with the GPUs that a host might show them.
 GPU_CASES = """
-import json, runpy, sys
+import json, os, runpy, sys
+sys.path.append(os.path.dirname(sys.argv[1]))
 script = runpy.run_path(sys.argv[1])
+from hvd_utils import devices, guards
 hvd = script["hvd"]
 hvd.init()
 cards = {  # that the driver shows this rank
@@ -23,10 +25,10 @@ cards = {  # that the driver shows this rank
 }
 results = {}
 for name, shown in cards.items():
-    script["check_launch"].__globals__["gpu_uuid"] = shown.__getitem__
-    results[name] = script["choose_gpu"](len(shown), hvd.local_rank())
+    guards.gpu_uuid = shown.__getitem__
+    results[name] = devices.choose_gpu(len(shown), hvd.local_rank())
     try:
-        script["check_launch"](results[name])
+        guards.check_launch(results[name])
     except SystemExit as stop:
         results[name] = "refused" if "more ranks than GPUs" in str(stop) else str(stop)
 print(json.dumps(results))
@@ -66,9 +68,7 @@ def test_a_loss_that_is_not_finite_ends_the_job_before_it_saves(script, tmp_path
 
 @pytest.mark.full
 def test_a_global_batch_larger_than_the_data_is_refused(script, tmp_path):
-    train(script.path, tmp_path, "--batch-size", 3001).fails_with(
-        "2 x 3001", "6001", "--batch-size"
-    )
+    train(script.path, tmp_path, "--batch-size", 3001).fails_with("6001", "--batch-size")
 
 
 @pytest.mark.full

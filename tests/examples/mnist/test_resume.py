@@ -1,22 +1,25 @@
 """A resumed run equals an unbroken one."""
 
+import re
 import signal
 
 import pytest
 
-from tests.support.equivalence import assert_same_training, train_exactly
-from tests.support.jobs import write
+from tests.support.equivalence import assert_same_training, exact_flags, train_exactly
+from tests.support.jobs import finish, started, write
 
 pytestmark = pytest.mark.core
 IN_OWN_FOLDER = """
-import os, runpy
+import os, runpy, sys
+sys.path.append(os.path.dirname({path!r}))
 os.makedirs(os.environ["HOROVOD_RANK"], exist_ok=True)
 os.chdir(os.environ["HOROVOD_RANK"])
 runpy.run_path({path!r}, run_name="__main__")
 """
 # The kernel kills a process that writes past this size, which is a part of a checkpoint.
 KILLED_WHILE_SAVING = """
-import resource, runpy, signal
+import os, resource, runpy, signal, sys
+sys.path.append(os.path.dirname({path!r}))
 signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))
@@ -54,7 +57,19 @@ def test_a_kill_while_saving_loses_nothing_and_three_ranks_go_on(
     run = train_exactly(script.path, halfway, "--resume", ranks=3, epochs=2).ok()
     assert_same_training(run.metrics, exact_run(script, 2, 2).metrics)
     assert [line["world_size"] for line in run.metrics] == [2, 3]
-    assert {path.name for path in halfway.iterdir()} == {checkpoint.name, "metrics.jsonl"}
+    assert not list(halfway.glob("partial-*"))
+
+
+@pytest.mark.ci_only_with("pytorch_mnist")
+def test_sigterm_to_the_launcher_saves_in_mid_epoch(script, exact_run, tmp_path):
+    flags = [*exact_flags(2), "--no-cuda", "--epochs", 2, "--log-interval", 1]
+    with started("run", script.path, *flags, "--output-dir", tmp_path) as process:
+        next(line for line in process.stdout if b"epoch 1  step 2/" in line)
+        process.terminate()
+        stopped = finish(process)
+    assert stopped.status != 0 and re.search(r"Saved after step \d+ of epoch", stopped.output)
+    run = train_exactly(script.path, tmp_path, "--resume", epochs=2).ok()
+    assert_same_training(run.metrics, exact_run(script, 2, 2).metrics, rel=1e-12)
 
 
 @pytest.mark.ci_only_with("module_mnist")

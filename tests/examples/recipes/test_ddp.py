@@ -3,8 +3,8 @@
 import shutil
 
 import pytest
-
 from scripts.write_examples import DDP_WORDS
+
 from tests.support.equivalence import assert_same_training, train_exactly
 from tests.support.jobs import ALL_SCRIPTS, RECIPES, hvdbook, train
 from tests.support.sources import definitions
