@@ -124,8 +124,8 @@ def is_clean(report):
 @pytest.mark.full
 def test_your_own_model_and_data_give_what_the_page_promises(clone):
     outputs = read_through(YOUR_OWN, clone)
-    accuracies = re.findall(r"epoch 10 .* accuracy ([\d.]+)%", "".join(outputs))
-    assert len(accuracies) == 4 and min(map(float, accuracies)) > 95
+    accuracies = re.findall(r"epoch 10 .* val_accuracy ([\d.]+)", "".join(outputs))
+    assert len(accuracies) == 4 and min(map(float, accuracies)) > 0.95
     comparisons = [output for output in outputs if "\n+ cat " in output]
     assert len(comparisons) == 4
     for output in comparisons:

@@ -7,16 +7,18 @@ import pickle
 import random
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
+from numbers import Real
 
 import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR, LRScheduler
+from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader
 
 from hvd_utils import ranks
 from hvd_utils.formats import check_same_optimizer
+from hvd_utils.metrics import plain
 from hvd_utils.pytorch import schedulers, training
 from hvd_utils.pytorch.files import load_safely, read_torch, save_torch
 from hvd_utils.pytorch.workers import OutliveSigterm
@@ -52,16 +54,27 @@ class Run(BaseRun):
             self.schedule = self.others.pop("schedule")
             self.scheduler = self.others.pop("scheduler", None)
             schedulers.refuse_lost_changes(self.schedule)
+        self.first_settings = settings_of(self.optimizer)
         super().__init__(args, steps_per_epoch, about, monitor, mode)
 
     def write(self, record: dict) -> None:
         content = record | {name: each.state_dict() for name, each in self.others.items()}
         content["model"] = self.model.state_dict()
         content["optimizer"] = self.optimizer.state_dict()["state"]
-        content["rates"] = {"optimizer": optimizer_name(self.optimizer)}
+        content["rates"] = {
+            "optimizer": optimizer_name(self.optimizer),
+            "changed": self.changed_settings(),
+        }
         if self.schedule:
             content["rates"] |= schedulers.rates_state(self.schedule, self.scheduler)
         save_torch(content, self.path, checksum=True)
+
+    def changed_settings(self) -> list[dict]:
+        """What training has changed, such as OneCycleLR's momentum. The rest follows the flags."""
+        return [
+            {name: value for name, value in now.items() if value != first.get(name)}
+            for now, first in zip(settings_of(self.optimizer), self.first_settings)
+        ]
 
     def read(self) -> dict:
         saved = read_torch(self.path)
@@ -74,6 +87,8 @@ class Run(BaseRun):
         if rates:
             check_same_optimizer(rates["optimizer"], optimizer_name(self.optimizer))
         training.restore_optimizer(self.optimizer, saved.get("optimizer"))
+        for group, changed in zip(self.optimizer.param_groups, rates.get("changed", [])):
+            group.update(changed)
         if self.schedule:
             step = self.epoch * self.steps_per_epoch + self.step
             state = rates if "shares" in rates else None
@@ -89,8 +104,6 @@ class Run(BaseRun):
             if saved and state:
                 ranks.log(f"The checkpoint has no {name}, so that starts afresh.")
         other.load_state_dict(state)
-        if isinstance(other, LRScheduler) and saved.get(name) and not self.schedule:
-            schedulers.set_rates(other.optimizer, other.get_last_lr())
 
     def first_state(self, name: str) -> dict:
         """Take the state through a file now, so that no run writes what it cannot read again."""
@@ -128,6 +141,14 @@ class Run(BaseRun):
         if has_workers and not isinstance(batches.worker_init_fn, OutliveSigterm):
             batches.worker_init_fn = OutliveSigterm(batches.worker_init_fn)
         return super().steps(batches)
+
+
+def settings_of(optimizer: Optimizer) -> list[dict]:
+    """Each parameter group's numbers, such as its learning rate."""
+    return [
+        {name: plain(value) for name, value in group.items() if isinstance(value, (Real, tuple))}
+        for group in optimizer.param_groups
+    ]
 
 
 def optimizer_name(optimizer: Optimizer) -> str:
