@@ -1,7 +1,10 @@
-"""The package's own paths, and a way to write new files without overwriting any."""
+"""The package's own folder, and helpers that write files safely."""
 
 from __future__ import annotations
 
+import contextlib
+import gc
+import io
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +12,6 @@ from pathlib import Path
 from hvdbook.errors import UserError
 
 PACKAGE = Path(__file__).resolve().parent
-IN_ENV = PACKAGE / "in_env"
 
 
 def write_new(files: Mapping[Path, bytes]) -> None:
@@ -38,3 +40,11 @@ def write_new(files: Mapping[Path, bytes]) -> None:
     finally:
         for draft in drafts.values():
             draft.unlink(missing_ok=True)
+
+
+def flush_text_files() -> None:
+    """Flushes all open text files, which a script may leave unflushed until Python exits."""
+    for file in gc.get_objects():
+        if type(file) is io.TextIOWrapper:
+            with contextlib.suppress(ValueError, OSError):  # it is closed
+                file.flush()

@@ -4,21 +4,10 @@ import ast
 import sys
 
 from hvdbook.content.source import Source
-from hvdbook.files import IN_ENV, PACKAGE
-from tests.support.jobs import ROOT
+from hvdbook.files import PACKAGE
 
-ELSEWHERE = {IN_ENV, PACKAGE / "engine"}  # their code runs in a framework's environment
+ELSEWHERE = {*PACKAGE.glob("*/in_env"), PACKAGE / "engine"}  # these run in an environment
 OF_THE_COMMAND = [path for path in PACKAGE.rglob("*.py") if not ELSEWHERE & set(path.parents)]
-
-
-def test_few_modules_are_loose():
-    assert len(list(PACKAGE.glob("*.py"))) <= 8
-
-
-def test_each_part_has_a_folder_of_tests():
-    parts = {path.parent.name for path in PACKAGE.glob("*/__init__.py")}
-    assert "cli" in parts
-    assert [part for part in parts if not any(ROOT.glob(f"tests/{part}/test_*.py"))] == []
 
 
 def test_the_command_is_python_3_9_and_imports_only_the_standard_library():

@@ -7,11 +7,12 @@ import os
 import re
 from collections.abc import Sequence
 
-from hvdbook.files import IN_ENV
+from hvdbook.files import PACKAGE
 
 Frame = tuple[str, int, str]  # file, line and function
 Stack = Sequence[Frame]  # innermost first
 
+OF_THE_OBSERVER = (str(PACKAGE / "check/in_env"), str(PACKAGE / "files.py"))
 OF_A_LIBRARY = re.compile(
     r"^<|/(site|dist)-packages/|/lib(64)?/python3[\d.]*/|/__autograph_generated_"
     r"|/horovod/(torch|tensorflow|_?keras|mxnet|common)/"
@@ -29,7 +30,7 @@ def parse_stack(dump: str) -> Stack:
 
 
 def is_the_observers(frame: Frame) -> bool:
-    return frame[0].startswith(str(IN_ENV))
+    return frame[0].startswith(OF_THE_OBSERVER)
 
 
 def is_the_users(frame: Frame) -> bool:

@@ -14,10 +14,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hvdbook.errors import UserError
-from hvdbook.files import IN_ENV
+from hvdbook.files import PACKAGE
 from hvdbook.launch.launcher import Job
 from hvdbook.processes import undisturbed
 
+CONFINE = PACKAGE / "check/in_env/confine.py"
 NO_OVERLAYS = "HVDBOOK_NO_OVERLAYS"
 NO_ROOM = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
 OF_SHARED_MEMORY = re.compile(r"</torch_|shared memory|/dev/shm")
@@ -32,7 +33,7 @@ def confined(command: list[str], job: Job, scratch: Path, protects: bool) -> lis
         "mounts": not os.environ.get(NO_OVERLAYS),
         "argv": [os.path.abspath(job.script.path), *job.arguments],
     }
-    return [sys.executable, "-IB", str(IN_ENV / "confine.py"), json.dumps(settings), *command]
+    return [sys.executable, "-IB", str(CONFINE), json.dumps(settings), *command]
 
 
 def is_full(scratch: Path) -> bool:

@@ -20,11 +20,11 @@ from hvdbook.check.stalls import Standstill
 from hvdbook.envs.cores import usable_cores
 from hvdbook.envs.environments import Environment
 from hvdbook.errors import UserError
-from hvdbook.files import IN_ENV
+from hvdbook.files import PACKAGE
 from hvdbook.launch import launcher
 from hvdbook.processes import descendants, exit_status, send, supervised
 
-OBSERVER = IN_ENV / "observe.py"
+OBSERVER = PACKAGE / "check/in_env/observe.py"
 POLL_SECONDS = 0.1
 FEWEST_STEPS = 5  # before --seconds may stop the script
 SETTLING_SECONDS = 5  # for the other ranks to get as far as one that has stopped

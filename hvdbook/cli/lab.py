@@ -10,7 +10,7 @@ from hvdbook.cli.flags import FRAMEWORK_HELP, positive
 from hvdbook.envs import install
 from hvdbook.envs.specs import FRAMEWORKS, SPECS
 from hvdbook.envs.steps import say
-from hvdbook.launch import lab, notebooks
+from hvdbook.lab import jupyterlab, notebooks
 
 USAGE = "FRAMEWORK [-np N] [--no-cuda] [JupyterLab's flags]"
 LAB_FLAGS = {"-np": 1, **dict.fromkeys(["--no-cuda", "-h", "--help"], 0)}
@@ -35,15 +35,17 @@ def open_lab(args: argparse.Namespace) -> int:
       hvdbook lab mxnet --no-browser --port 8890
     """
     ranks = getattr(args, "ranks", 1)  # a caller may make the namespace itself
-    if ranks > lab.MOST_RANKS:
-        args.parser.error(f"-np must be at most {lab.MOST_RANKS}, as each rank is a whole kernel")
+    if ranks > jupyterlab.MOST_RANKS:
+        args.parser.error(
+            f"-np must be at most {jupyterlab.MOST_RANKS}, as each rank is a whole kernel"
+        )
     install.ensure(FRAMEWORKS[args.framework])
     jupyter = install.ensure(SPECS["jupyter"])
     os.environ.update(notebooks.HIDE_GPUS if args.no_cuda else {})
-    os.environ.update(lab.variables(ranks))
+    os.environ.update(jupyterlab.variables(ranks))
     if ranks == 1:
         say("Each notebook runs as one rank. To run every cell on two ranks, add -np 2.")
-    become(lab.command(args.framework, jupyter, args.passed_on), jupyter)
+    become(jupyterlab.command(args.framework, jupyter, args.passed_on), jupyter)
 
 
 LAB = Command("lab", open_lab, add_flags, USAGE)

@@ -19,7 +19,8 @@ from hvdbook.content import catalog
 from hvdbook.envs import extras
 from hvdbook.envs.environments import Environment, UsersEnvironment
 from hvdbook.envs.specs import FRAMEWORKS
-from hvdbook.launch import launcher, notebooks
+from hvdbook.lab import notebooks
+from hvdbook.launch import launcher
 
 USAGE = "NAME [-np N] [-H HOSTS] [--mpi] [script's flags]"
 RUN_FLAGS = JOB_FLAGS | dict.fromkeys(["--min-np", "--hosts-from", "--timeline-filename"], 1)
@@ -80,6 +81,8 @@ def run(args: argparse.Namespace) -> int:
         launcher=chosen_launcher(args),
         use_env=chosen_environment(args),
     )
+    if isinstance(job.script, catalog.Notebook):
+        job = notebooks.with_runner(job)
     return launcher.run(job)
 
 

@@ -15,12 +15,12 @@ from typing import Any
 from hvdbook.doctor import preflight
 from hvdbook.doctor.report import finished, render
 from hvdbook.envs.steps import say
-from hvdbook.files import IN_ENV
+from hvdbook.files import PACKAGE
 from hvdbook.findings import Finding, finding
 from hvdbook.launch import hosts, launcher
 from hvdbook.processes import supervised
 
-PROBE = IN_ENV / "doctor.py"
+PROBE = PACKAGE / "doctor/in_env/start.py"
 LAUNCH_SECONDS = 20  # added to the probe's own timeout, so that it can report where it was stuck
 
 

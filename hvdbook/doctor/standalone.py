@@ -10,7 +10,7 @@ import ast
 
 from hvdbook.files import PACKAGE
 
-MAIN = "hvdbook.in_env.probe.main"
+MAIN = "hvdbook.doctor.in_env.main"
 
 
 def source_of(module: str) -> str:

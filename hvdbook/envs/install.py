@@ -18,11 +18,10 @@ from hvdbook.envs.plans import FROM_NOTHING, PROOF, all_steps, proof_step
 from hvdbook.envs.specs import SPECS, Spec
 from hvdbook.envs.steps import DISK_FULL, Progress, Step, clock, say
 from hvdbook.errors import UserError
+from hvdbook.launcher_variables import ALLOCATION_PREFIXES
 
 # These would send packages elsewhere, or make pip skip some.
 FOREIGN = {"PYTHONPATH", "PIP_USER", "PIP_TARGET", "PIP_PREFIX", "PIP_ROOT", "PIP_NO_DEPS"}
-# With these set, mpirun would limit the test's two ranks to the tasks of a scheduler's allocation.
-OF_AN_ALLOCATION = ("SLURM_", "PBS_", "LSB_", "PE_HOSTFILE", "PMI_", "PMIX_", "OMPI_COMM_")
 
 
 def clean_variables(environment: Environment, scratch: Path) -> dict[str, str]:
@@ -32,7 +31,7 @@ def clean_variables(environment: Environment, scratch: Path) -> dict[str, str]:
         **{
             name: value
             for name, value in inherited.items()
-            if name not in FOREIGN and not name.startswith(("HOROVOD_", *OF_AN_ALLOCATION))
+            if name not in FOREIGN and not name.startswith(("HOROVOD_", *ALLOCATION_PREFIXES))
         },
         "HOROVOD_CMAKE": inherited.get("HOROVOD_CMAKE") or environment.program("cmake"),
         "MAKEFLAGS": f"-j{machine.build_jobs()}",

@@ -11,12 +11,12 @@ from hvdbook.envs.environments import Environment, downloads
 from hvdbook.envs.reuse import RELEASE, Reuse
 from hvdbook.envs.specs import PINS
 from hvdbook.envs.steps import Step
-from hvdbook.files import IN_ENV
+from hvdbook.files import PACKAGE
 
 SOURCE = RELEASE  # the folder that the release unpacks to
-PROBE = IN_ENV / "proof.py"
-UV = IN_ENV / "install_with_uv.py"
-PRECOMPILE = IN_ENV / "precompile.py"
+PROBE = PACKAGE / "envs/in_env/smoke_test.py"
+UV = PACKAGE / "envs/in_env/install_with_uv.py"
+PRECOMPILE = PACKAGE / "envs/in_env/precompile.py"
 CHECK_NETWORK = "Check that pip reaches its index (`pip config list`), and try again."
 CHECK_LOOPBACK = "Check that processes may connect to each other on 127.0.0.1."
 PROOF = "test a two-rank training step"

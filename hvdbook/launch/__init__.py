@@ -1,1 +1,1 @@
-"""Starts jobs: the launcher's command, hosts, network, elastic flags, notebooks and the lab."""
+"""Starts jobs: the launcher's command, hosts, network and elastic flags."""

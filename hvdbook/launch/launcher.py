@@ -6,8 +6,8 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from hvdbook.content.catalog import Notebook, Script
@@ -16,10 +16,11 @@ from hvdbook.envs.cores import usable_cores
 from hvdbook.envs.environments import Environment, UsersEnvironment
 from hvdbook.envs.specs import FRAMEWORKS
 from hvdbook.errors import UserError
-from hvdbook.files import IN_ENV
-from hvdbook.launch import elastic, hosts, keras_hint, network, notebooks
+from hvdbook.files import PACKAGE
+from hvdbook.launch import elastic, hosts, keras_hint, network
 from hvdbook.launch.attending import attend
 
+TORCHRUN = PACKAGE / "launch/in_env/torchrun.py"
 STALL_WARNING_SECONDS = 60
 STALL_SHUTDOWN_SECONDS = 1800
 BATCH_POLICY = ["chrt", "--batch", "0"]
@@ -40,6 +41,7 @@ class Job:
     interfaces: str | None = None
     timeline: Path | None = None
     runner: Sequence[str] = ()  # a program, with arguments, that runs the script in each rank
+    variables: Mapping[str, str] = field(default_factory=dict)  # set in each rank
     tuned: bool = True  # False leaves the kernel's scheduling as it is
     launcher: str | None = None  # one of LAUNCHERS; None detects it from the script's calls
     use_env: Path | None = None  # the user's own environment, instead of ours
@@ -95,7 +97,8 @@ def batch_policy(job: Job, environment: Environment) -> list[str]:
 
 def on_gpus(job: Job, environment: Environment) -> bool:
     """PyTorch's wheels can use a GPU whatever Horovod was built for."""
-    return (environment.may_use_gpus or job.uses_torchrun) and "--no-cuda" not in job.arguments
+    are_hidden = "--no-cuda" in job.arguments or job.variables.get("CUDA_VISIBLE_DEVICES") == ""
+    return (environment.may_use_gpus or job.uses_torchrun) and not are_hidden
 
 
 def timeline_flags(job: Job) -> list[str]:
@@ -154,7 +157,7 @@ def torchrun(job: Job, environment: Environment) -> list[str]:
             "this machine only. Pass only -np. For several hosts, start torchrun on each host. "
             "If it is actually a Horovod script, pass --launch-with horovodrun."
         )
-    on_loopback = [environment.program("python"), str(IN_ENV / "torchrun.py")]
+    on_loopback = [environment.program("python"), str(TORCHRUN)]
     # torchrun would give each rank one thread, however many cores there are.
     threads = [] if job.runner else share_cores(job.ranks)
     launcher = [*threads, *batch_policy(job, environment), *on_loopback]
@@ -163,10 +166,9 @@ def torchrun(job: Job, environment: Environment) -> list[str]:
 
 
 def rank_command(job: Job, environment: Environment) -> list[str]:
-    before: list[str] = []
+    settings = [f"{name}={value}" for name, value in job.variables.items()]
+    before = ["env", *settings] if settings else []
     after = [*job.runner, str(job.script.path), *job.arguments]
-    if isinstance(job.script, Notebook):
-        before, after = notebooks.plan(job.script, job.arguments, job.ranks)
     # Without the --, horovodrun would take a script's --log for an abbreviation of its own flags.
     command = [
         *batch_policy(job, environment),

@@ -17,12 +17,12 @@ from hvdbook.envs.cores import usable_cores
 from hvdbook.envs.environments import Environment
 from hvdbook.envs.steps import clock, say
 from hvdbook.errors import UserError
-from hvdbook.files import IN_ENV
+from hvdbook.files import PACKAGE
 from hvdbook.launch import hosts, launcher
 from hvdbook.measure import scaling_report, trials
 
 FORMAT = 1
-PLOTTER = IN_ENV / "plot_scaling.py"
+PLOTTER = PACKAGE / "measure/in_env/plot_scaling.py"
 HAS_MATPLOTLIB = "import matplotlib"
 SHORT_RUN = ["--epochs", "3", "--steps-per-epoch", "20"]  # the user's own flags come later, and win
 

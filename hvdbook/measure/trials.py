@@ -16,11 +16,11 @@ from typing import Any, TypeVar
 
 from hvdbook.content.catalog import Script
 from hvdbook.errors import UserError
-from hvdbook.files import IN_ENV
+from hvdbook.files import PACKAGE
 from hvdbook.launch import launcher
 from hvdbook.processes import exit_status, supervised
 
-RUNNER = IN_ENV / "measured.py"
+RUNNER = PACKAGE / "measure/in_env/run_script.py"
 REPORT = re.compile("hvdbook-measured (.*)")  # the line that it prints
 Item = TypeVar("Item")
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from hvdbook.check import rates, weights
+from hvdbook.check.in_env.observer import digests
 from hvdbook.check.pairs import pairs_of
 from hvdbook.check.records import Layout, Rank, Step, Tensor
 from hvdbook.check.verdict import Verdict
-from hvdbook.in_env.observer import digests
 
 LAYOUT = Layout([Tensor("key", "weight", True)], {"key": 0}, None, [("train.py", 7, "main")])
 SIZE = 600

@@ -6,10 +6,10 @@ import json
 import pytest
 
 from hvdbook.doctor import examination, preflight, standalone
+from hvdbook.doctor.in_env import data
+from hvdbook.doctor.in_env.main import diagnose
+from hvdbook.doctor.in_env.versions import release
 from hvdbook.doctor.report import finished
-from hvdbook.in_env.probe import data
-from hvdbook.in_env.probe.main import diagnose
-from hvdbook.in_env.probe.versions import release
 from tests.support.jobs import ROOT, SAMPLE, write
 
 NCCL = ["MPI", "CUDA", "NCCL"]

@@ -8,7 +8,7 @@ import jupytext
 import pytest
 
 from hvdbook.content import catalog
-from hvdbook.launch import lab
+from hvdbook.lab import jupyterlab
 from tests.support.jobs import ROOT, copy_project, hvdbook
 from tests.support.notebooks import ALL_NOTEBOOKS, code_cells, make, printed, tagged
 
@@ -39,7 +39,7 @@ def test_the_pair_is_in_step_and_was_run_whole(name):
     notebook = ALL_NOTEBOOKS[name]
     assert in_step(notebook.path), "run: make notebooks"
     suffix = catalog.SINGLE_KERNEL_SUFFIX if notebook.starts_ranks else ""
-    assert inputs(notebook.path)[0]["name"] == lab.kernel_name(notebook.framework) + suffix
+    assert inputs(notebook.path)[0]["name"] == jupyterlab.kernel_name(notebook.framework) + suffix
     cells = code_cells(notebook.path)
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
     outputs = [output for cell in cells for output in cell.outputs]

@@ -14,9 +14,9 @@ from hvdbook.envs import machine
 from hvdbook.envs.reuse import RELEASE
 from hvdbook.envs.specs import FRAMEWORKS, TRIED, Spec
 from hvdbook.errors import UserError
-from hvdbook.files import IN_ENV
+from hvdbook.files import PACKAGE
 
-DESCRIBE = IN_ENV / "describe.py"
+DESCRIBE = PACKAGE / "envs/in_env/describe.py"
 OLDEST_PYTHON = (3, 9)
 # The names that each framework may be installed under.
 DISTRIBUTIONS = {

@@ -1,0 +1,1 @@
+"""The programs that `check` launches: the sandbox around a job, and the observer in each rank."""

@@ -1,0 +1,1 @@
+"""The programs that set-up launches inside the environment that it builds."""

@@ -1,8 +1,0 @@
-"""Starts the doctor's probe in one rank. `hvdbook doctor --probe` prints it as a single file."""
-
-import runpy
-from pathlib import Path
-
-if __name__ == "__main__":
-    runpy.run_path(str(Path(__file__).with_name("load_hvdbook.py")))
-    runpy.run_module("hvdbook.in_env.probe.main", run_name="__main__")

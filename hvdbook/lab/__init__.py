@@ -1,0 +1,1 @@
+"""Runs notebooks on real ranks: from the command line, and in JupyterLab."""

@@ -1,0 +1,113 @@
+"""Prepares JupyterLab: a kernel for each framework that is set up, and a folder to serve."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from hvdbook.content import catalog, scaffold
+from hvdbook.envs.environments import Environment
+from hvdbook.envs.specs import FRAMEWORKS
+from hvdbook.envs.steps import say
+from hvdbook.errors import UserError
+from hvdbook.files import PACKAGE
+from hvdbook.lab import notebooks
+
+COPY = Path("hvdbook-notebooks")
+KERNEL = PACKAGE / "lab/in_env/kernel.py"
+MOST_RANKS = 16  # each open notebook starts that many kernels
+
+
+def kernel_name(framework: str) -> str:
+    """As the notebooks' metadata has it."""
+    return f"hvdbook-{framework}"
+
+
+def kernel_spec(environment: Environment, is_single: bool) -> dict[str, object]:
+    """A single kernel is one process whatever -np says, for notebooks that start their own jobs."""
+    program = ["-m", "ipykernel_launcher"] if is_single else [str(KERNEL)]
+    framework = environment.recipe.name
+    return {
+        "argv": [environment.program("python"), *program, "-f", "{connection_file}"],
+        "display_name": f"One process ({framework})" if is_single else f"Horovod ({framework})",
+        "language": "python",
+        "env": {
+            "PATH": f"{environment.path / 'bin'}:${{PATH}}",
+            "VIRTUAL_ENV": str(environment.path),
+            # A lone rank would otherwise start MPI, whose daemon listens on every interface, and
+            # which cannot start again after hvd.shutdown().
+            "HOROVOD_CONTROLLER": "gloo",
+            "HOROVOD_CPU_OPERATIONS": "gloo",
+            "HOROVOD_GLOO_IFACE": "lo",
+        },
+    }
+
+
+def ready_environment(framework: str) -> Environment | None:
+    with contextlib.suppress(UserError):  # this machine may lack its Python
+        if (environment := Environment.locate(FRAMEWORKS[framework])).ready:
+            return environment
+    return None
+
+
+def register_kernels(jupyter: Environment) -> list[str]:
+    """Inside JupyterLab's own environment, so that the user's Jupyter is left as it is."""
+    names = []
+    for framework in FRAMEWORKS:
+        environment = ready_environment(framework)
+        if not environment:
+            say(f"For the notebooks in {framework}, start `lab {framework}`.")
+        for suffix in ("", catalog.SINGLE_KERNEL_SUFFIX):
+            folder = jupyter.path / "share/jupyter/kernels" / (kernel_name(framework) + suffix)
+            if environment:
+                spec = kernel_spec(environment, is_single=bool(suffix))
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / "kernel.json").write_text(json.dumps(spec, indent=1))
+                names.append(folder.name)
+            else:
+                shutil.rmtree(folder, ignore_errors=True)
+    return names
+
+
+def variables(ranks: int) -> dict[str, str]:
+    """What JupyterLab's kernels inherit. The kernel specs are shared by all running labs."""
+    return {"HVDBOOK_LAB_RANKS": str(ranks), **notebooks.for_its_own_jobs(max(ranks, 2))}
+
+
+def workplace() -> Path:
+    """A clone is served as it is. An installed package is no place for edits, so it is copied."""
+    if not catalog.INSTALLED:
+        return catalog.ROOT
+    for notebook in catalog.notebooks().values():
+        if not (COPY / "notebooks" / notebook.path.name).exists():
+            scaffold.copy_skeleton(notebook, COPY)
+    say(f"Your copy of the notebooks is in {COPY}.")
+    return COPY.absolute()
+
+
+def opening(framework: str) -> list[str]:
+    tutorials = (
+        notebook.path.name
+        for name, notebook in catalog.notebooks().items()
+        if notebook.framework == framework and name.endswith("_tutorial")
+    )
+    return [
+        f"--ServerApp.root_dir={workplace()}",
+        f"--LabApp.default_url=/lab/tree/notebooks/{next(tutorials, '')}",
+    ]
+
+
+def command(framework: str, jupyter: Environment, words: Sequence[str]) -> list[str]:
+    own_folder = any(word.startswith(("--notebook-dir", "--ServerApp.root_dir")) for word in words)
+    return [
+        jupyter.program("jupyter-lab"),
+        *([] if own_folder else opening(framework)),
+        f"--MappingKernelManager.default_kernel_name={kernel_name(framework)}",
+        *(f"--KernelSpecManager.allowed_kernelspecs={name}" for name in register_kernels(jupyter)),
+        *(["--allow-root"] if os.geteuid() == 0 else []),  # as in a container
+        *words,
+    ]

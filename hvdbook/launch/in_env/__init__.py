@@ -1,0 +1,1 @@
+"""The launchers that run inside a framework's environment."""

@@ -1,0 +1,1 @@
+"""The programs that `scale` and `plot` launch inside a framework's environment."""

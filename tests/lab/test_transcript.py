@@ -1,0 +1,56 @@
+"""How the lab merges the ranks' outputs into one cell."""
+
+import random
+import re
+
+import pytest
+
+from hvdbook.lab.in_env.transcript import Transcript
+
+FIGURE = {"data": {"image/png": "a picture", "text/plain": "<Figure>"}, "metadata": {}}
+
+
+def merged(*outputs):
+    """Returns the text that a reader sees, and the kinds of the other outputs."""
+    published = []
+    transcript = Transcript(lambda kind, content: published.append((kind, content)))
+    for output in outputs:
+        transcript.add(*output)
+        transcript.flush()
+    text = "".join(content["text"] for kind, content in published if kind == "stream")
+    return re.sub(r"\x1b\[\d+m", "", text), [kind for kind, _ in published if kind != "stream"]
+
+
+def prints(rank, text):
+    return rank, "stream", {"name": "stdout", "text": text}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_each_line_is_one_ranks_and_nothing_is_lost(seed):
+    chance = random.Random(seed)
+    writes = []
+    for _ in range(40):
+        rank = chance.randrange(3)
+        writes.append((rank, "".join(chance.choices(["abc"[rank], "\n"], k=chance.randrange(5)))))
+    text, _ = merged(*(prints(*write) for write in writes))
+    assert all(re.fullmatch(r"\[0\] a*|\[1\] b*|\[2\] c*", line) for line in text.splitlines())
+    assert re.sub("[^abc]", "", text) == "".join(piece for _, piece in writes).replace("\n", "")
+
+
+def test_a_progress_bar_keeps_its_label():
+    text, _ = merged(prints(1, "\r10%"), prints(1, "\r20%"), prints(1, " done\n"))
+    assert text == "\r[1] 10%\r[1] 20% done\n"
+
+
+def test_the_ranks_progress_bars_share_a_line_and_overwrite_no_other_text():
+    text, _ = merged(prints(0, "loading"), prints(1, "\r10%"), prints(0, "\r20%"))
+    assert text == "[0] loading\n\r[1] 10%\r[0] 20%"
+
+
+def test_a_figure_is_shown_once_unless_it_differs():
+    other = {**FIGURE, "data": {"image/png": "another"}}
+    text, kinds = merged(
+        *[(rank, "display_data", c) for rank, c in enumerate([FIGURE, FIGURE, other])]
+    )
+    assert text == "[0] output:\n[1] the same output as on rank 0\n[2] output:\n"
+    assert kinds == ["display_data"] * 2
