@@ -34,7 +34,7 @@ def make_stock(environment: Environment, folder: Path) -> Path:
         with (folder / "fetch.log").open("w") as log:
             run_step(fetch, fetch.title, folder, variables, log)
     (ours,) = environment.path.glob("lib/*/site-packages/horovod")
-    stock = shutil.copytree(ours, folder / environment.recipe.name / "horovod")
+    stock = shutil.copytree(ours, folder / environment.spec.name / "horovod")
     for path in stock.rglob("*.py"):
         original = release / path.relative_to(stock)
         if original.exists():  # or else it is a module that we add, which no stock one imports

@@ -9,9 +9,9 @@ Finding = dict[str, str]
 LEVELS = ("error", "warning", "note")
 
 
-def finding(level: str, name: str, cause: str, cure: str) -> Finding:
+def finding(level: str, name: str, cause: str, fix: str) -> Finding:
     """The level is one of LEVELS."""
-    return {"level": level, "name": name, "cause": cause, "cure": cure}
+    return {"level": level, "name": name, "cause": cause, "cure": fix}
 
 
 def listed(items: Iterable[object]) -> str:

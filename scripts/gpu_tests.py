@@ -38,7 +38,7 @@ def pack_the_kit(python_version: str) -> None:
     download = [install.ensure(SPECS["tools"]).program("pip"), "download", "--dest", KIT]
     for_that_machine = ["--python-version", python_version, "--only-binary", ":all:"]
     for_that_machine += [f"--platform={platform}" for platform in PLATFORMS]
-    call(*download, *for_that_machine, "-r", PINS / "workshop.in", *FOR_THE_TESTS)
+    call(*download, *for_that_machine, "-r", PINS / "build-tools.in", *FOR_THE_TESTS)
     release = ["--no-deps", "--no-binary", "horovod", "-r", PINS / "horovod.txt"]
     call(*download, *release)
 

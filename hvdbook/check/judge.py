@@ -6,8 +6,8 @@ import errno
 import os
 import re
 
-from hvdbook.check import cures, rates, samples, weights, writes
-from hvdbook.check.pairs import Pair, are_each_alone, pairs_of, teams_of
+from hvdbook.check import fixes, rates, samples, weights, writes
+from hvdbook.check.pairs import Pair, are_each_alone, groups_of, pairs_of
 from hvdbook.check.records import Rank
 from hvdbook.check.sandbox import NO_OVERLAYS, no_room
 from hvdbook.check.verdict import Verdict
@@ -39,33 +39,33 @@ def judge_crash(seen: Observations, framework: str, verdict: Verdict) -> None:
     else:
         cause = f"Rank {rank.number} failed after {rank.steps} step(s):\n"
         cause += (rank.crash or "").strip() or last_output(seen.output, rank.number)
-    cure = "Fix this error, then run the check again."
+    fix = "Fix this error, then run the check again."
     if os.strerror(errno.EOVERFLOW) in cause:
-        cure = (
+        fix = (
             "The overlay file system that protects your files cannot change files of another owner "
             f"or group. Set {NO_OVERLAYS}=1 to protect them without overlays."
         )
     elif keras_hint.may_apply(framework, os.environ) and keras_hint.SIGNS.search(cause):
-        cure = f"This looks like a script for Keras 2. {keras_hint.ADVICE}"
-    verdict.add("error", "crashed", cause, cure)
+        fix = f"This looks like a script for Keras 2. {keras_hint.ADVICE}"
+    verdict.add("error", "crashed", cause, fix)
 
 
 def judge_ending(seen: Observations, framework: str, verdict: Verdict) -> None:
     standstill = seen.standstill
     if seen.ending is Ending.STALLED:
-        verdict.add("error", "stall", str(standstill), cures.STALL)
+        verdict.add("error", "stall", str(standstill), fixes.STALL)
     elif seen.ending is Ending.TIMEOUT:
         cause = (
             f"No rank took a step or sent a collective for {standstill.seconds:.0f} s. {standstill}"
         )
-        verdict.add("error", "timeout", cause.strip(), cures.TIMEOUT)
+        verdict.add("error", "timeout", cause.strip(), fixes.TIMEOUT)
     elif seen.ending is Ending.CRASHED:
         judge_crash(seen, framework, verdict)
     elif seen.ending is Ending.FULL:
         verdict.add("error", "failed", no_room(), "Set TMPDIR to a folder with more free space.")
     elif verdict.steps:
         so_far = "" if seen.ending is Ending.FINISHED else " so far"
-        verdict.held["stall"] = f"No rank was left waiting{so_far}."
+        verdict.passed["stall"] = f"No rank was left waiting{so_far}."
     if seen.ending is not Ending.FINISHED and verdict.steps:
         verdict.not_checked["the-rest"] = (
             f"Everything that the script does after step {verdict.steps}, such as a final save or "
@@ -82,22 +82,22 @@ def judge_step_counts(seen: Observations, pairs: list[Pair], verdict: Verdict) -
     cause = f"The ranks take unequal numbers of steps: {steps_of(ranks)}."
     if any(rank.joins for rank in ranks):
         cause += " They use join(), so a rank that runs out of data misses the later updates."
-        verdict.add("note", "unequal-steps", cause, cures.AFTER_A_JOIN)
+        verdict.add("note", "unequal-steps", cause, fixes.AFTER_A_JOIN)
     else:
         cause += " As a result, their weights differ."
-        verdict.add("error", "unequal-steps", cause, cures.UNEQUAL_STEPS)
+        verdict.add("error", "unequal-steps", cause, fixes.UNEQUAL_STEPS)
 
 
 def judge_samples(ranks: list[Rank], framework: str, verdict: Verdict) -> None:
     """Process sets that train different models are allowed to use the same samples."""
     verdicts = []
-    for team in teams_of(ranks):
-        if len(team) > 1:
-            verdicts.append(Verdict(len(team)))
-            samples.judge(team, framework, verdicts[-1])
+    for group in groups_of(ranks):
+        if len(group) > 1:
+            verdicts.append(Verdict(len(group)))
+            samples.judge(group, framework, verdicts[-1])
     worst = max(verdicts, key=lambda each: (each.status, len(each.findings), len(each.not_checked)))
     verdict.findings += worst.findings
-    verdict.held |= worst.held
+    verdict.passed |= worst.passed
     verdict.not_checked |= worst.not_checked
 
 
@@ -117,7 +117,7 @@ def judge_batch_norm(ranks: list[Rank], verdict: Verdict) -> None:
             f"{len(layers)} layer(s) ({listed(layers)}) are the framework's own synchronised "
             "BatchNorm. That layer ignores Horovod, so it normalises over one rank's batch only."
         )
-        verdict.add("warning", "local-batch-norm", cause, cures.BATCH_NORM)
+        verdict.add("warning", "local-batch-norm", cause, fixes.BATCH_NORM)
 
 
 def judge_no_steps(seen: Observations, verdict: Verdict) -> None:
@@ -129,7 +129,7 @@ def judge_no_steps(seen: Observations, verdict: Verdict) -> None:
         cause = "Each rank is alone in its process set, so no ranks can be compared. Raise -np."
     if not verdict.steps:
         cause = f"The script never took a step. Its last output:\n{last_output(seen.output, 0)}"
-    verdict.add("error", "no-step", cause, cures.NO_STEP)
+    verdict.add("error", "no-step", cause, fixes.NO_STEP)
 
 
 def judge(seen: Observations, framework: str) -> Verdict:
@@ -157,8 +157,8 @@ def judge(seen: Observations, framework: str) -> Verdict:
         judge_no_steps(seen, verdict)
 
     is_on_the_same_batches = "same-data" in verdict.errors
-    if is_on_the_same_batches and "not-averaged" in verdict.held:
-        del verdict.held["not-averaged"]
+    if is_on_the_same_batches and "not-averaged" in verdict.passed:
+        del verdict.passed["not-averaged"]
         verdict.not_checked["not-averaged"] = (
             "The ranks train on the same samples, so their updates may match without averaging."
         )

@@ -31,7 +31,7 @@ def same_rates(one: Step, other: Step) -> bool:
     return all(math.isclose(mine, theirs, rel_tol=SAME_RATE) for mine, theirs in rates)
 
 
-def teams_of(ranks: list[Rank]) -> list[list[Rank]]:
+def groups_of(ranks: list[Rank]) -> list[list[Rank]]:
     """The ranks that train together: all of them, or those of each process set."""
     found = set()
     for rank in ranks:
@@ -44,7 +44,7 @@ def teams_of(ranks: list[Rank]) -> list[list[Rank]]:
 
 
 def are_each_alone(ranks: list[Rank]) -> bool:
-    return len(ranks) > 1 and all(len(team) == 1 for team in teams_of(ranks))
+    return len(ranks) > 1 and all(len(group) == 1 for group in groups_of(ranks))
 
 
 def pairs_of(ranks: list[Rank]) -> Iterator[Pair]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hvdbook.check import cures
+from hvdbook.check import fixes
 from hvdbook.check.drift import state_starts_apart
 from hvdbook.check.pairs import Pair, same_rates
 from hvdbook.check.places import at
@@ -37,7 +37,7 @@ def judge(pairs: list[Pair], framework: str, verdict: Verdict) -> None:
             f"rank {pair.first.number} and {rates_of(other)} on rank {pair.second.number}. It "
             f"differs in {len(unequal)} of {len(pair.steps)} steps, so the weights diverge."
         )
-        verdict.add("error", name, cause, cures.RATES[framework])
+        verdict.add("error", name, cause, fixes.RATES[framework])
         return
 
     steps = max(pairs, key=lambda pair: len(pair.steps)).steps
@@ -47,7 +47,7 @@ def judge(pairs: list[Pair], framework: str, verdict: Verdict) -> None:
             f"All ranks use the same learning rate: {rates_of(first)} in the first step and "
             f"{rates_of(last)} in the last."
         )
-        verdict.held[name] = evidence
+        verdict.passed[name] = evidence
     else:
         verdict.not_checked[name] = "No optimizer with a learning rate was seen."
 
@@ -71,7 +71,7 @@ def judge_scaling(among_others: Rank, alone: Rank, verdict: Verdict) -> None:
     changed = [(many, one) for many, one in steps if not same_rates(many, one)]
     if changed:
         many, one = changed[-1]
-        verdict.held[name] = (
+        verdict.passed[name] = (
             f"In step {many.number}, the learning rate is {rates_of(many)}, compared with "
             f"{rates_of(one)} in a run on one rank."
         )
@@ -81,4 +81,4 @@ def judge_scaling(among_others: Rank, alone: Rank, verdict: Verdict) -> None:
         f"In step {step.number}{at(step.layout.stack)}, the learning rate is {rates_of(step)} "
         f"both in a run on one rank and in a run on {verdict.ranks} ranks."
     )
-    verdict.add("note", name, cause, cures.SCALING)
+    verdict.add("note", name, cause, fixes.SCALING)

@@ -11,8 +11,16 @@ import itertools
 from collections import Counter
 from dataclasses import dataclass
 
-from hvdbook.check import cures
-from hvdbook.check.feeds import LOADER, LOSS, NEARLY_ALL, Batch, Feed, choose_source, feeds_of
+from hvdbook.check import fixes
+from hvdbook.check.input_streams import (
+    LOADER,
+    LOSS,
+    NEARLY_ALL,
+    Batch,
+    InputStream,
+    choose_source,
+    streams_of,
+)
 from hvdbook.check.places import at
 from hvdbook.check.records import Rank
 from hvdbook.check.verdict import Verdict
@@ -30,7 +38,7 @@ def overlap(one: Batch, other: Batch) -> float:
     return len(set(one) & set(other)) / len(set(one))
 
 
-def steps_in_lockstep(first: Feed, second: Feed) -> int:
+def steps_in_lockstep(first: InputStream, second: InputStream) -> int:
     """Counts the steps in which both ranks' batches overlap more than consecutive batches do."""
     count = 0
     earlier = None
@@ -41,12 +49,14 @@ def steps_in_lockstep(first: Feed, second: Feed) -> int:
     return count
 
 
-def first_epoch(feeds: list[Feed]) -> int | None:
+def first_epoch(streams: list[InputStream]) -> int | None:
     """The number of steps before a stretch in which almost no sample is new to the job."""
     seen: set[int] = set()
     stretch = 0  # in samples
     epoch = 0
-    for step, batches in enumerate(itertools.zip_longest(*(feed.batches for feed in feeds)), 1):
+    for step, batches in enumerate(
+        itertools.zip_longest(*(stream.batches for stream in streams)), 1
+    ):
         samples = [sample for batch in batches if batch for sample in batch]
         stretch += len(samples)
         if sum(sample in seen for sample in samples) < NEARLY_ALL * len(samples):
@@ -58,7 +68,7 @@ def first_epoch(feeds: list[Feed]) -> int | None:
     return None
 
 
-def shared_samples(first: Feed, second: Feed, steps: int | None) -> tuple[int, bool]:
+def shared_samples(first: InputStream, second: InputStream, steps: int | None) -> tuple[int, bool]:
     """How many samples both train on within these steps, and whether that is beyond chance."""
     counts: tuple[Counter, Counter] = Counter(), Counter()
     on_both = 0
@@ -74,13 +84,15 @@ def shared_samples(first: Feed, second: Feed, steps: int | None) -> tuple[int, b
     return on_both, is_beyond_chance
 
 
-def has_seen_all_of_its_own(feed: Feed) -> bool:
-    first_two_thirds = feed.samples[: 2 * len(feed.samples) // 3]
-    return len(set(first_two_thirds)) > 0.98 * len(feed.distinct)
+def has_seen_all_of_its_own(stream: InputStream) -> bool:
+    first_two_thirds = stream.samples[: 2 * len(stream.samples) // 3]
+    return len(set(first_two_thirds)) > 0.98 * len(stream.distinct)
 
 
-def sharing(first: Feed, second: Feed, epoch: int | None, where: str) -> tuple[str, str] | None:
-    """The level and the cause of a same-data finding, if these two feeds show one."""
+def sharing(
+    first: InputStream, second: InputStream, epoch: int | None, where: str
+) -> tuple[str, str] | None:
+    """The level and the cause of a same-data finding, if these two streams show one."""
     ranks = f"Ranks {first.rank} and {second.rank}"
     steps = min(len(first.batches), len(second.batches))
     in_lockstep = steps_in_lockstep(first, second)
@@ -107,10 +119,10 @@ def sharing(first: Feed, second: Feed, epoch: int | None, where: str) -> tuple[s
     )
 
 
-def period(feed: Feed) -> int | None:
+def period(stream: InputStream) -> int | None:
     """The number of samples after which the order repeats. A reused batch is not an epoch."""
-    samples, batch_size = feed.samples, len(feed.batches[0])
-    if feed.is_constant or feed.batches[:1] == feed.batches[1:2]:
+    samples, batch_size = stream.samples, len(stream.batches[0])
+    if stream.is_constant or stream.batches[:1] == stream.batches[1:2]:
         return None
     least = max(OPENING_SAMPLES, batch_size)
     opening = samples[:OPENING_SAMPLES]
@@ -124,24 +136,24 @@ def period(feed: Feed) -> int | None:
     return None
 
 
-def is_well_into_a_second_epoch(feed: Feed) -> bool:
+def is_well_into_a_second_epoch(stream: InputStream) -> bool:
     """Far enough for period() to have found a repeated order."""
-    repeated = len(feed.samples) - len(feed.distinct)
-    return repeated >= 2 * max(OPENING_SAMPLES, len(feed.batches[0]))
+    repeated = len(stream.samples) - len(stream.distinct)
+    return repeated >= 2 * max(OPENING_SAMPLES, len(stream.batches[0]))
 
 
 @dataclass
 class Data:
-    feeds: list[Feed]
+    streams: list[InputStream]
     epoch: int | None  # the number of steps in the first epoch, if its end was seen
     where: str
     losses_differ: bool
 
     @property
     def why_no_epoch_is_known(self) -> str:
-        if self.feeds[0].is_constant:
+        if self.streams[0].is_constant:
             return "All steps have the same samples."
-        if not self.feeds[0].is_varied:
+        if not self.streams[0].is_varied:
             return "The model's inputs repeat too often to show where an epoch ends."
         return (
             "No second epoch was seen. Either the script did not get far enough in the time "
@@ -150,23 +162,23 @@ class Data:
 
 
 def judge_sharing(data: Data, framework: str, verdict: Verdict) -> None:
-    feeds = data.feeds
-    found = [sharing(*two, data.epoch, data.where) for two in itertools.combinations(feeds, 2)]
+    streams = data.streams
+    found = [sharing(*two, data.epoch, data.where) for two in itertools.combinations(streams, 2)]
     if any(found):
         level, cause = min(filter(None, found), key=lambda each: each[0] != "error")
-        if feeds[0].is_constant and data.losses_differ:
+        if streams[0].is_constant and data.losses_differ:
             level = "warning"
             cause = (
                 f"All ranks give the model{data.where} the same inputs in each step, though "
                 "their losses differ. That is fine if each rank has its own targets, as when "
                 "training on a graph."
             )
-        verdict.add(level, "same-data", cause, cures.SHARDING[framework])
+        verdict.add(level, "same-data", cause, fixes.SHARDING[framework])
         return
-    count = sum(len(batch) for feed in feeds for batch in feed.batches[: data.epoch])
+    count = sum(len(batch) for stream in streams for batch in stream.batches[: data.epoch])
     evidence = f"In their first {count} samples, the ranks overlap no more than random draws would."
-    if data.epoch and (feeds[0].is_varied or feeds[0].is_constant):
-        verdict.held["same-data"] = f"{evidence} After that, the samples repeat."
+    if data.epoch and (streams[0].is_varied or streams[0].is_constant):
+        verdict.passed["same-data"] = f"{evidence} After that, the samples repeat."
     else:
         verdict.not_checked["same-data"] = (
             f"{evidence} But that may be only part of an epoch. {data.why_no_epoch_is_known}"
@@ -174,16 +186,20 @@ def judge_sharing(data: Data, framework: str, verdict: Verdict) -> None:
 
 
 def judge_order(data: Data, framework: str, verdict: Verdict) -> None:
-    for feed in data.feeds:
-        if length := period(feed):
+    for stream in data.streams:
+        if length := period(stream):
             cause = (
-                f"After {length} samples, rank {feed.rank} gives the model{data.where} the same "
+                f"After {length} samples, rank {stream.rank} gives the model{data.where} the same "
                 "samples again, in the same order."
             )
-            verdict.add("warning", "no-reshuffle", cause, cures.SHUFFLING[framework])
+            verdict.add("warning", "no-reshuffle", cause, fixes.SHUFFLING[framework])
             return
-    if data.epoch and data.feeds[0].is_varied and any(map(is_well_into_a_second_epoch, data.feeds)):
-        verdict.held["no-reshuffle"] = "The samples are in a different order in the second epoch."
+    if (
+        data.epoch
+        and data.streams[0].is_varied
+        and any(map(is_well_into_a_second_epoch, data.streams))
+    ):
+        verdict.passed["no-reshuffle"] = "The samples are in a different order in the second epoch."
     else:
         verdict.not_checked["no-reshuffle"] = data.why_no_epoch_is_known
 
@@ -194,13 +210,13 @@ def judge(ranks: list[Rank], framework: str, verdict: Verdict) -> None:
         reason = "The check saw no model input that distinguishes one sample from another."
         verdict.not_checked.update(dict.fromkeys(NAMES, reason))
         return
-    feeds = feeds_of(ranks, source)
+    streams = streams_of(ranks, source)
     where = at(next(rank.sources[source] for rank in ranks if source in rank.sources).stack)
-    epoch = first_epoch(feeds)
-    loaded = feeds_of(ranks, LOADER)
-    if epoch is None and len(loaded) == len(feeds):  # augmentation may disguise repeats
-        feeds, epoch = loaded, first_epoch(loaded)
+    epoch = first_epoch(streams)
+    loaded = streams_of(ranks, LOADER)
+    if epoch is None and len(loaded) == len(streams):  # augmentation may disguise repeats
+        streams, epoch = loaded, first_epoch(loaded)
     losses = {rank.batches[LOSS][0] for rank in ranks if LOSS in rank.batches}
-    data = Data(feeds, epoch, where, losses_differ=len(losses) > 1)
+    data = Data(streams, epoch, where, losses_differ=len(losses) > 1)
     judge_sharing(data, framework, verdict)
     judge_order(data, framework, verdict)

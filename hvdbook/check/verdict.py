@@ -17,11 +17,11 @@ class Verdict:
     summary: str = ""  # how long the script was watched, and why the watch ended
     protection: list[str] | None = None  # of the user's files. None if the script was not run
     findings: list[Finding] = field(default_factory=list)
-    held: dict[str, str] = field(default_factory=dict)  # for each finding's name, the evidence
+    passed: dict[str, str] = field(default_factory=dict)  # for each finding's name, the evidence
     not_checked: dict[str, str] = field(default_factory=dict)  # for each name, the reason
 
-    def add(self, level: str, name: str, cause: str, cure: str) -> None:
-        self.findings.append(finding(level, name, cause, cure))
+    def add(self, level: str, name: str, cause: str, fix: str) -> None:
+        self.findings.append(finding(level, name, cause, fix))
 
     @property
     def errors(self) -> list[str]:
@@ -35,7 +35,7 @@ class Verdict:
         return 2 if self.errors else 0
 
     def as_json(self) -> dict:
-        checked = [{"name": name, "evidence": text} for name, text in self.held.items()]
+        checked = [{"name": name, "evidence": text} for name, text in self.passed.items()]
         not_checked = [{"name": name, "reason": text} for name, text in self.not_checked.items()]
         return {
             "ok": not self.errors,
@@ -56,7 +56,7 @@ class Verdict:
     def render(self) -> str:
         lines = [*wrapped("", self.summary), self.about_the_files(), ""] if self.summary else []
         for title, entries in (
-            ("Checks that passed", self.held),
+            ("Checks that passed", self.passed),
             ("Not checked", self.not_checked),
         ):
             if entries:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hvdbook.check import cures
+from hvdbook.check import fixes
 from hvdbook.check.drift import Cause, Drift, History
 from hvdbook.check.pairs import Pair
 from hvdbook.check.places import at
@@ -109,7 +109,7 @@ def report(cause: Cause, drifts: list[Drift], framework: str, verdict: Verdict) 
         at=at(earliest.step.layout.stack),
         share=percent(max(drift.share for drift in drifts)),
     )
-    verdict.add(level, name, text[0].upper() + text[1:], cures.of_a_drift(cause, framework))
+    verdict.add(level, name, text[0].upper() + text[1:], fixes.of_a_drift(cause, framework))
 
 
 def judge(pairs: list[Pair], framework: str, verdict: Verdict) -> None:
@@ -138,16 +138,16 @@ def judge(pairs: list[Pair], framework: str, verdict: Verdict) -> None:
     steps = max(len(pair.steps) for pair in pairs)
     if "no-broadcast" not in reported:
         evidence = f"All ranks have the same {len(compared)} tensor(s) by the second step."
-        verdict.held["no-broadcast"] = evidence
+        verdict.passed["no-broadcast"] = evidence
     if "not-averaged" in reported:
         return
     if moved:
         evidence = (
             f"In {steps} steps, no rank updated the {len(moved)} trained tensor(s) on its own."
         )
-        verdict.held["not-averaged"] = evidence
+        verdict.passed["not-averaged"] = evidence
     else:
         text = (
             f"The optimizer took {steps} steps, but no weight changed, so nothing can be checked."
         )
-        verdict.add("error", "no-step", text, cures.NO_CHANGE)
+        verdict.add("error", "no-step", text, fixes.NO_CHANGE)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from pathlib import Path
 
-from hvdbook.check import cures
+from hvdbook.check import fixes
 from hvdbook.check.places import Stack, at, is_the_users, shortened
 from hvdbook.check.records import Rank
 from hvdbook.check.verdict import Verdict
@@ -55,15 +55,15 @@ def judge(ranks: list[Rank], has_ended: bool, verdict: Verdict) -> None:
             f"Ranks {listed(numbers)} write the same {len(shared)} file(s): {files}. They "
             "overwrite each other, or mix their output."
         )
-        verdict.add("error", "shared-file", cause, cures.WRITING)
+        verdict.add("error", "shared-file", cause, fixes.WRITING)
     elif emptied:
         files = listed(described(path, rank) for path, rank in emptied)
         cause = f"Only one rank writes to {files}, but another rank truncates it by opening it."
-        verdict.add("warning", "shared-file", cause, cures.WRITING)
+        verdict.add("warning", "shared-file", cause, fixes.WRITING)
     elif verdict.steps:
         so_far = "" if has_ended else " so far"
         evidence = f"No file was written by more than one rank{so_far}."
-        verdict.held["shared-file"] = evidence
+        verdict.passed["shared-file"] = evidence
 
 
 def judge_refusals(ranks: list[Rank], has_stopped: bool, has_steps: bool, verdict: Verdict) -> None:
@@ -78,4 +78,4 @@ def judge_refusals(ranks: list[Rank], has_stopped: bool, has_steps: bool, verdic
         cause = f"To protect your files, the check refused a change to {listed(refusals)}."
         cause += " The script stopped there." if has_stopped else " The script went on without it."
         level = "error" if has_stopped and not has_steps else "note"
-        verdict.add(level, "write-refused", cause, cures.REFUSED_WRITE)
+        verdict.add(level, "write-refused", cause, fixes.REFUSED_WRITE)

@@ -19,11 +19,11 @@ from hvdbook.cli.execute import EXEC
 from hvdbook.cli.lab import LAB
 from hvdbook.cli.listing import LIST
 from hvdbook.cli.new import NEW
+from hvdbook.cli.passthrough import split
 from hvdbook.cli.predict import PREDICT
 from hvdbook.cli.run import RUN
 from hvdbook.cli.scale import SCALE
 from hvdbook.cli.setup import SETUP
-from hvdbook.cli.words import split
 from hvdbook.errors import Interrupted, UserError
 from hvdbook.processes import raise_on_signals
 

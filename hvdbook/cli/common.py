@@ -27,7 +27,7 @@ def program_name() -> str:
     return "python3 -m hvdbook" if sys.argv[0].endswith("__main__.py") else "hvdbook"
 
 
-def become(command: list[str], environment: Environment) -> NoReturn:
+def exec_in_place(command: list[str], environment: Environment) -> NoReturn:
     """Replaces this process, so the command itself gets the terminal, signals and exit status."""
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)

@@ -31,7 +31,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--probe", action="store_true", help="print the probe's source instead of starting a job")
 
 
-def see_doctor(args: argparse.Namespace) -> int:
+def doctor(args: argparse.Namespace) -> int:
     """Check a machine or a cluster before a long job.
 
     Starts a real job, and prints each rank's host and device, the libraries that Horovod uses, and
@@ -65,4 +65,4 @@ def see_doctor(args: argparse.Namespace) -> int:
     return examination.visit(job, args.timeout, args.json)
 
 
-DOCTOR = Command("doctor", see_doctor, add_flags, "FRAMEWORK [-np N] [-H HOSTS] [--mpi] [flags]")
+DOCTOR = Command("doctor", doctor, add_flags, "FRAMEWORK [-np N] [-H HOSTS] [--mpi] [flags]")

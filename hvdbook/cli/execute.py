@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from hvdbook.cli.common import Command, become
+from hvdbook.cli.common import Command, exec_in_place
 from hvdbook.cli.flags import ENVIRONMENT_HELP
 from hvdbook.envs import install
 from hvdbook.envs.specs import SPECS
@@ -24,7 +24,7 @@ def execute(args: argparse.Namespace) -> int:
     """
     if not args.passed_on:
         args.parser.error("give a COMMAND, as in: exec pytorch -- python")
-    become(args.passed_on, install.ensure(SPECS[args.framework]))
+    exec_in_place(args.passed_on, install.ensure(SPECS[args.framework]))
 
 
 EXEC = Command("exec", execute, add_flags, "FRAMEWORK -- COMMAND...")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 
-from hvdbook.cli.common import Command, become
+from hvdbook.cli.common import Command, exec_in_place
 from hvdbook.cli.flags import FRAMEWORK_HELP, positive
 from hvdbook.envs import install
 from hvdbook.envs.specs import FRAMEWORKS, SPECS
@@ -45,7 +45,7 @@ def open_lab(args: argparse.Namespace) -> int:
     os.environ.update(jupyterlab.variables(ranks))
     if ranks == 1:
         say("Each notebook runs as one rank. To run every cell on two ranks, add -np 2.")
-    become(jupyterlab.command(args.framework, jupyter, args.passed_on), jupyter)
+    exec_in_place(jupyterlab.command(args.framework, jupyter, args.passed_on), jupyter)
 
 
 LAB = Command("lab", open_lab, add_flags, USAGE)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from hvdbook.cli.common import Command, become, program_name
+from hvdbook.cli.common import Command, exec_in_place, program_name
 from hvdbook.cli.flags import (
     JOB_FLAGS,
     add_overrides,
@@ -105,7 +105,7 @@ def script_help(script: catalog.Script, use_env: Path | None) -> int:
             print(f"\nThe script's flags will show here after: {set_up}")
             return 0
     print(flush=True)
-    become(["python", "--", str(script.path), "--help"], environment)
+    exec_in_place(["python", "--", str(script.path), "--help"], environment)
 
 
 RUN = Command("run", run, add_flags, USAGE, has_own_help=True)

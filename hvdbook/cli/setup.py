@@ -55,7 +55,7 @@ def set_up(args: argparse.Namespace) -> int:
     """
     for name in args.frameworks:
         if args.gpu:
-            cuda.recipe_for(name)  # refuse any of them before building the first
+            cuda.spec_for(name)  # refuse any of them before building the first
     # Callers of an action may build its namespace themselves, without these flags.
     into, wheel = getattr(args, "into", None), getattr(args, "wheel", None)
     wanted = [extras.EXTRAS[name] for name in getattr(args, "extra", None) or ()]
@@ -90,10 +90,10 @@ def set_up_elsewhere(
     if not into and len(names) > 1:
         raise UserError("each Cookbook environment holds one framework. Name one, or add --into.")
     specs = [FRAMEWORKS[name] for name in names]
-    path = into or install.ensure(cuda.recipe_for(names[0]) if gpu else specs[0]).path
+    path = into or install.ensure(cuda.spec_for(names[0]) if gpu else specs[0]).path
     folder = wheel and wheel.expanduser().absolute()
-    order = installation.Order(Target.at(path), specs, gpu, folder, bool(into), force)
-    installation.set_up(order)
+    request = installation.Request(Target.at(path), specs, gpu, folder, bool(into), force)
+    installation.set_up(request)
     if wheel:
         print(f"The wheels are in {wheel}.")
     if into:

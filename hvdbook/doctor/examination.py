@@ -47,8 +47,8 @@ def no_report(output: str, ended: bool, seconds: int) -> Finding:
     last = " | ".join(line.strip() for line in output.strip().splitlines()[-5:])[-600:]
     what = "failed before any rank reported" if ended else f"had not reported after {seconds} s"
     cause = f"The job {what}. Its last output: {last or 'none'}"
-    cure = "Run the command above to see the full output. With several hosts, check for a firewall."
-    return finding("error", "failed" if ended else "timeout", cause, cure)
+    fix = "Run the command above to see the full output. With several hosts, check for a firewall."
+    return finding("error", "failed" if ended else "timeout", cause, fix)
 
 
 def examine(job: launcher.Job, seconds: int) -> dict:

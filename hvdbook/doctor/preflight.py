@@ -40,8 +40,8 @@ class Survey:
         names.sort(key=lambda name: sum(name in has for has in self.present.values()))
         where = listed(f"{name} on {host}" for host, name in self.interfaces.items())
         cause = f"Horovod needs the same interface name on all hosts, but they differ: {where}."
-        cure = f"Run the doctor and `hvdbook run` with --network-interface {','.join(names)}"
-        return [finding("error", "interfaces-differ", cause, cure)]
+        fix = f"Run the doctor and `hvdbook run` with --network-interface {','.join(names)}"
+        return [finding("error", "interfaces-differ", cause, fix)]
 
 
 def address_of(host: str) -> str:
@@ -72,12 +72,12 @@ def describe(command: list[str]) -> tuple[int, str]:
 def complaint(host: str, status: int, text: str, python: str) -> Finding:
     if status != 255:
         cause = f"{python} does not run on {host}: {text}"
-        cure = "Put HVDBOOK_HOME on a shared disk, or run `hvdbook setup` there with the same path."
-        return finding("error", "environment-missing", cause, cure)
-    cure = f"Make `ssh {host} true` work without a password, for example with ssh-copy-id."
+        fix = "Put HVDBOOK_HOME on a shared disk, or run `hvdbook setup` there with the same path."
+        return finding("error", "environment-missing", cause, fix)
+    fix = f"Make `ssh {host} true` work without a password, for example with ssh-copy-id."
     if address_of(host).startswith("127."):
-        cure = f"{host} resolves to {address_of(host)}. If it is this machine, use localhost."
-    return finding("error", "ssh", f"ssh to {host} failed: {text}", cure)
+        fix = f"{host} resolves to {address_of(host)}. If it is this machine, use localhost."
+    return finding("error", "ssh", f"ssh to {host} failed: {text}", fix)
 
 
 def survey(hosts: Iterable[str], python: str, probe: Path) -> Survey:
@@ -102,9 +102,9 @@ def survey(hosts: Iterable[str], python: str, probe: Path) -> Survey:
             continue
         theirs, ends, missing = json.loads(text)
         for path in missing:
-            cure = "Create it on that host, or use a shared disk. All ranks need the same path."
+            fix = "Create it on that host, or use a shared disk. All ranks need the same path."
             level = "error" if path == str(probe) else "warning"
-            result.findings.append(finding(level, "path-missing", f"{host} has no {path}.", cure))
+            result.findings.append(finding(level, "path-missing", f"{host} has no {path}.", fix))
         for name, names, address in zip((socket.gethostname(), host), (ours, theirs), ends):
             if address in names:
                 result.interfaces[name] = names[address]

@@ -17,8 +17,8 @@ def patches() -> list[Path]:
     return sorted(PATCHES.glob("*.patch"))
 
 
-def is_litter(path: Path) -> bool:
-    """Whether this is a cache or backup file that Python or an editor has left."""
+def is_cache_or_backup(path: Path) -> bool:
+    """Python and editors leave such files."""
     hidden = any(part.startswith((".", "#")) or part == "__pycache__" for part in path.parts)
     return hidden or path.name.endswith("~")
 
@@ -29,7 +29,7 @@ def overlay() -> dict[str, Path]:
     return {
         str(place): path
         for place, path in places.items()
-        if path.is_file() and not is_litter(place)
+        if path.is_file() and not is_cache_or_backup(place)
     }
 
 

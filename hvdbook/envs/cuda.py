@@ -24,35 +24,35 @@ REQUIREMENTS = {
 }
 
 
-def recipe_for(name: str) -> Spec:
+def spec_for(name: str) -> Spec:
     if name not in FOR_GPUS:
         raise UserError(NO_MXNET if name == "mxnet" else f"{name} holds no framework. Drop --gpu.")
     return FOR_GPUS[name]
 
 
-def requirements(recipe: Spec) -> str:
+def requirements(spec: Spec) -> str:
     """Printed before a build, which may run on a login node that has different GPUs or none."""
-    assert recipe.cuda
-    driver, oldest = REQUIREMENTS[recipe.cuda]
+    assert spec.cuda
+    driver, oldest = REQUIREMENTS[spec.cuda]
     return (
-        f"These wheels are for CUDA {recipe.cuda}. They need NVIDIA's driver {driver} or later, "
-        f"and {oldest}. For another CUDA, install {recipe.framework} for it in an environment of "
-        f"your own, and then: hvdbook setup {recipe.framework} --gpu --into PATH"
+        f"These wheels are for CUDA {spec.cuda}. They need NVIDIA's driver {driver} or later, "
+        f"and {oldest}. For another CUDA, install {spec.framework} for it in an environment of "
+        f"your own, and then: hvdbook setup {spec.framework} --gpu --into PATH"
     )
 
 
-def find_toolkit(recipe: Spec) -> Path:
+def find_toolkit(spec: Spec) -> Path:
     """Asks nvcc for the toolkit's root, because the nvcc on the PATH is often a wrapper."""
     named = os.environ.get("HOROVOD_CUDA_HOME") or os.environ.get("CUDA_HOME")
     nvcc = f"{named}/bin/nvcc" if named else shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
-    cure = (
-        f"Install NVIDIA's toolkit for CUDA {recipe.cuda}, or `module load cuda`. Put its nvcc "
-        f"on the PATH, or set CUDA_HOME to its folder. Or: hvdbook setup {recipe.framework} --cpu"
+    fix = (
+        f"Install NVIDIA's toolkit for CUDA {spec.cuda}, or `module load cuda`. Put its nvcc "
+        f"on the PATH, or set CUDA_HOME to its folder. Or: hvdbook setup {spec.framework} --cpu"
     )
     if not (release := re.search(r"release (\d+)\.\d+", machine.ask([nvcc, "--version"]) or "")):
-        raise UserError(f"a build for GPUs needs a CUDA toolkit, and {nvcc} does not run. {cure}")
-    if int(release[1]) != recipe.cuda:  # Horovod's kernels are started by the wheels' runtime
-        raise UserError(f"{nvcc} is {release[0]}, but the wheels need {recipe.cuda}. {cure}")
+        raise UserError(f"a build for GPUs needs a CUDA toolkit, and {nvcc} does not run. {fix}")
+    if int(release[1]) != spec.cuda:  # Horovod's kernels are started by the wheels' runtime
+        raise UserError(f"{nvcc} is {release[0]}, but the wheels need {spec.cuda}. {fix}")
     plan = machine.ask(["sh", "-c", '"$0" --dryrun -E -x cu /dev/null 2>&1', nvcc]) or ""
     here = re.search(r"(?m)_HERE_=(.*)", plan)
     return Path(here[1] if here else os.path.dirname(nvcc)).resolve().parent
@@ -65,20 +65,20 @@ def nccl_home(environment: Environment) -> Path:
 
 def link_libraries(environment: Environment) -> list[list[str]]:
     """The commands that put the wheels' libraries where they are looked for."""
-    if not environment.recipe.cuda:
+    if not environment.spec.cuda:
         return []
     nvidia = nccl_home(environment).parent
     links = {"nccl/lib/libnccl.so": "libnccl.so.2"}  # the name that a linker wants
-    if environment.recipe.module == "tensorflow":
+    if environment.spec.module == "tensorflow":
         # TensorFlow does not search cuSOLVER's folder, and without it uses no GPU at all.
         links["cusparse/lib/libcusolver.so.11"] = "../../cusolver/lib/libcusolver.so.11"
     return [["ln", "-sf", target, str(nvidia / name)] for name, target in links.items()]
 
 
 def build_variables(environment: Environment) -> dict[str, str]:
-    if not environment.recipe.cuda:
+    if not environment.spec.cuda:
         return {}
-    return gpu_variables(environment, find_toolkit(environment.recipe), nccl_home(environment))
+    return gpu_variables(environment, find_toolkit(environment.spec), nccl_home(environment))
 
 
 def gpu_variables(environment: Environment, toolkit: Path, nccl: Path) -> dict[str, str]:

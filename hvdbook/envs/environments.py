@@ -28,8 +28,8 @@ def check_home() -> None:
         )
 
 
-def log_path(recipe: Spec) -> Path:
-    return home() / f"{recipe.name}.log"
+def log_path(spec: Spec) -> Path:
+    return home() / f"{spec.name}.log"
 
 
 def gpu_choice(framework: str) -> Path:
@@ -41,9 +41,9 @@ def compiled_home() -> Path:
     return home() / "compiled"
 
 
-def downloads(recipe: Spec) -> Path:
+def downloads(spec: Spec) -> Path:
     """uv's cache. It is kept after a failed set-up, so that a second try is quick."""
-    return home() / f"{recipe.name}.downloads"
+    return home() / f"{spec.name}.downloads"
 
 
 def was_made_by_a_set_up(folder: Path) -> bool:
@@ -81,29 +81,27 @@ def read_record(path: Path) -> Record:
 
 @dataclass(frozen=True)
 class Environment:
-    recipe: Spec
+    spec: Spec
     base: machine.Python
     mpi: str | None
 
     @classmethod
-    def locate(cls, recipe: Spec) -> Environment:
+    def locate(cls, spec: Spec) -> Environment:
         """The environment that suits this machine now, whether or not it has been made."""
-        if recipe.name in FOR_GPUS and gpu_choice(recipe.name).exists():
-            recipe = FOR_GPUS[recipe.name]
-        return cls.for_this_machine(recipe)
+        if spec.name in FOR_GPUS and gpu_choice(spec.name).exists():
+            spec = FOR_GPUS[spec.name]
+        return cls.for_this_machine(spec)
 
     @classmethod
-    def for_this_machine(cls, recipe: Spec) -> Environment:
+    def for_this_machine(cls, spec: Spec) -> Environment:
         """As locate(), but whether or not the user has chosen a GPU build."""
         machine.check_platform()
         check_home()
-        return cls(
-            recipe, machine.find_python(recipe), machine.find_mpi() if recipe.module else None
-        )
+        return cls(spec, machine.find_python(spec), machine.find_mpi() if spec.module else None)
 
     def build_options(self) -> dict[str, str]:
         """The variables that tell Horovod's build what to compile."""
-        return self.options_for({name: name == self.recipe.framework for name in FRAMEWORKS})
+        return self.options_for({name: name == self.spec.framework for name in FRAMEWORKS})
 
     def options_for(self, frameworks: dict[str, bool]) -> dict[str, str]:
         wanted = frameworks | {"gloo": True, "mpi": self.mpi is not None, "nvtx": False}
@@ -117,20 +115,20 @@ class Environment:
         """Named by a digest of all that went into it, so a stale one is never found."""
         # A virtual environment cannot be moved, so its home counts too.
         facts = (str(home()), self.base.path, self.base.version, self.mpi, self.build_options())
-        files = [file.read_bytes() for file in self.recipe.inputs()]
-        overlaid = list(changes.overlay()) if self.recipe.module else []
-        return home() / f"{self.recipe.name}-{digest(facts, files, overlaid)}"
+        files = [file.read_bytes() for file in self.spec.inputs()]
+        overlaid = list(changes.overlay()) if self.spec.module else []
+        return home() / f"{self.spec.name}-{digest(facts, files, overlaid)}"
 
     def record(self) -> Record:
         python = self.base.path, self.base.version
-        package_lists = [file.read_bytes() for file in self.recipe.package_lists()]
-        gpu_models = os.environ.get("HOROVOD_BUILD_CUDA_CC_LIST") if self.recipe.cuda else None
+        package_lists = [file.read_bytes() for file in self.spec.package_lists()]
+        gpu_models = os.environ.get("HOROVOD_BUILD_CUDA_CC_LIST") if self.spec.cuda else None
         options = python, self.mpi, self.build_options(), gpu_models
-        compiled = digest(options, self.recipe.compiled_against(), changes.for_the_compiler())
+        compiled = digest(options, self.spec.compiled_against(), changes.for_the_compiler())
         return Record(
             machine=digest(python, self.mpi),
             packages=digest(str(home()), python, package_lists),
-            compiled=f"{self.recipe.name}-{compiled}" if self.recipe.module else "",
+            compiled=f"{self.spec.name}-{compiled}" if self.spec.module else "",
         )
 
     @property
@@ -143,13 +141,13 @@ class Environment:
         return self.path / "ready"
 
     @property
-    def unproven_marker(self) -> Path:
+    def untested_marker(self) -> Path:
         """Exists from the end of the build until the two-rank test has passed."""
         return self.path / "unproven"
 
     @property
     def may_use_gpus(self) -> bool:
-        return bool(self.recipe.cuda)
+        return bool(self.spec.cuda)
 
     @property
     def ready(self) -> bool:
@@ -172,7 +170,7 @@ class Environment:
 
     def siblings(self) -> list[Path]:
         """Environments of the same name from other pins, patches, Pythons or MPIs."""
-        return [path for path in folders_of(self.recipe.name) if path != self.path]
+        return [path for path in folders_of(self.spec.name) if path != self.path]
 
 
 @dataclass(frozen=True)

@@ -53,13 +53,13 @@ EXTRAS = {
 
 
 def add(extra: Extra, environment: Environment) -> None:
-    with install.working_in_the_home(environment.recipe):
+    with install.working_in_the_home(environment.spec):
         if extra.is_in(environment):
             return
-        say(f"Adding {extra.package} to {environment.recipe.name}, about {extra.megabytes} MB.")
+        say(f"Adding {extra.package} to {environment.spec.name}, about {extra.megabytes} MB.")
         marker = extra.unfinished_marker(environment)
         command = [environment.program("python"), str(UV), "--no-cache", "--compile-bytecode"]
-        command += ["-c", str(environment.recipe.pins), "-c", str(extra.pins), extra.package]
+        command += ["-c", str(environment.spec.pins), "-c", str(extra.pins), extra.package]
         if marker.exists():
             command.append(f"--reinstall-package={extra.package}")
         step = Step(f"install {extra.package}", [command], CHECK_NETWORK)
@@ -85,7 +85,7 @@ def is_the_users_own(package: str, script: Path, environment: Environment) -> bo
 
 def missing(imports: set[str], script: Path, environment: Environment) -> list[Extra]:
     """The extras that a script with these imports needs, and that are not installed."""
-    if environment.recipe.framework not in FOR_FRAMEWORKS:
+    if environment.spec.framework not in FOR_FRAMEWORKS:
         return []
     return [
         extra

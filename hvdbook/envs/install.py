@@ -14,7 +14,7 @@ from typing import TextIO
 
 from hvdbook.envs import changes, cuda, machine, reuse
 from hvdbook.envs.environments import Environment, Record, downloads, gpu_choice, home, log_path
-from hvdbook.envs.plans import FROM_NOTHING, PROOF, all_steps, proof_step
+from hvdbook.envs.plans import FROM_NOTHING, SMOKE_TEST_TITLE, all_steps, smoke_test_step
 from hvdbook.envs.specs import SPECS, Spec
 from hvdbook.envs.steps import DISK_FULL, Progress, Step, clock, say
 from hvdbook.errors import UserError
@@ -70,23 +70,25 @@ def build(
         if compiles:
             reuse.keep_compiled(environment, scratch)
         shutil.rmtree(scratch)
-        shutil.rmtree(downloads(environment.recipe), ignore_errors=True)
-        environment.unproven_marker.touch()
+        shutil.rmtree(downloads(environment.spec), ignore_errors=True)
+        environment.untested_marker.touch()
     except BaseException:
         shutil.rmtree(environment.path, ignore_errors=True)
         raise
 
 
-def prove(environment: Environment, steps: Sequence[Step], progress: Progress) -> None:
+def run_smoke_test(environment: Environment, steps: Sequence[Step], progress: Progress) -> None:
     progress.run(steps, environment.path, clean_variables(environment, environment.path))
     environment.mark_ready()
-    environment.unproven_marker.unlink()
+    environment.untested_marker.unlink()
 
 
 def make(environment: Environment, log: TextIO, earlier: reuse.Reuse = FROM_NOTHING) -> None:
-    spec = environment.recipe
-    if environment.unproven_marker.exists() and spec.module:
-        return prove(environment, [proof_step(environment, earlier)], Progress(1, log))
+    spec = environment.spec
+    if environment.untested_marker.exists() and spec.module:
+        return run_smoke_test(
+            environment, [smoke_test_step(environment, earlier)], Progress(1, log)
+        )
     compiles = bool(spec.module) and not earlier.compiled
     if spec.module:
         changes.check_no_patch_is_covered()
@@ -101,20 +103,24 @@ def make(environment: Environment, log: TextIO, earlier: reuse.Reuse = FROM_NOTH
         machine.check_disk(spec, home())
     steps = all_steps(environment, earlier)
     progress = Progress(len(steps), log)
-    build(environment, [step for step in steps if step.title != PROOF], progress, compiles)
-    prove(environment, [step for step in steps if step.title == PROOF], progress)
+    build(
+        environment, [step for step in steps if step.title != SMOKE_TEST_TITLE], progress, compiles
+    )
+    run_smoke_test(
+        environment, [step for step in steps if step.title == SMOKE_TEST_TITLE], progress
+    )
 
 
 @contextlib.contextmanager
-def locked(recipe: Spec) -> Iterator[None]:
+def locked(spec: Spec) -> Iterator[None]:
     """Allows one set-up per name at a time. The kernel frees the lock however its holder exits."""
     import fcntl  # Windows has none, and must get as far as the platform check
 
-    with (home() / f"{recipe.name}.lock").open("w") as file:
+    with (home() / f"{spec.name}.lock").open("w") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            say(f"Waiting for another set-up of {recipe.name}. Its log: {log_path(recipe)}")
+            say(f"Waiting for another set-up of {spec.name}. Its log: {log_path(spec)}")
             fcntl.flock(file, fcntl.LOCK_EX)
         yield
 
@@ -131,16 +137,14 @@ def logged(path: Path) -> Iterator[TextIO]:
 
 
 def set_up(environment: Environment, earlier: reuse.Reuse = FROM_NOTHING) -> None:
-    recipe, started = environment.recipe, time.monotonic()
-    say(f"Setting up {recipe.name} on Python {environment.base.version}. This happens once.")
-    with logged(log_path(recipe)) as log:
+    spec, started = environment.spec, time.monotonic()
+    say(f"Setting up {spec.name} on Python {environment.base.version}. This happens once.")
+    with logged(log_path(spec)) as log:
         print(environment, file=log, flush=True)
         make(environment, log, earlier)
-    say(f"Set up {recipe.name} in {clock(time.monotonic() - started)}.")
+    say(f"Set up {spec.name} in {clock(time.monotonic() - started)}.")
     if environment.siblings():
-        say(
-            f"There are other environments of {recipe.name}. `hvdbook envs` lists and removes them."
-        )
+        say(f"There are other environments of {spec.name}. `hvdbook envs` lists and removes them.")
 
 
 def choose(name: str, gpu: bool, force: bool = False) -> Environment:
@@ -148,34 +152,34 @@ def choose(name: str, gpu: bool, force: bool = False) -> Environment:
     if not gpu:
         gpu_choice(name).unlink(missing_ok=True)
         return ensure(SPECS[name], force)
-    environment = ensure(cuda.recipe_for(name), force)
+    environment = ensure(cuda.spec_for(name), force)
     gpu_choice(name).touch()  # only now: a failed build must leave the choice as it was
     return environment
 
 
 @contextlib.contextmanager
-def working_in_the_home(recipe: Spec) -> Iterator[None]:
+def working_in_the_home(spec: Spec) -> Iterator[None]:
     """Holds the name's lock, and explains a home that is full or cannot be written."""
     try:
         home().mkdir(parents=True, exist_ok=True)
-        with locked(recipe):
+        with locked(spec):
             yield
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise UserError(f"{DISK_FULL}\nLog: {log_path(recipe)}") from None
+            raise UserError(f"{DISK_FULL}\nLog: {log_path(spec)}") from None
         raise UserError(
             f"cannot set up in {home()}: {error}. Set HVDBOOK_HOME to a folder that you can write."
         ) from None
 
 
-def ensure(recipe: Spec, force: bool = False) -> Environment:
+def ensure(spec: Spec, force: bool = False) -> Environment:
     """The spec's environment, made first if it is not ready."""
-    environment = Environment.locate(recipe)
+    environment = Environment.locate(spec)
     if environment.ready and not force:
         return environment
-    with working_in_the_home(environment.recipe):
+    with working_in_the_home(environment.spec):
         if force:
-            environment.unproven_marker.unlink(missing_ok=True)
+            environment.untested_marker.unlink(missing_ok=True)
             set_up(environment)
             reuse.drop_compiled_of_others(environment)
         elif not environment.ready:  # whoever held the lock may have made it

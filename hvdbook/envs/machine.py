@@ -44,15 +44,15 @@ class Python:
     venv: bool
     headers: bool
 
-    def flaw(self, recipe: Spec) -> str | None:
+    def flaw(self, spec: Spec) -> str | None:
         """Why the environment cannot be built on this interpreter, or None if it can."""
         if not self.cpython:
             return "is not CPython"
-        if self.version not in recipe.pythons:
+        if self.version not in spec.pythons:
             return f"is Python {self.version}"
         if not self.venv:
             return f"lacks venv (sudo apt install python{self.version}-venv)"
-        if recipe.module == "torch" and not self.headers:
+        if spec.module == "torch" and not self.headers:
             return f"lacks its headers (sudo apt install python{self.version}-dev)"
         return None
 
@@ -87,14 +87,14 @@ def managed_pythons() -> list[Path]:
     return folders
 
 
-def python_candidates(recipe: Spec) -> Iterator[str]:
+def python_candidates(spec: Spec) -> Iterator[str]:
     """HVDBOOK_PYTHON alone if it is set; else this Python, then the PATH's, then the managers'."""
     if chosen := os.environ.get("HVDBOOK_PYTHON"):
         yield chosen
         return
     yield sys.executable
     folders = [*map(Path, os.get_exec_path()), *(folder / "bin" for folder in managed_pythons())]
-    for version in recipe.pythons:
+    for version in spec.pythons:
         places = [folder / f"python{version}" for folder in folders]
         yield from (str(place) for place in places if os.access(place, os.X_OK))
 
@@ -106,18 +106,18 @@ def describe_python(program: str) -> Python | None:
         return None
 
 
-def find_python(recipe: Spec) -> Python:
+def find_python(spec: Spec) -> Python:
     flaws = {}
-    for candidate in python_candidates(recipe):
+    for candidate in python_candidates(spec):
         if not (python := describe_python(candidate)):
             flaws[candidate] = "does not run as Python 3"
             continue
-        if not (flaw := python.flaw(recipe)):
+        if not (flaw := python.flaw(spec)):
             return python
         flaws[python.path] = flaw
-    first, last = recipe.pythons[0], recipe.pythons[-1]
+    first, last = spec.pythons[0], spec.pythons[-1]
     raise UserError(
-        f"{recipe.name} needs Python {first if first == last else f'{first} to {last}'}, but "
+        f"{spec.name} needs Python {first if first == last else f'{first} to {last}'}, but "
         + "; ".join(f"{path} {flaw}" for path, flaw in flaws.items())
         + f". Get one, without root, with `uv python install {first}` or `conda create -n "
         f"py{first} python={first}`, and try again. To choose a Python, set HVDBOOK_PYTHON."
@@ -154,7 +154,7 @@ def check_platform() -> None:
         )
 
 
-def check_compiler(recipe: Spec, log: TextIO) -> None:
+def check_compiler(spec: Spec, log: TextIO) -> None:
     """Fails early on a missing or old compiler, which the build would notice after the download."""
     cxx, cc = (
         shlex.split(os.environ.get(variable) or default)
@@ -163,21 +163,21 @@ def check_compiler(recipe: Spec, log: TextIO) -> None:
     for job, program in (("C++ compiler", cxx[0]), ("C compiler", cc[0]), ("make", "make")):
         if not shutil.which(program):
             raise UserError(f"no {job}: `{program}` was not found. {GET_COMPILER}")
-    standard = recipe.cxx_standard
+    standard = spec.cxx_standard
     source = f"#include <{'span' if standard >= 20 else 'optional'}>\nint main() {{}}\n"
     command = [*cxx, f"-std=c++{standard}", "-x", "c++", "-", "-o", os.devnull]
     if subprocess.run(command, input=source, text=True, stdout=log, stderr=log).returncode:
         raise UserError(
-            f"{recipe.name} needs a compiler for C++{standard}, but `{cxx[0]}` is not one. "
+            f"{spec.name} needs a compiler for C++{standard}, but `{cxx[0]}` is not one. "
             + GET_COMPILER
         )
 
 
-def check_disk(recipe: Spec, folder: Path) -> None:
+def check_disk(spec: Spec, folder: Path) -> None:
     free = shutil.disk_usage(folder).free / 1e9
-    if free < recipe.gigabytes:
+    if free < spec.gigabytes:
         raise UserError(
-            f"{recipe.name} needs {recipe.gigabytes:g} GB of disk, but {folder} has {free:.1f} GB "
+            f"{spec.name} needs {spec.gigabytes:g} GB of disk, but {folder} has {free:.1f} GB "
             "free. Make room, or set HVDBOOK_HOME to a folder on a larger disk."
         )
 

@@ -14,25 +14,25 @@ from hvdbook.envs.steps import Step
 from hvdbook.files import PACKAGE
 
 SOURCE = RELEASE  # the folder that the release unpacks to
-PROBE = PACKAGE / "envs/in_env/smoke_test.py"
+SMOKE_TEST = PACKAGE / "envs/in_env/smoke_test.py"
 UV = PACKAGE / "envs/in_env/install_with_uv.py"
 PRECOMPILE = PACKAGE / "envs/in_env/precompile.py"
 CHECK_NETWORK = "Check that pip reaches its index (`pip config list`), and try again."
 CHECK_LOOPBACK = "Check that processes may connect to each other on 127.0.0.1."
-PROOF = "test a two-rank training step"
-PROOF_SECONDS = 300
+SMOKE_TEST_TITLE = "test a two-rank training step"
+SMOKE_TEST_SECONDS = 300
 FROM_NOTHING = Reuse()
 
 
 def start_afresh(environment: Environment) -> str:
-    spec = environment.recipe
+    spec = environment.spec
     flags = "--gpu --force" if spec.cuda else "--force"
     return f"To rebuild from scratch: hvdbook setup {spec.framework} {flags}"
 
 
 def install_pins(environment: Environment) -> list[list[str]]:
     """Installs a framework's large packages with uv, which fetches and unpacks them in parallel."""
-    spec = environment.recipe
+    spec = environment.spec
     # The pins are constraints, so a CPU wheel of PyTorch brings none of the NVIDIA packages.
     pinned = ["-c", str(spec.pins)]
     pip = [environment.program("pip"), "install", "--no-compile", *pinned]
@@ -51,8 +51,8 @@ def package_steps(environment: Environment) -> list[Step]:
 
 def precompile_step(environment: Environment) -> Step:
     python = environment.program("python")
-    if environment.recipe.module:
-        command = [python, str(PRECOMPILE), environment.recipe.module]
+    if environment.spec.module:
+        command = [python, str(PRECOMPILE), environment.spec.module]
     else:  # uses all cores, unlike pip. Files that are not valid Python are ignored
         code = "import compileall, sys; compileall.compile_dir(sys.prefix, quiet=2, workers=0)"
         command = [python, "-c", code]
@@ -99,11 +99,11 @@ def patch_step(environment: Environment) -> Step:
     commands = [[*apply, str(patch)] for patch in changes.patches()]
     for target, path in changes.overlay().items():
         commands.append(["install", "-D", "-m", "644", str(path), f"{SOURCE}/{target}"])
-    cure = (
+    fix = (
         "A patch no longer applies. Restore hvdbook/engine/patches, "
         "or fix the last patch in the log."
     )
-    return Step("patch Horovod", commands, cure)
+    return Step("patch Horovod", commands, fix)
 
 
 def source_steps(environment: Environment) -> list[Step]:
@@ -125,11 +125,11 @@ def install_horovod(environment: Environment) -> list[str]:
 
 
 def compile_step(environment: Environment) -> Step:
-    parts = controllers(environment) + (["NCCL"] if environment.recipe.cuda else [])
+    parts = controllers(environment) + (["NCCL"] if environment.spec.cuda else [])
     commands = [*cuda.link_libraries(environment), install_horovod(environment)]
-    cure = "Set CC and CXX to a compiler that is known to work (gcc 12 or 15)."
+    fix = "Set CC and CXX to a compiler that is known to work (gcc 12 or 15)."
     title = f"compile Horovod with {' and '.join(parts)}"
-    return Step(title, commands, cure + without_mpi(environment))
+    return Step(title, commands, fix + without_mpi(environment))
 
 
 def install_step(environment: Environment, compiled: Path) -> Step:
@@ -145,22 +145,24 @@ def install_step(environment: Environment, compiled: Path) -> Step:
     return Step("install Horovod with its cached libraries", commands, start_afresh(environment))
 
 
-def proofs(
+def smoke_test_commands(
     environment: Environment, module: str, with_controllers: Sequence[str], with_nccl: bool
 ) -> list[list[str]]:
     launch = outside_the_scratch([environment.program("horovodrun"), "-np", "2"])
-    prove = [environment.program("python"), str(PROBE), module, *["nccl"] * with_nccl]
-    return [[*launch, f"--{name.lower()}", *prove] for name in with_controllers]
+    test = [environment.program("python"), str(SMOKE_TEST), module, *["nccl"] * with_nccl]
+    return [[*launch, f"--{name.lower()}", *test] for name in with_controllers]
 
 
-def proof_step(environment: Environment, reuse: Reuse = FROM_NOTHING) -> Step:
-    spec = environment.recipe
-    commands = proofs(environment, str(spec.module), controllers(environment), bool(spec.cuda))
-    cure = CHECK_LOOPBACK + without_mpi(environment)
+def smoke_test_step(environment: Environment, reuse: Reuse = FROM_NOTHING) -> Step:
+    spec = environment.spec
+    commands = smoke_test_commands(
+        environment, str(spec.module), controllers(environment), bool(spec.cuda)
+    )
+    fix = CHECK_LOOPBACK + without_mpi(environment)
     if reuse != FROM_NOTHING:
-        cure += " Check any change under hvdbook/engine."
-    cure += f" The build is kept, and the next set-up only tests it. {start_afresh(environment)}"
-    return Step(PROOF, commands, cure, timeout=PROOF_SECONDS)
+        fix += " Check any change under hvdbook/engine."
+    fix += f" The build is kept, and the next set-up only tests it. {start_afresh(environment)}"
+    return Step(SMOKE_TEST_TITLE, commands, fix, timeout=SMOKE_TEST_SECONDS)
 
 
 def all_steps(environment: Environment, reuse: Reuse = FROM_NOTHING) -> list[Step]:
@@ -168,7 +170,7 @@ def all_steps(environment: Environment, reuse: Reuse = FROM_NOTHING) -> list[Ste
         steps = [sharing_step(environment, reuse.packages)]
     else:
         steps = [*package_steps(environment), precompile_step(environment)]
-    if environment.recipe.module is None:
+    if environment.spec.module is None:
         return steps
     if reuse.compiled:
         commands = [unpack(environment, reuse.compiled)]
@@ -176,4 +178,4 @@ def all_steps(environment: Environment, reuse: Reuse = FROM_NOTHING) -> list[Ste
         steps += [patch_step(environment), install_step(environment, reuse.compiled)]
     else:
         steps += [*source_steps(environment), compile_step(environment)]
-    return [*steps, proof_step(environment, reuse)]
+    return [*steps, smoke_test_step(environment, reuse)]

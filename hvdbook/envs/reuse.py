@@ -18,7 +18,7 @@ class Reuse:
 
 
 def find(environment: Environment) -> Reuse:
-    if not environment.recipe.module:
+    if not environment.spec.module:
         return Reuse()
     wanted = environment.record()
     alike = [
@@ -52,7 +52,7 @@ def compiled_for(name: str) -> list[Path]:
 
 def drop_compiled_of_others(environment: Environment) -> None:
     """After a forced set-up: the compiler or the wheels may have changed since they were made."""
-    for folder in compiled_for(environment.recipe.name):
+    for folder in compiled_for(environment.spec.name):
         if folder.name != environment.record().compiled:
             drop_compiled(folder)
 

@@ -14,7 +14,7 @@ PYTHONS = ("3.11", "3.12", "3.13", "3.14")
 
 @dataclass(frozen=True)
 class Spec:
-    """An environment's description. Arguments that take one keep their public name, `recipe`."""
+    """An environment's description."""
 
     name: str
     pythons: tuple[str, ...]  # the versions that the pins install on, preferred first

@@ -27,7 +27,7 @@ UNFIT_RELEASE = (
     "the releases that are tested, which docs/how-to/your-environment.md lists, and try again."
 )
 # Fixes for failures that any step can have, keyed by a pattern in the log.
-COMMON_CURES = {
+COMMON_FIXES = {
     "No space left on device|Disk quota exceeded": DISK_FULL,
     "Killed signal terminated program": "The compiler ran out of memory. Free some, and try again.",
     r"GLIBCXX_[\d.]+' not found": OLD_LIBRARY,
@@ -40,7 +40,7 @@ PROGRESS = re.compile(r"^\s*(?:\[ *(\d+%)\]|((?:Collecting|Downloaded) [\w.-]+|I
 class Step:
     title: str
     commands: list[list[str]]
-    cure: str
+    fix: str
     timeout: float = float("inf")
 
 
@@ -63,11 +63,11 @@ def explain(step: Step, output: str, folder: Path) -> str:
     """A failed step in three lines: what failed, its first error, and the fix."""
     lines = [line.strip() for line in output.splitlines() if line.strip()]
     errors = [line for line in lines if re.search(r"(?i)\berror\b[: ]|\wError: ", line)]
-    cures = [cure for sign, cure in COMMON_CURES.items() if re.search(sign, output)]
+    fixes = [fix for sign, fix in COMMON_FIXES.items() if re.search(sign, output)]
     if shutil.disk_usage(folder).free < 2**20:  # too full for the error to reach the log
-        cures.append(DISK_FULL)
+        fixes.append(DISK_FULL)
     first_error = (errors or lines[-1:] or ["(no output)"])[0][-300:]
-    return f"this step failed: {step.title}\n  {first_error}\n{(cures or [step.cure])[0]}"
+    return f"this step failed: {step.title}\n  {first_error}\n{(fixes or [step.fix])[0]}"
 
 
 def run_step(step: Step, label: str, folder: Path, env: dict[str, str], log: TextIO) -> None:

@@ -30,7 +30,7 @@ def kernel_name(framework: str) -> str:
 def kernel_spec(environment: Environment, is_single: bool) -> dict[str, object]:
     """A single kernel is one process whatever -np says, for notebooks that start their own jobs."""
     program = ["-m", "ipykernel_launcher"] if is_single else [str(KERNEL)]
-    framework = environment.recipe.name
+    framework = environment.spec.name
     return {
         "argv": [environment.program("python"), *program, "-f", "{connection_file}"],
         "display_name": f"One process ({framework})" if is_single else f"Horovod ({framework})",
@@ -78,7 +78,7 @@ def variables(ranks: int) -> dict[str, str]:
     return {"HVDBOOK_LAB_RANKS": str(ranks), **notebooks.for_its_own_jobs(max(ranks, 2))}
 
 
-def workplace() -> Path:
+def folder_to_serve() -> Path:
     """A clone is served as it is. An installed package is no place for edits, so it is copied."""
     if not catalog.INSTALLED:
         return catalog.ROOT
@@ -96,7 +96,7 @@ def opening(framework: str) -> list[str]:
         if notebook.framework == framework and name.endswith("_tutorial")
     )
     return [
-        f"--ServerApp.root_dir={workplace()}",
+        f"--ServerApp.root_dir={folder_to_serve()}",
         f"--LabApp.default_url=/lab/tree/notebooks/{next(tutorials, '')}",
     ]
 

@@ -18,7 +18,7 @@ from hvdbook.envs.specs import FRAMEWORKS
 from hvdbook.errors import UserError
 from hvdbook.files import PACKAGE
 from hvdbook.launch import elastic, hosts, keras_hint, network
-from hvdbook.launch.attending import attend
+from hvdbook.launch.monitoring import monitor
 
 TORCHRUN = PACKAGE / "launch/in_env/torchrun.py"
 STALL_WARNING_SECONDS = 60
@@ -227,7 +227,7 @@ def prepare(job: Job) -> tuple[list[str], Environment]:
         )
     environment = Environment.locate(FRAMEWORKS[job.script.framework])
     command = whole_command(job, environment)  # first, so that a bad flag fails before set-up
-    environment = install.ensure(environment.recipe)
+    environment = install.ensure(environment.spec)
     extras.provide(job.script.source.sure_imports, job.script.path, environment)
     return command, environment
 
@@ -244,7 +244,7 @@ def run(job: Job) -> int:
         job.timeline.unlink()
     print(shlex.join(command), flush=True)
     is_keras_3 = keras_hint.may_apply(job.script.framework, variables)
-    status, last_errors = attend(
+    status, last_errors = monitor(
         command,
         variables,
         is_mpirun=job.mpi,

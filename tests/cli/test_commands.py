@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from hvdbook.cli import COMMANDS
-from hvdbook.cli.words import split
+from hvdbook.cli.passthrough import split
 from hvdbook.content import catalog
 from hvdbook.errors import UserError
 from tests.support.jobs import (

@@ -26,10 +26,10 @@ def test_a_command_has_lost_no_flag(command):
     assert COMMANDS[command] <= set(flags_of(command))
 
 
-@pytest.mark.parametrize("command", cli.words.OWN_FLAGS)
+@pytest.mark.parametrize("command", cli.passthrough.OWN_FLAGS)
 def test_no_flag_of_a_command_is_passed_on_to_the_script(command):
     values_taken = {flag: int(action.nargs != 0) for flag, action in flags_of(command).items()}
-    assert cli.words.OWN_FLAGS[command] == values_taken
+    assert cli.passthrough.OWN_FLAGS[command] == values_taken
 
 
 @pytest.mark.parametrize("name", EXAMPLES)

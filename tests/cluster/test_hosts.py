@@ -94,8 +94,8 @@ def test_the_doctor_sees_both_hosts_and_the_data_that_one_lacks(any_framework, a
     shutil.copytree(SAMPLE, alpha.disk / "mine", dirs_exist_ok=True)
     flags = ["--mpi"] * (controller == "mpi")
     report, errors = doctor(alpha, any_framework, *BOTH, "--data-dir", "mine", *flags)
-    seats = [(rank["host"], rank["rank"], rank["local_rank"]) for rank in report["ranks"]]
-    assert seats == [("alpha", 0, 0), ("beta", 1, 0)]
+    placement = [(rank["host"], rank["rank"], rank["local_rank"]) for rank in report["ranks"]]
+    assert placement == [("alpha", 0, 0), ("beta", 1, 0)]
     assert report["using"]["controller"].lower() == controller
     assert list(errors) == ["data-missing"] and "rank 1 on beta" in errors["data-missing"]["cause"]
 
@@ -133,12 +133,12 @@ def test_the_doctor_misses_the_project_on_a_host(any_framework, pair, alpha):
 
 
 @pytest.mark.parametrize("flags", [[], ["--mpi"]], ids=["gloo", "mpi"])
-def test_unequal_interface_names_are_found_and_the_cure_works(any_framework, pair, flags):
+def test_unequal_interface_names_are_found_and_the_fix_works(any_framework, pair, flags):
     machines.connect(*pair, names=("eth0", "ens5"))
     _, errors = doctor(pair[0], any_framework, *BOTH, *flags)
     assert "eth0 on alpha, ens5 on beta" in errors["interfaces-differ"]["cause"]
-    cure = errors["interfaces-differ"]["cure"].split()[-2:]
-    report, errors = doctor(pair[0], any_framework, *BOTH, *flags, *cure)
+    fix = errors["interfaces-differ"]["cure"].split()[-2:]
+    report, errors = doctor(pair[0], any_framework, *BOTH, *flags, *fix)
     assert len(report["ranks"]) == 2 and not errors, errors
 
 

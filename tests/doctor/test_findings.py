@@ -79,7 +79,7 @@ def test_no_gpu_at_all_is_an_error_only_where_one_was_meant(built_with, trouble,
     assert [found["name"] for found in diagnose([r | odd for r in cluster()])] == names
 
 
-def test_the_cure_lists_the_interfaces_so_that_each_host_takes_its_own():
+def test_the_fix_lists_the_interfaces_so_that_each_host_takes_its_own():
     survey = preflight.Survey(
         [], {"a": "eth0", "b": "ens5"}, {"a": {"eth0"}, "b": {"eth0", "ens5"}}
     )

@@ -60,7 +60,7 @@ def test_a_wrapper_leads_to_the_real_toolkit(home, tmp_path, monkeypatch):
 
 
 def test_the_choice_holds_for_every_command_until_it_is_taken_back(home):
-    cpu, gpu = (Environment.locate(recipes["pytorch"]) for recipes in (FRAMEWORKS, FOR_GPUS))
+    cpu, gpu = (Environment.locate(specs["pytorch"]) for specs in (FRAMEWORKS, FOR_GPUS))
     for environment in (cpu, gpu):
         write(environment.marker, "")
     for flags, expected in [(["--gpu"], gpu), ([], gpu), (["--cpu"], cpu), ([], cpu)]:

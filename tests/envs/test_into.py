@@ -125,7 +125,7 @@ def with_a_horovod(built, tmp_path):
 
 
 @pytest.mark.full
-def test_a_failed_proof_leaves_all_as_it_was(with_a_horovod, tmp_path):
+def test_a_failed_smoke_test_leaves_all_as_it_was(with_a_horovod, tmp_path):
     words, torch = with_a_horovod
     write(torch, "raise ImportError('a broken PyTorch')")
     before = contents(tmp_path / "env")

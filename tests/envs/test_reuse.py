@@ -77,7 +77,7 @@ def second_home(any_framework, tmp_path, monkeypatch):
     real = install.ensure(specs.FRAMEWORKS[any_framework])
     compiled = real.path.parent / "compiled" / real.record().compiled
     monkeypatch.setenv("HVDBOOK_HOME", str(tmp_path / "home"))
-    copy = Environment.locate(real.recipe)
+    copy = Environment.locate(real.spec)
     shutil.copytree(compiled, tmp_path / "home/compiled" / compiled.name)
     same_disk = real.path.stat().st_dev == tmp_path.stat().st_dev
     copy_file = os.link if same_disk else shutil.copy2
@@ -94,7 +94,7 @@ def second_home(any_framework, tmp_path, monkeypatch):
 
 
 def test_a_module_of_ours_arrives_with_no_compiler_and_no_index(second_home, tmp_path):
-    earlier, spec = second_home.path, second_home.recipe
+    earlier, spec = second_home.path, second_home.spec
     clone = copy_project(tmp_path / "clone")
     write(clone / "hvdbook/engine/overlay/horovod/common/ours.py", "ANSWER = 42\n")
     bare = {"CXX": "false", "CC": "false", "PIP_NO_INDEX": 1}
@@ -110,12 +110,12 @@ def test_a_module_of_ours_arrives_with_no_compiler_and_no_index(second_home, tmp
     assert run.lines(0) == run.lines(1) == ["42 [0, 1]"]
 
 
-def test_a_failed_proof_keeps_the_build_for_the_next_try(second_home):
-    second_home.marker.rename(second_home.unproven_marker)
+def test_a_failed_smoke_test_keeps_the_build_for_the_next_try(second_home):
+    second_home.marker.rename(second_home.untested_marker)
     fault = write(second_home.site_packages / "sitecustomize.py", "import os; os._exit(1)")
-    hvdbook("setup", second_home.recipe.name).fails_with("test a two-rank", "The build is kept")
+    hvdbook("setup", second_home.spec.name).fails_with("test a two-rank", "The build is kept")
     assert not second_home.ready
 
     fault.unlink()
-    output = hvdbook("setup", second_home.recipe.name).ok().output
+    output = hvdbook("setup", second_home.spec.name).ok().output
     assert "[1/1] test" in output and second_home.ready

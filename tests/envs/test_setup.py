@@ -1,4 +1,4 @@
-"""Set-up's faults and their cures. The real code runs, in a copy whose `tools` has no packages."""
+"""Set-up's faults and their fixes. The real code runs, in a copy whose `tools` has no packages."""
 
 import errno
 import os
@@ -97,7 +97,7 @@ def test_an_edit_during_a_set_up_is_not_taken_for_part_of_it(clone, home):
     assert not any(home.glob("tools-*"))
 
 
-def test_a_failed_step_gives_cause_cure_and_log(clone, home):
+def test_a_failed_step_gives_cause_fix_and_log(clone, home):
     write(clone / "hvdbook/envs/pins/tools.in", "./no-such-package\n")
     run = hvdbook("setup", "tools", root=clone)
     run.fails_with("install the pinned packages", "no-such-package", f"Log: {home}/tools.log")
@@ -132,9 +132,9 @@ def test_a_disk_that_fills_midway(clone, home):
     assert not any(home.glob("tools-*"))
 
 
-def test_a_compiler_that_is_newer_than_the_systems_library_gets_its_cure(tmp_path):
+def test_a_compiler_that_is_newer_than_the_systems_library_gets_its_fix(tmp_path):
     output = "NotFoundError: libstdc++.so.6: version `GLIBCXX_3.4.32' not found (required by x.so)"
-    assert "export LD_PRELOAD" in steps.explain(steps.Step("prove", [], "other"), output, tmp_path)
+    assert "export LD_PRELOAD" in steps.explain(steps.Step("test", [], "other"), output, tmp_path)
 
 
 @pytest.mark.parametrize("name", ["a file/home", "file/home"])
@@ -161,7 +161,7 @@ def test_an_unsupported_platform(home, monkeypatch, fact, value):
 
 def test_a_suitable_python_is_looked_for(tmp_path, monkeypatch):
     facts = '"path": "/new", "version": "3.99", "cpython": true, "venv": true, "headers": true'
-    real, recipe = sys.executable, FRAMEWORKS["tensorflow"]
+    real, spec = sys.executable, FRAMEWORKS["tensorflow"]
     monkeypatch.setattr(sys, "executable", str(program(tmp_path / "new", f"echo '{{{facts}}}'")))
     for variable in ("PATH", "HOME", "PYENV_ROOT"):
         monkeypatch.setenv(variable, str(tmp_path))
@@ -170,16 +170,16 @@ def test_a_suitable_python_is_looked_for(tmp_path, monkeypatch):
     with pytest.raises(
         UserError, match=r"3.11 to 3.14, but /new is Python 3.99.*uv python install 3.11"
     ):
-        machine.find_python(recipe)
+        machine.find_python(spec)
 
     program(tmp_path / "versions/3.12.0/bin/python3.12", f'exec {real} "$@"')
-    assert machine.find_python(recipe).path == os.path.realpath(real)
+    assert machine.find_python(spec).path == os.path.realpath(real)
 
 
-@pytest.mark.parametrize(("lack", "cure"), [("venv", "3.11-venv"), ("headers", "3.11-dev")])
-def test_a_python_that_lacks_a_part(lack, cure):
+@pytest.mark.parametrize(("lack", "fix"), [("venv", "3.11-venv"), ("headers", "3.11-dev")])
+def test_a_python_that_lacks_a_part(lack, fix):
     parts = {"cpython": True, "venv": True, "headers": True, lack: False}
-    assert cure in machine.Python("python", "3.11", **parts).flaw(FRAMEWORKS["pytorch"])
+    assert fix in machine.Python("python", "3.11", **parts).flaw(FRAMEWORKS["pytorch"])
 
 
 @pytest.mark.skipif(os.path.exists("/usr/include/mpi.h"), reason="the headers are everywhere")
@@ -197,12 +197,12 @@ def test_mpi_counts_only_with_its_headers(tmp_path, monkeypatch):
 def test_whatever_goes_into_an_environment_changes_its_name(clone, monkeypatch):
     monkeypatch.setattr(specs, "PINS", clone / "hvdbook/envs/pins")
     monkeypatch.setattr(changes, "PATCHES", clone / "hvdbook/engine/patches")
-    recipe, python = SPECS["pytorch"], machine.Python("/a", "3.11", True, True, True)
+    spec, python = SPECS["pytorch"], machine.Python("/a", "3.11", True, True, True)
     other = machine.Python("/a", "3.12", True, True, True)
-    names = [Environment(recipe, *how).path for how in ((other, None), (python, "g++ -lmpi"))]
+    names = [Environment(spec, *how).path for how in ((other, None), (python, "g++ -lmpi"))]
     pins = "envs/pins/pytorch.txt", "envs/pins/horovod.txt"
     for changed in (*pins, "engine/patches/02-cmake-4.patch"):
-        names.append(Environment(recipe, python, None).path)
-        assert names[-1] == Environment(recipe, python, None).path
+        names.append(Environment(spec, python, None).path)
+        assert names[-1] == Environment(spec, python, None).path
         write(clone / "hvdbook" / changed, "changed")
-    assert len({*names, Environment(recipe, python, None).path}) == 6
+    assert len({*names, Environment(spec, python, None).path}) == 6

@@ -145,7 +145,7 @@ def test_bad_input_is_refused_before_any_set_up(words, message, tmp_path):
     assert not home.exists()
 
 
-def test_litter_or_a_broken_notebook_stops_nothing_else(tmp_path):
+def test_a_stray_file_or_a_broken_notebook_stops_nothing_else(tmp_path):
     root = copy_project(tmp_path)
     for name in (".#collectives.ipynb", "gone.ipynb"):  # an editor's lock, and a dead link
         (root / "notebooks" / name).symlink_to("nowhere")

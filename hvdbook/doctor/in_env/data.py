@@ -66,5 +66,5 @@ def check_data(ranks: list[dict]) -> Iterator[Finding]:
     for error, group in grouped((r["data"]["error"], r) for r in ranks if r["data"]).items():
         if error:
             cause = f"The data cannot be read by {named(group)}: {error}."
-            cure = "Copy or mount the data at that path on every host."
-            yield finding("error", "data-missing", cause, cure)
+            fix = "Copy or mount the data at that path on every host."
+            yield finding("error", "data-missing", cause, fix)

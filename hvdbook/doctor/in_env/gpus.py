@@ -50,22 +50,22 @@ def choose_device(name: str, framework: Any, hvd: Any, no_cuda: bool) -> tuple[i
 
 
 def check_gpus(ranks: list[dict]) -> Iterator[Finding]:
-    seated = [rank for rank in ranks if rank["gpu"]]
-    for group in grouped(((rank["host"], rank["gpu"]), rank) for rank in seated).values():
+    with_a_gpu = [rank for rank in ranks if rank["gpu"]]
+    for group in grouped(((rank["host"], rank["gpu"]), rank) for rank in with_a_gpu).values():
         if len(group) > 1:
             real = "CUDA" in group[0]["built_with"]
             cause = f"One GPU {'is' if real else 'would be'} shared by {named(group)}."
-            cure = "Start no more ranks on a host than it has GPUs, and check CUDA_VISIBLE_DEVICES."
-            yield finding("error" if real else "warning", "shared-gpu", cause, cure)
-    if lacking := [rank for rank in seated if "NCCL" not in rank["built_with"]]:
+            fix = "Start no more ranks on a host than it has GPUs, and check CUDA_VISIBLE_DEVICES."
+            yield finding("error" if real else "warning", "shared-gpu", cause, fix)
+    if lacking := [rank for rank in with_a_gpu if "NCCL" not in rank["built_with"]]:
         cuda = "CUDA" in lacking[0]["built_with"]
         effect = "gradients go through the CPU" if cuda else "the scripts train on the CPU"
         cause = f"There is a GPU for {named(lacking)}, but Horovod has no NCCL, so {effect}."
-        cure = "Build it with `hvdbook setup FRAMEWORK --gpu`, or HOROVOD_GPU_OPERATIONS=NCCL."
-        yield finding("warning", "no-nccl", cause, cure)
+        fix = "Build it with `hvdbook setup FRAMEWORK --gpu`, or HOROVOD_GPU_OPERATIONS=NCCL."
+        yield finding("warning", "no-nccl", cause, fix)
     bare = [r for r in ranks if not r["gpu"] and r["gpu_trouble"]]
     for trouble, group in grouped((rank["gpu_trouble"], rank) for rank in bare).items():
-        if seated or "CUDA" in group[0]["built_with"]:
+        if with_a_gpu or "CUDA" in group[0]["built_with"]:
             cause = f"There is no GPU for {named(group)}: {trouble}."
-            cure = "Ask the scheduler for GPUs, and check the driver's version. Or pass --no-cuda."
-            yield finding("error", "no-gpu", cause, cure)
+            fix = "Ask the scheduler for GPUs, and check the driver's version. Or pass --no-cuda."
+            yield finding("error", "no-gpu", cause, fix)

@@ -112,8 +112,8 @@ def main() -> None:
 
     def give_up() -> None:
         cause = f"After {args.timeout} s, a process on {HOST} was still {stage[-1]}."
-        cure = "Look for a rank that never started, or a firewall. Or raise --timeout."
-        report["findings"].append(finding("error", "timeout", cause, cure))
+        fix = "Look for a rank that never started, or a firewall. Or raise --timeout."
+        report["findings"].append(finding("error", "timeout", cause, fix))
         show(finished(report), args.json)
         os._exit(1)
 
@@ -126,8 +126,8 @@ def main() -> None:
     except Exception as error:  # whatever it is, it is a finding
         text = " ".join(f"{type(error).__name__}: {error}".split())[:400]
         cause = f"A process on {HOST} failed while {stage[-1]}: {text}"
-        cure = "Fix other findings first, as they may cause this one. Then check the host's set-up."
-        report["findings"].append(finding("error", "failed", cause, cure))
+        fix = "Fix other findings first, as they may cause this one. Then check the host's set-up."
+        report["findings"].append(finding("error", "failed", cause, fix))
         speaks = True
     if speaks:
         show(result := finished(report), args.json)

@@ -27,5 +27,5 @@ def named(ranks: list[dict]) -> str:
 def check_launch(ranks: list[dict]) -> Iterator[Finding]:
     if len(ranks) == 1 and (started := ranks[0]["started"]) > 1:
         cause = f"{started} processes were started, but each is rank 0 of 1, and would train alone."
-        cure = "Launch with horovodrun. If Horovod has MPI, you can use mpirun or srun --mpi=pmix."
-        yield finding("error", "alone", cause, cure)
+        fix = "Launch with horovodrun. If Horovod has MPI, you can use mpirun or srun --mpi=pmix."
+        yield finding("error", "alone", cause, fix)

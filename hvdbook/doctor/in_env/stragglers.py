@@ -24,15 +24,15 @@ def check_stragglers(ranks: list[dict]) -> Iterator[Finding]:
     longest = max(rank["waited_seconds"] for rank in ranks)
     if late := [rank for rank in ranks if longest - rank["waited_seconds"] > LATE_SECONDS]:
         cause = f"The first rank waited {longest:.0f} s for {named(late)} to start."
-        cure = "Check that host for a slow disk or a slow login script. With stock Horovod and "
-        cure += "Gloo, a delay of 30 s ends the job."
-        yield finding("warning", "straggler", cause, cure)
+        fix = "Check that host for a slow disk or a slow login script. With stock Horovod and "
+        fix += "Gloo, a delay of 30 s ends the job."
+        yield finding("warning", "straggler", cause, fix)
     fastest = max(rank["work_per_second"] for rank in ranks)
     if slow := [rank for rank in ranks if rank["work_per_second"] * SLOW_FACTOR < fastest]:
         factor = fastest / max(min(rank["work_per_second"] for rank in slow), 1)
         cause = f"The fastest rank computes {factor:.0f} times as fast as {named(slow)}."
-        cure = "Check for other processes that use the same cores."
-        yield finding("warning", "straggler", cause, cure)
+        fix = "Check for other processes that use the same cores."
+        yield finding("warning", "straggler", cause, fix)
     read = [rank for rank in ranks if rank["data"] and not rank["data"]["error"]]
     best = max((rank["data"]["mb_per_second"] for rank in read), default=0)
     # A read of under a second is too short to measure reliably.

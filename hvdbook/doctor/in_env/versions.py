@@ -47,20 +47,20 @@ def check_build(name: str, installed: str) -> Iterator[Finding]:
     built = built_for(name)
     if built and release(built) != release(installed):
         cause = f"On {HOST}, Horovod was built for {name} {built}, but {installed} is installed."
-        cure = f"Go back to {built}, or build Horovod again: hvdbook setup {name} --force"
-        yield finding("error", "framework-version", cause, cure)
+        fix = f"Go back to {built}, or build Horovod again: hvdbook setup {name} --force"
+        yield finding("error", "framework-version", cause, fix)
 
 
 def check_versions(ranks: list[dict]) -> Iterator[Finding]:
     builds = grouped((rank.get("build"), rank) for rank in ranks)
     if len(builds) > 1:
         where = "; ".join(f"{build} for {named(group)}" for build, group in builds.items())
-        cure = "These builds cannot work together. Use one environment on all hosts."
-        yield finding("error", "versions-differ", f"Horovod's build is {where}.", cure)
+        fix = "These builds cannot work together. Use one environment on all hosts."
+        yield finding("error", "versions-differ", f"Horovod's build is {where}.", fix)
     for name in ranks[0]["versions"]:
         groups = grouped((rank["versions"].get(name), rank) for rank in ranks)
         if len(groups) > 1:
             where = "; ".join(f"{version} for {named(group)}" for version, group in groups.items())
-            cure = "Use the same environment on all hosts: share it, or set it up identically."
+            fix = "Use the same environment on all hosts: share it, or set it up identically."
             level = "warning" if name == "python" else "error"
-            yield finding(level, "versions-differ", f"The version of {name} is {where}.", cure)
+            yield finding(level, "versions-differ", f"The version of {name} is {where}.", fix)

@@ -66,7 +66,7 @@ def check_a_sum(module: str, framework: Any, hvd: Any) -> None:
 
 
 def check_a_step(module: str, framework: Any, hvd: Any) -> None:
-    # Set-up finds the cure by these words, and shows the log's first error.
+    # Set-up finds the fix by these words, and shows the log's first error.
     failure = f"Error: Horovod's optimizer does not work with {module} {framework.__version__}"
     try:
         weight = STEPS[module](framework, hvd, target=1.0 + 2 * hvd.rank())

@@ -68,7 +68,7 @@ class Relay(Kernel):
                 code, silent=silent, store_history=store_history, user_expressions=user_expressions
             )
             while cell.running:
-                self.attend_to(cell)
+                self.poll_cell(cell)
             reply = cell.reply
         except RanksLost as loss:
             transcript.flush()
@@ -79,9 +79,9 @@ class Relay(Kernel):
         while not self.job.connect():
             if self.is_interrupted:
                 raise RanksLost("The ranks were interrupted as they started.")
-            self.attend_to(cell)
+            self.poll_cell(cell)
 
-    def attend_to(self, cell: Cell) -> None:
+    def poll_cell(self, cell: Cell) -> None:
         time.sleep(POLL_SECONDS)
         if self.is_closing:
             raise RanksLost("The kernel is shutting down.")

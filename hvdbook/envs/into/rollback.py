@@ -36,7 +36,7 @@ def put_back(kept: Path, place: Path) -> None:
 
 
 @contextlib.contextmanager
-def revocable(target: Target, wheels: Sequence[Path]) -> Iterator[None]:
+def rolled_back_on_failure(target: Target, wheels: Sequence[Path]) -> Iterator[None]:
     """Moves aside what the wheels will replace. If the block fails, everything is restored."""
     earlier_programs = set(target.path.glob("bin/*"))
 

@@ -100,7 +100,7 @@ def pass_on_what_has_come(relays: Sequence[Relay]) -> None:
         relay.pass_on_a_chunk()
 
 
-def attend(
+def monitor(
     command: Sequence[str],
     variables: Mapping[str, str],
     *,

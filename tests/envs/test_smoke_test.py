@@ -1,4 +1,4 @@
-"""Set-up's last step fails, with a cure, if a framework's release breaks Horovod's optimizer."""
+"""Set-up's last step fails, with a fix, if a framework's release breaks Horovod's optimizer."""
 
 import pytest
 
@@ -9,11 +9,11 @@ from tests.conftest import set_up
 from tests.support.jobs import write
 
 pytestmark = pytest.mark.more
-# The ranks run this in place of the proof. It changes the framework, as a new release might.
+# The ranks run this in place of the smoke test. It changes the framework, as a new release might.
 CHANGED = """
 import runpy
 {change}
-runpy.run_path({proof!r}, run_name="__main__")
+runpy.run_path({smoke_test!r}, run_name="__main__")
 """
 CHANGES = [
     pytest.param(
@@ -46,14 +46,14 @@ CHANGES = [
 
 
 @pytest.mark.parametrize(("name", "change", "cause"), CHANGES)
-def test_a_changed_framework_is_named_with_the_cure(name, change, cause, tmp_path, monkeypatch):
+def test_a_changed_framework_is_named_with_the_fix(name, change, cause, tmp_path, monkeypatch):
     environment = install.ensure(FRAMEWORKS[set_up(name)])
-    program = CHANGED.format(change=change, proof=str(plans.PROBE))
-    monkeypatch.setattr(plans, "PROBE", write(tmp_path / "changed.py", program))
+    program = CHANGED.format(change=change, smoke_test=str(plans.SMOKE_TEST))
+    monkeypatch.setattr(plans, "SMOKE_TEST", write(tmp_path / "changed.py", program))
     variables = install.clean_variables(environment, tmp_path)
     with (tmp_path / "log").open("w") as log, pytest.raises(UserError) as failure:
-        steps.Progress(1, log).run([plans.proof_step(environment)], tmp_path, variables)
-    title, first_error, cure = str(failure.value).splitlines()
+        steps.Progress(1, log).run([plans.smoke_test_step(environment)], tmp_path, variables)
+    title, first_error, fix = str(failure.value).splitlines()
     assert title == "this step failed: test a two-rank training step"
-    assert f"does not work with {environment.recipe.module} " in first_error
-    assert cause in first_error and cure == steps.UNFIT_RELEASE
+    assert f"does not work with {environment.spec.module} " in first_error
+    assert cause in first_error and fix == steps.UNFIT_RELEASE

@@ -19,7 +19,7 @@ Batch = array  # of integers, one for each sample
 
 
 @dataclass
-class Feed:
+class InputStream:
     """What one rank has given to one input of a model."""
 
     rank: int
@@ -41,22 +41,22 @@ class Feed:
         return len(set(opening)) > 0.8 * len(opening) and not self.is_constant
 
 
-def feed_of(rank: Rank, source: str) -> Feed:
+def stream_of(rank: Rank, source: str) -> InputStream:
     """Leaves out values that are in nearly every batch, such as padding or fixed extra points."""
     batches = [array("q", batch) for batch in rank.batches[source]]
     if len(batches) < FEWEST_BATCHES:
-        return Feed(rank.number, batches, is_constant=batches[0] == batches[-1])
+        return InputStream(rank.number, batches, is_constant=batches[0] == batches[-1])
     counts = Counter(sample for batch in batches for sample in set(batch))
     fixed = {sample for sample, count in counts.items() if count > NEARLY_ALL * len(batches)}
     changing = [array("q", [each for each in batch if each not in fixed]) for batch in batches]
     changing = [batch for batch in changing if batch]
     if len(changing) < len(batches) / 2:
-        return Feed(rank.number, batches, is_constant=True)
-    return Feed(rank.number, changing)
+        return InputStream(rank.number, batches, is_constant=True)
+    return InputStream(rank.number, changing)
 
 
-def feeds_of(ranks: list[Rank], source: str) -> list[Feed]:
-    return [feed_of(rank, source) for rank in ranks if source in rank.batches]
+def streams_of(ranks: list[Rank], source: str) -> list[InputStream]:
+    return [stream_of(rank, source) for rank in ranks if source in rank.batches]
 
 
 def choose_source(ranks: list[Rank]) -> str | None:
@@ -64,10 +64,10 @@ def choose_source(ranks: list[Rank]) -> str | None:
     widths = {name: source.width for rank in ranks for name, source in rank.sources.items()}
     merits: dict[str, tuple] = {}
     for source in widths.keys() - {LOADER, LOSS}:
-        feeds = feeds_of(ranks, source)
-        if len(feeds) < 2 or len(set().union(*(feed.distinct for feed in feeds))) < 2:
+        streams = streams_of(ranks, source)
+        if len(streams) < 2 or len(set().union(*(stream.distinct for stream in streams))) < 2:
             continue
-        first, second, *_ = feeds
+        first, second, *_ = streams
         is_data = not first.is_constant or first.distinct != second.distinct
         comes_again = len(first.distinct) < NEARLY_ALL * len(first.samples)
         merits[source] = is_data, first.is_varied, comes_again, widths[source], source

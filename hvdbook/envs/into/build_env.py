@@ -1,4 +1,4 @@
-"""The workshop: a temporary venv for the build tools, which can also import the user's packages."""
+"""A temporary venv for the build tools, which can also import the user's packages."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from hvdbook.envs.specs import FRAMEWORKS, PINS, Spec
 from hvdbook.envs.steps import Step
 from hvdbook.errors import UserError
 
-TOOLS = PINS / "workshop.in"
+TOOLS = PINS / "build-tools.in"
 NEEDED = ["cloudpickle", "packaging", "psutil", "pyyaml"]  # by Horovod, to run
 NEEDED_FOR_PYTORCH = ["cffi", "pycparser"]
 LIBRARY_FOLDERS = ("lib", "lib64", "lib/x86_64-linux-gnu")
@@ -29,7 +29,7 @@ ASK_FOR_CUDA = {
 
 
 @dataclass(frozen=True)
-class Workshop(Environment):
+class BuildEnvironment(Environment):
     folder: Path
     target: Target
     specs: Sequence[Spec]
@@ -68,10 +68,10 @@ class Workshop(Environment):
         variables["PATH"] = os.pathsep.join(programs)  # a conda environment may have its own MPI
         return variables
 
-    def open_step(self) -> Step:
-        cure = f"{self.base.path} must be able to make a venv."
+    def create_step(self) -> Step:
+        fix = f"{self.base.path} must be able to make a venv."
         return Step(
-            "create a build environment", [[self.base.path, "-m", "venv", str(self.path)]], cure
+            "create a build environment", [[self.base.path, "-m", "venv", str(self.path)]], fix
         )
 
     def show_the_users_packages(self) -> None:
@@ -97,10 +97,10 @@ class Workshop(Environment):
     def compile_step(self) -> Step:
         flags = ["--verbose", "--no-cache-dir", "--no-build-isolation"]
         parts = plans.controllers(self) + ["NCCL"] * self.for_gpus
-        cure = "See docs/how-to/your-environment.md for the releases and compilers known to work."
+        fix = "See docs/how-to/your-environment.md for the releases and compilers known to work."
         command = self.wheel_command(*flags, f"./{plans.SOURCE}")
         title = f"compile Horovod with {' and '.join(parts)}"
-        return Step(title, [command], cure + plans.without_mpi(self))
+        return Step(title, [command], fix + plans.without_mpi(self))
 
     def gpu_variables(self, toolkit: Path) -> dict[str, str]:
         """Links libnccl.so in our own folder. The linker needs that name, and wheels lack it."""
