@@ -4,14 +4,24 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Iterable
+from dataclasses import dataclass
 
-Finding = dict[str, str]
 LEVELS = ("error", "warning", "note")
 
 
-def finding(level: str, name: str, cause: str, fix: str) -> Finding:
-    """The level is one of LEVELS."""
-    return {"level": level, "name": name, "cause": cause, "cure": fix}
+@dataclass(frozen=True)
+class Finding:
+    level: str  # one of LEVELS
+    name: str
+    cause: str
+    fix: str
+
+    def as_json(self) -> dict[str, str]:
+        return {"level": self.level, "name": self.name, "cause": self.cause, "cure": self.fix}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, str]) -> Finding:
+        return cls(fields["level"], fields["name"], fields["cause"], fix=fields["cure"])
 
 
 def listed(items: Iterable[object]) -> str:
@@ -21,7 +31,7 @@ def listed(items: Iterable[object]) -> str:
 
 
 def errors_first(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda found: LEVELS.index(found["level"]))
+    return sorted(findings, key=lambda found: LEVELS.index(found.level))
 
 
 def wrapped(label: str, text: str) -> list[str]:
@@ -40,9 +50,9 @@ def render_findings(findings: list[Finding]) -> list[str]:
     """One paragraph per finding, then a line that counts the errors and warnings."""
     lines = []
     for found in findings:
-        lines.append(f"{found['level'].upper()} {found['name']}")
-        lines += paragraph("  Cause: ", found["cause"])
-        lines += paragraph("  Fix:   ", found["cure"])
+        lines.append(f"{found.level.upper()} {found.name}")
+        lines += paragraph("  Cause: ", found.cause)
+        lines += paragraph("  Fix:   ", found.fix)
         lines.append("")
-    levels = [found["level"] for found in findings]
+    levels = [found.level for found in findings]
     return [*lines, f"{levels.count('error')} error(s), {levels.count('warning')} warning(s)."]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from hvdbook.findings import Finding, errors_first, finding, render_findings, wrapped
+from hvdbook.findings import Finding, errors_first, render_findings, wrapped
 
 # These errors mean that the training could not be observed, not that it is wrong.
 NO_EVIDENCE = ("crashed", "no-step", "timeout", "failed", "write-refused")
@@ -21,11 +21,11 @@ class Verdict:
     not_checked: dict[str, str] = field(default_factory=dict)  # for each name, the reason
 
     def add(self, level: str, name: str, cause: str, fix: str) -> None:
-        self.findings.append(finding(level, name, cause, fix))
+        self.findings.append(Finding(level, name, cause, fix))
 
     @property
     def errors(self) -> list[str]:
-        return [found["name"] for found in self.findings if found["level"] == "error"]
+        return [found.name for found in self.findings if found.level == "error"]
 
     @property
     def status(self) -> int:
@@ -39,7 +39,7 @@ class Verdict:
         not_checked = [{"name": name, "reason": text} for name, text in self.not_checked.items()]
         return {
             "ok": not self.errors,
-            "findings": errors_first(self.findings),
+            "findings": [found.as_json() for found in errors_first(self.findings)],
             "checked": checked,
             "not_checked": not_checked,
             "ranks": self.ranks,

@@ -20,6 +20,7 @@ from hvdbook.cli.lab import LAB
 from hvdbook.cli.listing import LIST
 from hvdbook.cli.new import NEW
 from hvdbook.cli.passthrough import split
+from hvdbook.cli.plot import PLOT
 from hvdbook.cli.predict import PREDICT
 from hvdbook.cli.run import RUN
 from hvdbook.cli.scale import SCALE
@@ -35,6 +36,7 @@ COMMANDS: list[Command] = [
     CHECK,
     SCALE,
     PREDICT,
+    PLOT,
     DOCTOR,
     EXEC,
     LAB,
@@ -82,7 +84,7 @@ def main() -> int:
         # Reports quote the user's text, which the terminal's encoding may not support.
         sys.stdout.reconfigure(errors="backslashreplace")
     parser = build_parser()
-    ours, passed_on = split(sys.argv[1:])
+    ours, passed_on = split(sys.argv[1:], COMMANDS)
     args = parser.parse_args(ours or ["--help"], argparse.Namespace(passed_on=passed_on))
     raise_on_signals()
     try:

@@ -18,11 +18,6 @@ from hvdbook.launch import launcher
 from hvdbook.processes import in_a_child_that_outlives_a_kill
 
 USAGE = "SCRIPT [-np N] [--steps K] [--json] [script's flags]"
-CHECK_FLAGS = {
-    **dict.fromkeys(["-np", "--steps", "--seconds", "--timeout", "--use-env"], 1),
-    **dict.fromkeys(["--framework", "--launch-with"], 1),
-    **dict.fromkeys(["--json", "--mpi", "--unprotected", "-h", "--help"], 0),
-}
 STEPS = 5000
 SECONDS = 20
 MOST_RANKS = 64
@@ -95,4 +90,4 @@ def report(args: argparse.Namespace, limits: Limits) -> int:
     return verdict.status
 
 
-CHECK = Command("check", check, add_flags, USAGE)
+CHECK = Command("check", check, add_flags, USAGE, passes_on=True)

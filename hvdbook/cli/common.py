@@ -20,6 +20,7 @@ class Command:
     action: Callable[[argparse.Namespace], int]  # its docstring is the command's help
     add_flags: Callable[[argparse.ArgumentParser], None] | None = None
     usage: str | None = None
+    passes_on: bool = False  # whether a flag that it lacks goes to a script, or is an error
     has_own_help: bool = False
 
 

@@ -5,15 +5,10 @@ from __future__ import annotations
 import argparse
 
 from hvdbook.cli.common import Command
-from hvdbook.cli.flags import (
-    FRAMEWORK_HELP,
-    add_placement,
-    add_use_env,
-    chosen_environment,
-    positive,
-)
+from hvdbook.cli.flags import FRAMEWORK_HELP, add_placement, add_use_env
 from hvdbook.content import catalog
 from hvdbook.doctor import examination, standalone
+from hvdbook.doctor.flags import add_probe_flags
 from hvdbook.envs.specs import FRAMEWORKS
 from hvdbook.launch import launcher
 
@@ -23,11 +18,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("framework", nargs="?", choices=FRAMEWORKS, metavar="FRAMEWORK", help=FRAMEWORK_HELP)
     add_placement(add)
     add_use_env(add)
-    add("--data-dir", metavar="DIR", help="data to test each rank's access and read speed on")
-    add("--no-cuda", action="store_true", help="ignore the GPUs")
-    limit = "give up after this time (default: 120)"
-    add("--timeout", type=positive, default=120, metavar="SECONDS", help=limit)
-    add("--json", action="store_true", help="print the report as one line of JSON")
+    add_probe_flags(parser)
     add("--probe", action="store_true", help="print the probe's source instead of starting a job")
 
 
@@ -48,8 +39,6 @@ def doctor(args: argparse.Namespace) -> int:
         return 0
     if not args.framework:
         args.parser.error(f"give a FRAMEWORK: {', '.join(FRAMEWORKS)}")
-    if args.timeout > 86400:
-        args.parser.error("--timeout must be from 1 to 86400")
     flags = [args.framework, *["--no-cuda"] * args.no_cuda]
     flags += [f"--data-dir={args.data_dir}"] * bool(args.data_dir)
     script = catalog.Script(examination.PROBE, args.framework)
@@ -60,9 +49,9 @@ def doctor(args: argparse.Namespace) -> int:
         args.hosts,
         args.mpi,
         interfaces=args.interfaces,
-        use_env=chosen_environment(args),
+        use_env=args.use_env,
     )
-    return examination.visit(job, args.timeout, args.json)
+    return examination.run(job, args.timeout, args.json)
 
 
 DOCTOR = Command("doctor", doctor, add_flags, "FRAMEWORK [-np N] [-H HOSTS] [--mpi] [flags]")

@@ -9,12 +9,6 @@ from pathlib import Path
 from hvdbook.envs.specs import FRAMEWORKS
 from hvdbook.launch.launcher import LAUNCHERS
 
-# The flags that `run` and `scale` share, and how many values each takes.
-JOB_FLAGS = {
-    **dict.fromkeys(["-np", "-H", "--framework", "--launch-with", "--network-interface"], 1),
-    "--use-env": 1,
-    **dict.fromkeys(["--mpi", "-h", "--help"], 0),
-}
 MOST_RANKS = 1_000_000
 FRAMEWORK_HELP = ", ".join(FRAMEWORKS)
 ENVIRONMENT_HELP = f"{FRAMEWORK_HELP}; jupyter, for lab; or tools, for tests and docs"
@@ -63,12 +57,3 @@ def add_overrides(add: Callable[..., argparse.Action]) -> None:
 
 def add_use_env(add: Callable[..., argparse.Action]) -> None:
     add("--use-env", type=Path, metavar="DIR", help="your venv or conda environment, with Horovod")
-
-
-def chosen_environment(args: argparse.Namespace) -> Path | None:
-    return getattr(args, "use_env", None)
-
-
-def chosen_launcher(args: argparse.Namespace) -> str | None:
-    """Callers of an action may build its namespace themselves, without this flag."""
-    return getattr(args, "launch_with", None)

@@ -13,7 +13,6 @@ from hvdbook.envs.steps import say
 from hvdbook.lab import jupyterlab, notebooks
 
 USAGE = "FRAMEWORK [-np N] [--no-cuda] [JupyterLab's flags]"
-LAB_FLAGS = {"-np": 1, **dict.fromkeys(["--no-cuda", "-h", "--help"], 0)}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +33,7 @@ def open_lab(args: argparse.Namespace) -> int:
       hvdbook lab pytorch -np 2 --no-cuda
       hvdbook lab mxnet --no-browser --port 8890
     """
-    ranks = getattr(args, "ranks", 1)  # a caller may make the namespace itself
+    ranks = args.ranks
     if ranks > jupyterlab.MOST_RANKS:
         args.parser.error(
             f"-np must be at most {jupyterlab.MOST_RANKS}, as each rank is a whole kernel"
@@ -48,4 +47,4 @@ def open_lab(args: argparse.Namespace) -> int:
     exec_in_place(jupyterlab.command(args.framework, jupyter, args.passed_on), jupyter)
 
 
-LAB = Command("lab", open_lab, add_flags, USAGE)
+LAB = Command("lab", open_lab, add_flags, USAGE, passes_on=True)

@@ -6,15 +6,7 @@ import argparse
 from pathlib import Path
 
 from hvdbook.cli.common import Command, exec_in_place, program_name
-from hvdbook.cli.flags import (
-    JOB_FLAGS,
-    add_overrides,
-    add_placement,
-    add_use_env,
-    chosen_environment,
-    chosen_launcher,
-    positive,
-)
+from hvdbook.cli.flags import add_overrides, add_placement, add_use_env, positive
 from hvdbook.content import catalog
 from hvdbook.envs import extras
 from hvdbook.envs.environments import Environment, UsersEnvironment
@@ -23,7 +15,6 @@ from hvdbook.lab import notebooks
 from hvdbook.launch import launcher
 
 USAGE = "NAME [-np N] [-H HOSTS] [--mpi] [script's flags]"
-RUN_FLAGS = JOB_FLAGS | dict.fromkeys(["--min-np", "--hosts-from", "--timeline-filename"], 1)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -65,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
         args.parser.print_help()
         if not args.name:
             return 0
-        return script_help(catalog.find_script(args.name, args.framework), chosen_environment(args))
+        return script_help(catalog.find_script(args.name, args.framework), args.use_env)
     if not args.name:
         args.parser.error("give a NAME: an example that `list` shows, or the path of a script")
     job = launcher.Job(
@@ -78,8 +69,8 @@ def run(args: argparse.Namespace) -> int:
         hosts_file=args.hosts_from,
         interfaces=args.interfaces,
         timeline=args.timeline_filename,
-        launcher=chosen_launcher(args),
-        use_env=chosen_environment(args),
+        launcher=args.launch_with,
+        use_env=args.use_env,
     )
     if isinstance(job.script, catalog.Notebook):
         job = notebooks.with_runner(job)
@@ -108,4 +99,4 @@ def script_help(script: catalog.Script, use_env: Path | None) -> int:
     exec_in_place(["python", "--", str(script.path), "--help"], environment)
 
 
-RUN = Command("run", run, add_flags, USAGE, has_own_help=True)
+RUN = Command("run", run, add_flags, USAGE, passes_on=True, has_own_help=True)

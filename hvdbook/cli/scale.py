@@ -6,22 +6,12 @@ import argparse
 from pathlib import Path
 
 from hvdbook.cli.common import Command
-from hvdbook.cli.flags import (
-    JOB_FLAGS,
-    add_hosts,
-    add_overrides,
-    add_use_env,
-    chosen_environment,
-    chosen_launcher,
-    positive,
-    sizes,
-)
+from hvdbook.cli.flags import add_hosts, add_overrides, add_use_env, positive, sizes
 from hvdbook.content import catalog
 from hvdbook.launch import launcher
 from hvdbook.measure import scaling
 
 USAGE = "NAME [--ranks 1,2,4] [-H HOSTS] [--mpi] [script's flags]"
-SCALE_FLAGS = JOB_FLAGS | dict.fromkeys(["--ranks", "--rounds", "--output-dir"], 1)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -57,10 +47,10 @@ def scale(args: argparse.Namespace) -> int:
         hosts=args.hosts,
         mpi=args.mpi,
         interfaces=args.interfaces,
-        launcher=chosen_launcher(args),
-        use_env=chosen_environment(args),
+        launcher=args.launch_with,
+        use_env=args.use_env,
     )
     return scaling.scale(job, args.ranks, args.rounds, args.output_dir)
 
 
-SCALE = Command("scale", scale, add_flags, USAGE)
+SCALE = Command("scale", scale, add_flags, USAGE, passes_on=True)

@@ -56,9 +56,8 @@ def set_up(args: argparse.Namespace) -> int:
     for name in args.frameworks:
         if args.gpu:
             cuda.spec_for(name)  # refuse any of them before building the first
-    # Callers of an action may build its namespace themselves, without these flags.
-    into, wheel = getattr(args, "into", None), getattr(args, "wheel", None)
-    wanted = [extras.EXTRAS[name] for name in getattr(args, "extra", None) or ()]
+    into, wheel = args.into, args.wheel
+    wanted = [extras.EXTRAS[name] for name in args.extra or ()]
     if wanted and (into or wheel or not set(args.frameworks) <= set(extras.FOR_FRAMEWORKS)):
         raise UserError(
             f"--extra works only in the Cookbook's {' or '.join(extras.FOR_FRAMEWORKS)} "

@@ -13,10 +13,10 @@ from dataclasses import replace
 from typing import Any
 
 from hvdbook.doctor import preflight
-from hvdbook.doctor.report import finished, render
+from hvdbook.doctor.report import as_json, finished, render
 from hvdbook.envs.steps import say
 from hvdbook.files import PACKAGE
-from hvdbook.findings import Finding, finding
+from hvdbook.findings import Finding
 from hvdbook.launch import hosts, launcher
 from hvdbook.processes import supervised
 
@@ -48,7 +48,7 @@ def no_report(output: str, ended: bool, seconds: int) -> Finding:
     what = "failed before any rank reported" if ended else f"had not reported after {seconds} s"
     cause = f"The job {what}. Its last output: {last or 'none'}"
     fix = "Run the command above to see the full output. With several hosts, check for a firewall."
-    return finding("error", "failed" if ended else "timeout", cause, fix)
+    return Finding("error", "failed" if ended else "timeout", cause, fix)
 
 
 def examine(job: launcher.Job, seconds: int) -> dict:
@@ -58,22 +58,22 @@ def examine(job: launcher.Job, seconds: int) -> dict:
     if job.hosts:
         names = list(hosts.parse(job.hosts, job.ranks))
         survey = preflight.survey(names, environment.program("python"), PROBE)
-    if any(found["level"] == "error" for found in survey.findings):
+    if any(found.level == "error" for found in survey.findings):
         return {"findings": survey.findings}
 
     say(shlex.join(command))
     output, ended = run_job(command, environment.variables(), seconds + LAUNCH_SECONDS)
     reports = list(reports_in(output))
-    findings = [found for report in reports for found in report["findings"]]
+    findings = [Finding.from_json(found) for report in reports for found in report["findings"]]
     whole = next((report for report in reports if report["ranks"]), {})
     if not reports:
         findings = [] if job.interfaces else survey.unequal_interfaces()
         findings.append(no_report(output, ended, seconds))
-    unique = {(found["name"], found["cause"]): found for found in survey.findings + findings}
+    unique = {(found.name, found.cause): found for found in survey.findings + findings}
     return {**whole, "findings": list(unique.values())}
 
 
-def visit(job: launcher.Job, seconds: int, as_json: bool) -> int:
+def run(job: launcher.Job, seconds: int, wants_json: bool) -> int:
     report = finished(examine(job, seconds))
-    print(json.dumps(report) if as_json else render(report))
+    print(as_json(report) if wants_json else render(report))
     return int(not report["ok"])

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hvdbook.findings import Finding, finding, listed
+from hvdbook.findings import Finding, listed
 
 SSH_SECONDS = 10  # to connect, and the same again for the answer
 # Runs on each host. The addresses of the ssh connection are known to work.
@@ -41,7 +41,7 @@ class Survey:
         where = listed(f"{name} on {host}" for host, name in self.interfaces.items())
         cause = f"Horovod needs the same interface name on all hosts, but they differ: {where}."
         fix = f"Run the doctor and `hvdbook run` with --network-interface {','.join(names)}"
-        return [finding("error", "interfaces-differ", cause, fix)]
+        return [Finding("error", "interfaces-differ", cause, fix)]
 
 
 def address_of(host: str) -> str:
@@ -69,42 +69,42 @@ def describe(command: list[str]) -> tuple[int, str]:
     return done.returncode, lines[-1] if lines else "no message"
 
 
-def complaint(host: str, status: int, text: str, python: str) -> Finding:
+def host_failure(host: str, status: int, text: str, python: str) -> Finding:
     if status != 255:
         cause = f"{python} does not run on {host}: {text}"
         fix = "Put HVDBOOK_HOME on a shared disk, or run `hvdbook setup` there with the same path."
-        return finding("error", "environment-missing", cause, fix)
+        return Finding("error", "environment-missing", cause, fix)
     fix = f"Make `ssh {host} true` work without a password, for example with ssh-copy-id."
     if address_of(host).startswith("127."):
         fix = f"{host} resolves to {address_of(host)}. If it is this machine, use localhost."
-    return finding("error", "ssh", f"ssh to {host} failed: {text}", fix)
+    return Finding("error", "ssh", f"ssh to {host} failed: {text}", fix)
 
 
 def survey(hosts: Iterable[str], python: str, probe: Path) -> Survey:
     """Decides which hosts are remote, and connects to them, in the same way as horovodrun."""
     status, text = describe([python, "-c", DESCRIBE])
     if status:
-        return Survey([complaint("this machine", 1, text, python)])
+        return Survey([host_failure("this machine", 1, text, python)])
     ours = json.loads(text)[0]
     ssh = ["ssh", "-o", "BatchMode=yes", "-o", "StrictHostKeyChecking=no"]
     ssh += ["-o", f"ConnectTimeout={SSH_SECONDS}"]
     ask = shlex.join([python, "-c", DESCRIBE, str(probe), os.getcwd()])
 
-    def visit(host: str) -> tuple[int, str] | None:
+    def ask_host(host: str) -> tuple[int, str] | None:
         return None if address_of(host) in ours else describe([*ssh, host, ask])
 
     result = Survey()
     with ThreadPoolExecutor(64) as pool:
-        answers = {host: answer for host, answer in zip(hosts, pool.map(visit, hosts)) if answer}
+        answers = {host: answer for host, answer in zip(hosts, pool.map(ask_host, hosts)) if answer}
     for host, (status, text) in answers.items():
         if status or not text.startswith("[{"):
-            result.findings.append(complaint(host, status, text, python))
+            result.findings.append(host_failure(host, status, text, python))
             continue
         theirs, ends, missing = json.loads(text)
         for path in missing:
             fix = "Create it on that host, or use a shared disk. All ranks need the same path."
             level = "error" if path == str(probe) else "warning"
-            result.findings.append(finding(level, "path-missing", f"{host} has no {path}.", fix))
+            result.findings.append(Finding(level, "path-missing", f"{host} has no {path}.", fix))
         for name, names, address in zip((socket.gethostname(), host), (ours, theirs), ends):
             if address in names:
                 result.interfaces[name] = names[address]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 
-from hvdbook.findings import errors_first, render_findings
+from hvdbook.findings import Finding, errors_first, render_findings
 
 LARGE_BYTES = 16_000_000  # of the tensor that measures bandwidth
 BUILDS = {
@@ -30,9 +31,13 @@ def table(ranks: list[dict]) -> Iterator[str]:
 def finished(report: dict) -> dict:
     """Fills in the missing keys, and puts the errors first."""
     findings = errors_first(report["findings"])
-    ok = all(found["level"] != "error" for found in findings)
+    ok = all(found.level != "error" for found in findings)
     unknown: dict = {"ranks": [], "using": None, "shared_memory": None, "allreduce": None}
     return {**unknown, **report, "findings": findings, "ok": ok}
+
+
+def as_json(report: dict) -> str:
+    return json.dumps(report, default=Finding.as_json)
 
 
 def allreduce_way(report: dict) -> str:

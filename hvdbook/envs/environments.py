@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import os
@@ -171,6 +172,13 @@ class Environment:
     def siblings(self) -> list[Path]:
         """Environments of the same name from other pins, patches, Pythons or MPIs."""
         return [path for path in folders_of(self.spec.name) if path != self.path]
+
+
+def ready_environment(framework: str) -> Environment | None:
+    with contextlib.suppress(UserError):  # this machine may lack its Python
+        if (environment := Environment.locate(FRAMEWORKS[framework])).ready:
+            return environment
+    return None
 
 
 @dataclass(frozen=True)

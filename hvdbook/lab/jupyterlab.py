@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import shutil
@@ -10,10 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hvdbook.content import catalog, scaffold
-from hvdbook.envs.environments import Environment
+from hvdbook.envs.environments import Environment, ready_environment
 from hvdbook.envs.specs import FRAMEWORKS
 from hvdbook.envs.steps import say
-from hvdbook.errors import UserError
 from hvdbook.files import PACKAGE
 from hvdbook.lab import notebooks
 
@@ -45,13 +43,6 @@ def kernel_spec(environment: Environment, is_single: bool) -> dict[str, object]:
             "HOROVOD_GLOO_IFACE": "lo",
         },
     }
-
-
-def ready_environment(framework: str) -> Environment | None:
-    with contextlib.suppress(UserError):  # this machine may lack its Python
-        if (environment := Environment.locate(FRAMEWORKS[framework])).ready:
-            return environment
-    return None
 
 
 def register_kernels(jupyter: Environment) -> list[str]:

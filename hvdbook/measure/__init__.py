@@ -1,1 +1,1 @@
-"""Measures how a script scales, and predicts it."""
+"""Measures how a script scales, predicts it, and plots the metrics of runs."""

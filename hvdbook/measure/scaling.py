@@ -12,7 +12,6 @@ from pathlib import Path
 
 from hvdbook import marks
 from hvdbook.content.catalog import Notebook, Script, examples
-from hvdbook.envs import machine
 from hvdbook.envs.cores import usable_cores
 from hvdbook.envs.environments import Environment
 from hvdbook.envs.steps import clock, say
@@ -20,10 +19,10 @@ from hvdbook.errors import UserError
 from hvdbook.files import PACKAGE
 from hvdbook.launch import hosts, launcher
 from hvdbook.measure import scaling_report, trials
+from hvdbook.measure.plotting import has_matplotlib
 
 FORMAT = 1
 PLOTTER = PACKAGE / "measure/in_env/plot_scaling.py"
-HAS_MATPLOTLIB = "import matplotlib"
 SHORT_RUN = ["--epochs", "3", "--steps-per-epoch", "20"]  # the user's own flags come later, and win
 
 
@@ -124,7 +123,7 @@ def scale(job: launcher.Job, sizes: Sequence[int], rounds: int, folder: Path | N
         say(f"{trial.images_per_second:,.1f} images/s{rest}")
 
     print(scaling_report.render(result), flush=True)
-    if job.use_env and machine.ask([environment.program("python"), "-c", HAS_MATPLOTLIB]) is None:
+    if job.use_env and not has_matplotlib(environment.program("python")):
         print(f"\nThere is no plot, as {job.use_env} lacks matplotlib.")
     else:
         plot(folder, environment)

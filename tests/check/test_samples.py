@@ -116,12 +116,12 @@ def verdict_on(deal, seed, epochs=EPOCHS):
 def test_a_way_to_deal_gives_these_alarms(deal, alarms):
     for seed in SEEDS:
         findings = verdict_on(deal, seed).findings
-        assert {found["name"]: found["level"] for found in findings} == alarms, (seed, findings)
+        assert {found.name: found.level for found in findings} == alarms, (seed, findings)
 
 
 def test_a_slice_without_its_stride_is_found():
     for seed in SEEDS:
-        assert [found["name"] for found in verdict_on(no_stride, seed).findings] == ["same-data"]
+        assert [found.name for found in verdict_on(no_stride, seed).findings] == ["same-data"]
 
 
 @pytest.mark.parametrize("deal", [sampler, no_set_epoch])

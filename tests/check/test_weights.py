@@ -56,7 +56,7 @@ class Training:
         verdict = Verdict(2)
         weights.judge(list(pairs_of(ranks)), "pytorch", verdict)
         rates.judge(list(pairs_of(ranks)), "pytorch", verdict)
-        return {found["name"]: found["level"] for found in verdict.findings}
+        return {found.name: found.level for found in verdict.findings}
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,12 @@
 """list, help, exec, new, and bad words."""
 
+import contextlib
 import shlex
 import sys
 
 import pytest
 
-from hvdbook.cli import COMMANDS
+from hvdbook.cli import COMMANDS, build_parser
 from hvdbook.cli.passthrough import split
 from hvdbook.content import catalog
 from hvdbook.errors import UserError
@@ -38,10 +39,12 @@ def test_list_gives_a_line_an_example():
 
 
 @pytest.mark.parametrize("command", [command.name for command in COMMANDS])
-def test_help(command):
-    usage, description = hvdbook(command, "--help").ok().output.split("\n\n")[:2]
-    assert f"hvdbook {command}" in usage
-    assert description in " ".join(hvdbook().ok().output.split())
+def test_every_command_has_help(command, capsys):
+    """argparse formats a help text only when it is asked for, and fails on a stray %."""
+    with contextlib.suppress(SystemExit):
+        args = build_parser().parse_args([command, "--help"])
+        args.action(args)
+    assert f"hvdbook {command}" in capsys.readouterr().out
 
 
 def test_help_with_a_name_shows_the_scripts_flags_once(any_framework, tmp_path):
@@ -84,6 +87,7 @@ def test_the_command_needs_only_the_standard_library():
         ("doctor", "give a FRAMEWORK"),
         ("doctor pytorch -H 'a;id:2'", "HOST:SLOTS"),
         ("doctor pytorch --timeout 0", "positive whole number"),
+        ("doctor pytorch --timeout 86401", "at most 86400"),
         ("setup pytorch --gpu --cpu", "not allowed with"),
         ("new pytorch_gan here --slurm", "scripts that take --resume"),
         ("new collectives here --slurm gpu", "scripts that take --resume"),
@@ -104,13 +108,16 @@ def test_bad_words_are_refused_before_any_set_up(words, message, tmp_path):
         ("run x --lr 1 -np 3 --mpi -n 5", "run x -np 3 --mpi", "--lr 1 -n 5"),
         ("run -np=3 --no-cuda x y", "run x -np=3", "--no-cuda y"),
         ("run x -Hello --mp -- -np 9 -- --help", "run x", "-Hello --mp -np 9 -- --help"),
+        ("check x --steps 5 --epochs 2 --json -h", "check x --steps 5 --json -h", "--epochs 2"),
+        ("scale x --output-dir a --ranks=1,2 b", "scale x --output-dir a --ranks=1,2", "b"),
+        ("plot a --unknown b", "plot a --unknown b", ""),
         ("exec mxnet -- git log -- a", "exec mxnet", "git log -- a"),
         ("lab mxnet --notebook-dir mxnet", "lab mxnet", "--notebook-dir mxnet"),
         ("exec mxnet python --help", "exec mxnet", "python --help"),
     ],
 )
 def test_whose_words_are_whose(words, ours, passed_on):
-    assert split(words.split()) == (ours.split(), passed_on.split())
+    assert split(words.split(), COMMANDS) == (ours.split(), passed_on.split())
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,11 @@
 """The flags that the docs show keep working."""
 
-import argparse
 from pathlib import Path
 
 import pytest
 
 from hvdbook import cli
+from hvdbook.cli.passthrough import own_flags
 from hvdbook.content import catalog
 from hvdbook.content.source import Source
 
@@ -15,21 +15,10 @@ COMMANDS, EXAMPLES = (
 )
 
 
-def flags_of(command):
-    actions = cli.build_parser()._actions
-    (commands,) = [each for each in actions if isinstance(each, argparse._SubParsersAction)]
-    return commands.choices[command]._option_string_actions
-
-
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_command_has_lost_no_flag(command):
-    assert COMMANDS[command] <= set(flags_of(command))
-
-
-@pytest.mark.parametrize("command", cli.passthrough.OWN_FLAGS)
-def test_no_flag_of_a_command_is_passed_on_to_the_script(command):
-    values_taken = {flag: int(action.nargs != 0) for flag, action in flags_of(command).items()}
-    assert cli.passthrough.OWN_FLAGS[command] == values_taken
+    (declared,) = [own_flags(each) for each in cli.COMMANDS if each.name == command]
+    assert COMMANDS[command] <= set(declared)
 
 
 @pytest.mark.parametrize("name", EXAMPLES)

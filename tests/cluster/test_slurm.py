@@ -164,6 +164,7 @@ def test_the_smoke_test_of_a_set_up_passes_in_an_allocation_of_one_task(node, tm
     code += "ours = install.ensure(specs.FRAMEWORKS['pytorch'])\n"
     code += f"scratch = install.Path({str(tmp_path)!r})\n"
     code += "progress = steps.Progress(1, (scratch / 'log').open('w'))\n"
-    code += "progress.run([plans.smoke_test_step(ours)], scratch, install.clean_variables(ours, scratch))"
+    code += "variables = install.clean_variables(ours, scratch)\n"
+    code += "progress.run([plans.smoke_test_step(ours)], scratch, variables)"
     inside(node, "srun", "--ntasks=1", sys.executable, "-c", code).ok()
     assert (tmp_path / "log").read_text().count("1 + 2 = 3") == 4, "two ranks, under Gloo and MPI"

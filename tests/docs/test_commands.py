@@ -22,7 +22,7 @@ from tests.support.pages import (
 from tests.support.recipes import IN_ITS_OWN_NETWORK, without_a_network
 
 # These have tests of their own, which also check what they make: imagenet/test_docs.py,
-# test_minimal.py, and for a notebook's own command, launch/test_notebooks.py.
+# test_minimal.py, and for a notebook's own command, lab/test_notebooks.py.
 ELSEWHERE = r"LOC_val|im2rec|run \w+_minimal"
 MAKE_WEIGHTS = """
 import safetensors.torch, torchvision

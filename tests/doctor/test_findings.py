@@ -9,7 +9,8 @@ from hvdbook.doctor import examination, preflight, standalone
 from hvdbook.doctor.in_env import data
 from hvdbook.doctor.in_env.main import diagnose
 from hvdbook.doctor.in_env.versions import release
-from hvdbook.doctor.report import finished
+from hvdbook.doctor.report import as_json, finished
+from hvdbook.findings import Finding
 from tests.support.jobs import ROOT, SAMPLE, write
 
 NCCL = ["MPI", "CUDA", "NCCL"]
@@ -62,12 +63,12 @@ def read(speed, seconds):
     ],
 )
 def test_one_odd_fact_gives_its_finding_and_no_other(odd, expected):
-    found = ["{level} {name} {cause}".format(**each) for each in diagnose(cluster(**odd))]
+    found = [f"{each.level} {each.name} {each.cause}" for each in diagnose(cluster(**odd))]
     assert [text[: len(expected or "")] for text in found] == [expected] * bool(expected)
 
 
 def test_a_lone_process_is_alone_only_if_more_were_started():
-    assert [found["name"] for found in diagnose(cluster()[:1])] == ["alone"]
+    assert [found.name for found in diagnose(cluster()[:1])] == ["alone"]
     assert diagnose([cluster()[0] | {"started": 1}]) == []
 
 
@@ -76,14 +77,21 @@ def test_a_lone_process_is_alone_only_if_more_were_started():
 )
 def test_no_gpu_at_all_is_an_error_only_where_one_was_meant(built_with, trouble, names):
     odd = {"gpu": None, "gpu_trouble": trouble, "built_with": built_with}
-    assert [found["name"] for found in diagnose([r | odd for r in cluster()])] == names
+    assert [found.name for found in diagnose([r | odd for r in cluster()])] == names
 
 
 def test_the_fix_lists_the_interfaces_so_that_each_host_takes_its_own():
     survey = preflight.Survey(
         [], {"a": "eth0", "b": "ens5"}, {"a": {"eth0"}, "b": {"eth0", "ens5"}}
     )
-    assert survey.unequal_interfaces()[0]["cure"].endswith(" ens5,eth0")
+    assert survey.unequal_interfaces()[0].fix.endswith(" ens5,eth0")
+
+
+def test_a_finding_has_the_documented_json_keys():
+    found = Finding("error", "ssh", "why", "how")
+    (printed,) = json.loads(as_json(finished({"findings": [found]})))["findings"]
+    assert printed == {"level": "error", "name": "ssh", "cause": "why", "cure": "how"}
+    assert Finding.from_json(printed) == found
 
 
 def test_a_packagers_suffix_is_no_other_version():
@@ -130,7 +138,7 @@ def test_the_probe_is_python_3_9_and_every_finding_is_documented():
     names = set()
     for source in (probe, (ROOT / "hvdbook/doctor/preflight.py").read_text()):
         for node in ast.walk(ast.parse(source)):
-            if isinstance(node, ast.Call) and ast.unparse(node.func) == "finding":
+            if isinstance(node, ast.Call) and ast.unparse(node.func) == "Finding":
                 names.add(node.args[1].value)
     page = (ROOT / "docs/how-to/doctor.md").read_text()
     assert len(names) > 12 and [name for name in names if f"| `{name}` |" not in page] == []

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hvdbook.doctor.in_env.ranks import grouped, named
 from hvdbook.envs.cores import cores_in_the_quota
-from hvdbook.findings import Finding, finding, listed
+from hvdbook.findings import Finding, listed
 
 
 def physical_cores(cpus: Iterable[int]) -> int:
@@ -52,13 +52,13 @@ def check_cores(ranks: list[dict]) -> Iterator[Finding]:
     for (threads, cores, share), hosts in grouped(crowded).items():
         cause = f"On {listed(hosts)} the ranks run {threads} threads on {cores} core(s)."
         fix = f"Set OMP_NUM_THREADS={share or 1}{'' if share else ', and start fewer ranks'}."
-        yield finding("warning", "too-many-threads", cause, fix)
+        yield Finding("warning", "too-many-threads", cause, fix)
     if unset:
         cause = "OMP_NUM_THREADS is not set. The Cookbook's scripts divide the cores among the "
         cause += "ranks, but in other scripts each rank starts a thread on every core."
         fix = f"For other scripts, set OMP_NUM_THREADS={min(unset)}."
-        yield finding("note", "threads-unset", cause, fix)
+        yield Finding("note", "threads-unset", cause, fix)
     if bound := [r for r in ranks if r["on_one_core"]]:
         cause = f"Only one core is available to {named(bound)}, for the model, data and Horovod."
         fix = "Pass --bind-to none to mpirun, or --cpus-per-task to srun."
-        yield finding("warning", "bound", cause, fix)
+        yield Finding("warning", "bound", cause, fix)

@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 
 from hvdbook.doctor.in_env.ranks import LATE_SECONDS, grouped, named
-from hvdbook.findings import Finding, finding
+from hvdbook.findings import Finding
 
 # A rank stops reading at the first of these.
 READ_SECONDS = 3
@@ -67,4 +67,4 @@ def check_data(ranks: list[dict]) -> Iterator[Finding]:
         if error:
             cause = f"The data cannot be read by {named(group)}: {error}."
             fix = "Copy or mount the data at that path on every host."
-            yield finding("error", "data-missing", cause, fix)
+            yield Finding("error", "data-missing", cause, fix)

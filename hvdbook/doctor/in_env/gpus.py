@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from hvdbook.doctor.in_env.ranks import grouped, named
-from hvdbook.findings import Finding, finding
+from hvdbook.findings import Finding
 
 
 def visible_gpus() -> tuple[list[dict[str, str]], str]:
@@ -56,16 +56,16 @@ def check_gpus(ranks: list[dict]) -> Iterator[Finding]:
             real = "CUDA" in group[0]["built_with"]
             cause = f"One GPU {'is' if real else 'would be'} shared by {named(group)}."
             fix = "Start no more ranks on a host than it has GPUs, and check CUDA_VISIBLE_DEVICES."
-            yield finding("error" if real else "warning", "shared-gpu", cause, fix)
+            yield Finding("error" if real else "warning", "shared-gpu", cause, fix)
     if lacking := [rank for rank in with_a_gpu if "NCCL" not in rank["built_with"]]:
         cuda = "CUDA" in lacking[0]["built_with"]
         effect = "gradients go through the CPU" if cuda else "the scripts train on the CPU"
         cause = f"There is a GPU for {named(lacking)}, but Horovod has no NCCL, so {effect}."
         fix = "Build it with `hvdbook setup FRAMEWORK --gpu`, or HOROVOD_GPU_OPERATIONS=NCCL."
-        yield finding("warning", "no-nccl", cause, fix)
+        yield Finding("warning", "no-nccl", cause, fix)
     bare = [r for r in ranks if not r["gpu"] and r["gpu_trouble"]]
     for trouble, group in grouped((rank["gpu_trouble"], rank) for rank in bare).items():
         if with_a_gpu or "CUDA" in group[0]["built_with"]:
             cause = f"There is no GPU for {named(group)}: {trouble}."
             fix = "Ask the scheduler for GPUs, and check the driver's version. Or pass --no-cuda."
-            yield finding("error", "no-gpu", cause, fix)
+            yield Finding("error", "no-gpu", cause, fix)

@@ -14,13 +14,13 @@ import argparse
 import contextlib
 import faulthandler
 import importlib
-import json
 import os
 import sys
 import threading
 import time
 from pathlib import Path
 
+from hvdbook.doctor.flags import add_probe_flags
 from hvdbook.doctor.in_env.cores import check_cores, core_facts, threads_asked_for
 from hvdbook.doctor.in_env.data import check_data, measure_reading
 from hvdbook.doctor.in_env.gpus import check_gpus, choose_device
@@ -28,8 +28,8 @@ from hvdbook.doctor.in_env.ranks import HOST, check_launch
 from hvdbook.doctor.in_env.speed import shared_memory, summing, time_allreduce, transports
 from hvdbook.doctor.in_env.stragglers import check_stragglers, work_rate
 from hvdbook.doctor.in_env.versions import check_build, check_versions, version_facts
-from hvdbook.doctor.report import finished, render
-from hvdbook.findings import Finding, finding
+from hvdbook.doctor.report import as_json, finished, render
+from hvdbook.findings import Finding
 from hvdbook.launcher_variables import processes_started
 
 MODULES = {"mxnet": "mxnet", "pytorch": "torch", "tensorflow": "tensorflow"}
@@ -67,7 +67,7 @@ def examine(args: argparse.Namespace, stage: list[str], report: dict) -> bool:
         **version_facts(name, framework, hvd),
         "waited_seconds": waited,
         "work_per_second": work_rate(),
-        "data": args.data_dir and measure_reading(args.data_dir),
+        "data": args.data_dir and measure_reading(Path(args.data_dir)),
     }
     prepare = summing(name, framework, hvd, gpu)
 
@@ -79,7 +79,7 @@ def examine(args: argparse.Namespace, stage: list[str], report: dict) -> bool:
     report["shared_memory"] = shared_memory(hvd, gpu)
 
     stage.append("timing the allreduce")
-    errors = {found["name"] for found in report["findings"] if found["level"] == "error"}
+    errors = {found.name for found in report["findings"] if found.level == "error"}
     if hvd.size() > 1 and not errors & {"shared-gpu", "no-gpu"}:  # with those errors, it would fail
         report["allreduce"] = time_allreduce(prepare, hvd.size())
     return hvd.rank() == 0
@@ -90,30 +90,24 @@ def diagnose(ranks: list[dict]) -> list[Finding]:
     return [found for check in checks for found in check(ranks)]
 
 
-def show(report: dict, as_json: bool) -> None:
+def show(report: dict, wants_json: bool) -> None:
     """Bypasses sys.stdout, which is redirected to keep the frameworks' messages out."""
     with open(1, "w", closefd=False) as stdout:
-        stdout.write((json.dumps(report) if as_json else render(report)) + "\n")
+        stdout.write((as_json(report) if wants_json else render(report)) + "\n")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    add = parser.add_argument
-    add("framework", choices=MODULES)
-    add("--data-dir", type=Path, help="a folder or file to test each rank's read speed on")
-    add("--no-cuda", action="store_true", help="ignore the GPUs")
-    add("--timeout", type=int, default=120, help="timeout in seconds (default: 120)")
-    add("--json", action="store_true", help="print the report as one line of JSON")
+    parser.add_argument("framework", choices=MODULES)
+    add_probe_flags(parser)
     args = parser.parse_args()
-    if not 0 < args.timeout <= 86400:
-        parser.error("--timeout must be from 1 to 86400")
     stage = ["importing the framework and Horovod"]
     report: dict = {"findings": []}
 
     def give_up() -> None:
         cause = f"After {args.timeout} s, a process on {HOST} was still {stage[-1]}."
         fix = "Look for a rank that never started, or a firewall. Or raise --timeout."
-        report["findings"].append(finding("error", "timeout", cause, fix))
+        report["findings"].append(Finding("error", "timeout", cause, fix))
         show(finished(report), args.json)
         os._exit(1)
 
@@ -127,7 +121,7 @@ def main() -> None:
         text = " ".join(f"{type(error).__name__}: {error}".split())[:400]
         cause = f"A process on {HOST} failed while {stage[-1]}: {text}"
         fix = "Fix other findings first, as they may cause this one. Then check the host's set-up."
-        report["findings"].append(finding("error", "failed", cause, fix))
+        report["findings"].append(Finding("error", "failed", cause, fix))
         speaks = True
     if speaks:
         show(result := finished(report), args.json)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from hvdbook.findings import Finding, finding, listed
+from hvdbook.findings import Finding, listed
 
 HOST = os.uname().nodename
 LATE_SECONDS = 10  # a rank that keeps the others waiting for longer is late
@@ -28,4 +28,4 @@ def check_launch(ranks: list[dict]) -> Iterator[Finding]:
     if len(ranks) == 1 and (started := ranks[0]["started"]) > 1:
         cause = f"{started} processes were started, but each is rank 0 of 1, and would train alone."
         fix = "Launch with horovodrun. If Horovod has MPI, you can use mpirun or srun --mpi=pmix."
-        yield finding("error", "alone", cause, fix)
+        yield Finding("error", "alone", cause, fix)

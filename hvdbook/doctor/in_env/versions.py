@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from hvdbook.doctor.in_env.ranks import HOST, grouped, named
-from hvdbook.findings import Finding, finding
+from hvdbook.findings import Finding
 
 
 def built_for(name: str) -> str | None:
@@ -48,7 +48,7 @@ def check_build(name: str, installed: str) -> Iterator[Finding]:
     if built and release(built) != release(installed):
         cause = f"On {HOST}, Horovod was built for {name} {built}, but {installed} is installed."
         fix = f"Go back to {built}, or build Horovod again: hvdbook setup {name} --force"
-        yield finding("error", "framework-version", cause, fix)
+        yield Finding("error", "framework-version", cause, fix)
 
 
 def check_versions(ranks: list[dict]) -> Iterator[Finding]:
@@ -56,11 +56,11 @@ def check_versions(ranks: list[dict]) -> Iterator[Finding]:
     if len(builds) > 1:
         where = "; ".join(f"{build} for {named(group)}" for build, group in builds.items())
         fix = "These builds cannot work together. Use one environment on all hosts."
-        yield finding("error", "versions-differ", f"Horovod's build is {where}.", fix)
+        yield Finding("error", "versions-differ", f"Horovod's build is {where}.", fix)
     for name in ranks[0]["versions"]:
         groups = grouped((rank["versions"].get(name), rank) for rank in ranks)
         if len(groups) > 1:
             where = "; ".join(f"{version} for {named(group)}" for version, group in groups.items())
             fix = "Use the same environment on all hosts: share it, or set it up identically."
             level = "warning" if name == "python" else "error"
-            yield finding(level, "versions-differ", f"The version of {name} is {where}.", fix)
+            yield Finding(level, "versions-differ", f"The version of {name} is {where}.", fix)
