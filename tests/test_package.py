@@ -24,6 +24,9 @@ def test_installed(any_framework, tmp_path, source):
     call(*pip, "wheel", "--no-index", "--no-build-isolation", origin, cwd=tmp_path)
     call(sys.executable, "-m", "venv", "--without-pip", venv := tmp_path / "venv")
     call(*pip, "--python", venv, "install", "--no-index", *tmp_path.glob("*.whl"))
+    (site,) = venv.glob("lib/*/site-packages")
+    programs = [path.relative_to(clone) for path in clone.glob("hvdbook/*/in_env/**/*.py")]
+    assert programs and [path for path in programs if not (site / path).exists()] == []
 
     name = next(iter(SCRIPTS))
     outside = {"command": [venv / "bin/hvdbook"], "cwd": tmp_path, "env": {"PYTHONPATH": None}}
