@@ -139,11 +139,15 @@ class BaseRun(ABC):
         """Note one batch's metrics. The epoch's metrics are their means over batches and ranks."""
         self.sums.add(batches=1, **values)
 
+    def metrics_so_far(self) -> dict:
+        """This rank's, in this epoch."""
+        return metrics.means(self.sums.local(), "batches")
+
     def end_step(self) -> None:
         self.step += 1
         self.updates += 1
         if self.step % self.args.log_interval == 0:
-            so_far = metrics.means(self.sums.local(), "batches")
+            so_far = self.metrics_so_far()
             metrics.check_losses(so_far)
             metrics.show_progress(self.epoch + 1, self.step, self.steps_per_epoch, so_far)
         if self.stop_vote.after_step():
