@@ -4,46 +4,35 @@
     horovodrun -np 8 -H a:4,b:4 python keras_mnist.py  # eight GPUs, on hosts a and b
 
 Expect about 96% accuracy on the shipped sample, and over 98% after two epochs of the full MNIST.
-Start reading at main, which holds the five lessons. Then put in your own model and data.
-The `# mark:` comments label lines for tools such as `hvdbook scale`. They do not affect training.
+Read main, and then put in your own model and data. Keep the folder hvd_utils beside this file.
 """
 
 from __future__ import annotations
 
-import atexit
-import contextlib
-import ctypes
-import fcntl
-import gzip
-import io
 import itertools
-import json
-import math
 import os
-import struct
 import sys
-import time
-import warnings
-import zlib
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
 
 os.environ["KERAS_BACKEND"] = "tensorflow"  # override ~/.keras: Horovod needs TensorFlow
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")  # hide TensorFlow's notices on every rank
-# mark: tuning
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # faster convolutions, often off by default
 
-import h5py
 import horovod.tensorflow as hvd
 import keras
 import numpy as np
 import tensorflow as tf
 
-if keras.__version__.startswith("2."):
-    sys.exit(f"This needs Keras 3. Under Keras {keras.__version__} it would average no gradient.")
+from hvd_utils import cores, devices, flags, guards, mnist
+from hvd_utils.arrays import Data, Split, check_data, count_samples, take
+from hvd_utils.keras.callbacks import RunCallback
+from hvd_utils.keras.metrics import pooled_metrics
+from hvd_utils.keras.run import Run
+from hvd_utils.keras.schedule import Schedule
+from hvd_utils.keras.stock import repair_stock_horovod
+from hvd_utils.keras.training import check_logits, model_variables, set_threads
 
 
 def main() -> None:
@@ -53,47 +42,48 @@ def main() -> None:
     hvd.init()
 
     # Horovod 2/5: pin the device. Otherwise every rank on a host would use GPU 0.
-    gpu = pin_device(args.no_cuda)
-    threads = thread_count(hvd.local_size())
-    tf.config.threading.set_intra_op_parallelism_threads(threads)
-    tf.config.threading.set_inter_op_parallelism_threads(threads)
+    gpus = tf.config.list_physical_devices("GPU") if hvd.cuda_built() and not args.no_cuda else []
+    gpu = devices.choose_gpu(len(gpus), hvd.local_rank())
+    tf.config.set_visible_devices([] if gpu is None else gpus[gpu], "GPU")
+    if gpu is not None:
+        tf.config.experimental.set_memory_growth(gpus[gpu], True)  # leave some memory for NCCL
+    threads = cores.thread_count(hvd.local_size())
+    set_threads(threads)
     with tf.device("CPU"):  # on a shared GPU, NCCL would fail before the check could explain
-        check_launch(gpu)  # exits if the ranks are not connected, or share a GPU
+        guards.check_launch(gpu)  # exits if the ranks are not connected, or share a GPU
+    devices.log_devices(gpu, threads, args.no_cuda)
 
-    data = load_mnist(args.data_dir)
-    log_start(args, data, gpu, threads)
+    data = Data(*load_mnist(args.data_dir))
+    check_data(data)  # exits if the ranks' data differ
+    sampler = ShardSampler(count_samples(data.training), args.batch_size, args.seed)
     keras.utils.set_random_seed(args.seed + hvd.rank())
     model = build_model()
-    check_data(data, count_classes(model, data))
+    model(get_batch(data.training, np.arange(1))[0])  # builds a model that has no Input layer
 
     # Horovod 3/5: scale the learning rate. N ranks take N times fewer steps per epoch, so each
     # step must be N times as large. That is unstable early in training, so a warm-up comes first.
-    peak = args.lr * hvd.size()  # mark: scaling
-    schedule = partial(learning_rate, args.lr, peak, args.warmup_epochs)
-    optimizer = build_optimizer(peak, args)
-    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(optimizer, loss, jit_compile=False)  # XLA cannot compile Horovod's ops
-    model.optimizer.build(model.trainable_variables)  # create the state to load and broadcast
-    check_logits(model)
+    optimizer = build_optimizer(args.lr * hvd.size(), args)
 
     # Horovod 4/5: average gradients. Every rank then applies the update for the whole global batch.
+    repair_stock_horovod()  # under Keras 3, its DistributedOptimizer would average nothing
     compression = hvd.Compression.fp16 if args.fp16_allreduce else hvd.Compression.none
-    average_gradients(model.optimizer, compression)  # mark: averaging
+    optimizer = hvd.DistributedOptimizer(optimizer, compression=compression)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(optimizer, loss, metrics=["accuracy"], jit_compile=False)  # no XLA for Horovod
+    check_logits(model)
+    schedule = Schedule(optimizer, lambda epoch: lr_factor(epoch, args))
 
-    # For each step, `rates` scales the optimizer's learning rate by schedule / peak.
-    rates = Rates(model.optimizer, peak)
-    callbacks = Callbacks(build_callbacks(args))
-
-    # With --resume, rank 0 reads the checkpoint and shares it. The variables follow in lesson 5.
-    saved = open_run(args, data, partial(load_checkpoint, model))
-    rates.load_state_dict(saved.get("rates"))
-    callbacks.load_state_dict(saved.get("callbacks"))
+    # Whatever `state` names is saved after each epoch and on SIGTERM, and restored by --resume.
+    state = {"model": model, "schedule": schedule, "callbacks": build_callbacks(args)}
+    about = {"model": "mnist_cnn", **data.about}
+    run = Run(args, state, sampler.steps, about, monitor="val_loss", mode="min")
+    mnist.check_same_data(run.metrics, data, args.data_dir)
 
     # Horovod 5/5: broadcast. The ranks apply the same updates, so they need the same start.
-    hvd.broadcast_variables(model_variables(model), root_rank=0)  # mark: broadcast
+    hvd.broadcast_variables(model_variables(model), root_rank=0)
 
-    train(model, schedule, data, saved["metrics"], args, rates, callbacks)
-    check_replicas(weight.numpy() for weight in model.trainable_weights)
+    train(model, data, sampler, run, args)
+    run.finish()  # exits if the ranks' weights differ
 
 
 # ---- Model ----
@@ -128,171 +118,99 @@ def build_callbacks(args: Namespace) -> list[keras.callbacks.Callback]:
 
 
 # ---- Data ----
-class Split(NamedTuple):
-    images: np.ndarray
-    labels: np.ndarray
-
-
 def load_mnist(folder: Path) -> Data:
     """The training and validation splits. Every rank must load the same samples, in one order."""
-    training = read_split(folder, "train")
-    validation = read_split(folder, "t10k")
+    training = mnist.read_split(folder, "train", CLASSES)
+    validation = mnist.read_split(folder, "t10k", CLASSES)
     mean = training.images.mean()
     deviation = training.images.std()
-    return [
+    return Data(
         Split((training.images - mean) / deviation, training.labels),
         Split((validation.images - mean) / deviation, validation.labels),
-    ]
+        about={"image_size": 28, "mean": [mean / 255], "deviation": [deviation / 255]},
+    )
 
 
-def shard(count: int, batch_size: int, seed: int, epoch: int, rank: int, size: int) -> np.ndarray:
-    """The indices of one rank's samples in one epoch, with a row for each step."""
-    steps = count // (size * batch_size)
-    if steps == 0:
-        sys.exit(f"{size} x {batch_size} is more than all {count} samples. Lower --batch-size.")
-    # Horovod: all ranks use the same shuffle, and each takes its slice of every global batch.
-    order = np.random.default_rng([seed, epoch]).permutation(count)
-    global_batches = order[: steps * size * batch_size].reshape(steps, size, batch_size)
-    return global_batches[:, rank]  # mark: sharding
+def get_batch(split: Split, indices: np.ndarray) -> tuple:
+    """The inputs and the targets. Each may be a dictionary, with the names that the model uses."""
+    return take(split, indices)
+
+
+class ShardSampler:
+    """A batch sampler. For each step of an epoch, it gives the indices of this rank's samples."""
+
+    def __init__(self, count: int, batch_size: int, seed: int):
+        self.count = count
+        self.seed = seed
+        self.global_batch = hvd.size() * batch_size
+        self.steps = count // self.global_batch
+        if self.steps == 0:
+            sys.exit(f"A global batch is more than all {count} samples. Lower --batch-size.")
+
+    def batches(self, epoch: int) -> np.ndarray:
+        # Horovod: all ranks use the same shuffle, and each takes its slice of every global batch.
+        order = np.random.default_rng([self.seed, epoch]).permutation(self.count)
+        batches = order[: self.steps * self.global_batch].reshape(self.steps, hvd.size(), -1)
+        return batches[:, hvd.rank()]
+
+    def starting_at(self, first_epoch: int, first_step: int) -> Iterator[np.ndarray]:
+        """One epoch follows another without end, as fit does the counting."""
+        yield from self.batches(first_epoch)[first_step:]
+        for epoch in itertools.count(first_epoch + 1):
+            yield from self.batches(epoch)
+
+
+def val_shard(count: int, batch_size: int) -> list[np.ndarray]:
+    batches = np.split(np.arange(count), range(batch_size, count, batch_size))
+    # Horovod: the ranks take batches in turn, so each sample counts exactly once, with no padding.
+    return batches[hvd.rank() :: hvd.size()]
 
 
 # ---- Training ----
-def learning_rate(start: float, peak: float, warmup_epochs: float, epoch: float) -> float:
-    """The learning rate rises from `start` to `peak` during the warm-up, then stays there."""
-    if epoch < warmup_epochs:
-        return start + (peak - start) * epoch / warmup_epochs
-    return peak
+def lr_factor(epoch: float, args: Namespace) -> float:
+    """The share of the scaled learning rate. It rises from 1/N to 1 during the warm-up."""
+    if epoch < args.warmup_epochs:
+        start = 1 / hvd.size()
+        return start + (1 - start) * epoch / args.warmup_epochs
+    return 1
 
 
-def average_gradients(optimizer: keras.Optimizer, compression: Any) -> None:
-    """Make the optimizer average its gradients over the ranks, on any build of Horovod.
-
-    Under Keras 3, stock Horovod's DistributedOptimizer does not average. The optimizer keeps its
-    class here, so a model that is saved with it loads in plain Keras.
-    """
-    apply = optimizer.apply
-
-    def apply_means(grads: list, trainable_variables: list | None = None) -> None:
-        apply(mean_gradients(grads, compression), trainable_variables)
-
-    optimizer.apply = apply_means
-
-
-def mean_gradients(gradients: list, compression: Any) -> list:
-    """Average the gradients in one allreduce. The gradient of an unused weight stays None."""
-    present = [gradient for gradient in gradients if gradient is not None]
-    means = iter(hvd.grouped_allreduce(present, compression=compression))  # mark: allreduce
-    return [None if gradient is None else next(means) for gradient in gradients]
-
-
-def train(
-    model: keras.Model,
-    lr: Schedule,
-    data: Data,
-    last: dict,
-    args: Namespace,
-    rates: Rates,
-    callbacks: Callbacks,
-) -> None:
-    """Train the remaining epochs. `last` is the last epoch's metrics, and `lr` the schedule."""
-    (images, labels), validation = data
-
-    def plan(epoch: int) -> np.ndarray:
-        return shard(len(labels), args.batch_size, args.seed, epoch, hvd.rank(), hvd.size())
-
-    # mark: data
-    def stream(first_epoch: int) -> Iterator[tuple]:
-        for epoch in itertools.count(first_epoch):
-            for batch in plan(epoch):
-                yield images[batch], labels[batch]
-
-    class BeforeYours(keras.callbacks.Callback):
-        def on_epoch_begin(self, epoch: int, logs: dict) -> None:
-            seed_epoch(model, args.seed, epoch)
-            self.epoch = epoch
-            self.started = time.perf_counter()  # mark: epoch
-
-        def on_train_batch_end(self, step: int, logs: dict) -> None:
-            rates.restore()
-            if (step + 1) % args.log_interval == 0:
-                log_step(self.epoch, step + 1, steps, logs["loss"])
-
-        def on_epoch_end(self, epoch: int, logs: dict) -> None:
-            nonlocal last
-            seconds = time.perf_counter() - self.started
-            average_statistics(model)  # mark: statistics
-            scores = evaluate(model, *validation, args.val_batch_size)
-            last = summarise(last, plan(epoch), seconds, rates.used, logs["loss"], scores)
-            share_metrics(logs, last)
-
-    class AfterYours(keras.callbacks.Callback):
-        def on_train_batch_begin(self, step: int, logs: dict) -> None:
-            rates.apply(lr(last["epoch"] + step / steps))
-
-        def on_epoch_end(self, epoch: int, logs: dict) -> None:
-            run = {
-                "metrics": last,
-                "rates": rates.state_dict(),
-                "callbacks": callbacks.state_dict(),
-            }
-            save = partial(save_checkpoint, args.output_dir, model, run)
-            record_epoch(args.output_dir, last, save)
-
-    steps = len(plan(0))
+def train(model: keras.Model, data: Data, sampler: ShardSampler, run: Run, args: Namespace) -> None:
+    shard = sampler.starting_at(run.epoch, run.step)
+    # Horovod: this averages the metrics over the ranks, and BatchNorm's statistics too. It also
+    # runs the callbacks from build_callbacks, and after each epoch it evaluates and saves.
+    callback = RunCallback(run, lambda: evaluate(model, data.validation, args.val_batch_size))
     model.fit(
-        stream(last["epoch"]),
-        steps_per_epoch=steps,
-        initial_epoch=last["epoch"],
+        (get_batch(data.training, indices) for indices in shard),  # mark: data
+        steps_per_epoch=sampler.steps,
+        initial_epoch=run.epoch,
         epochs=args.epochs,
+        callbacks=[callback],
         shuffle=False,
-        callbacks=callbacks.between(BeforeYours(), AfterYours()),  # add yours in build_callbacks
         verbose=0,
     )
 
 
-# mark: untimed
-def evaluate(model: keras.Model, images: np.ndarray, labels: np.ndarray, batch: int) -> np.ndarray:
-    """This rank's total loss, number of correct predictions, and number of samples."""
-    loss_function = keras.losses.get(model.loss)
-    sums = np.zeros(3)
-    # Horovod: the ranks take batches in turn, so each sample counts exactly once, with no padding.
-    for start in range(hvd.rank() * batch, len(labels), hvd.size() * batch):
-        targets = labels[start : start + batch]
-        logits = model.predict_on_batch(images[start : start + batch])
-        loss = float(np.mean(loss_function(targets, logits))) * len(targets)
-        correct = (logits.argmax(1) == targets).sum()
-        sums += [loss, correct, len(targets)]
-    return sums
-
-
-def summarise(
-    last: dict, batches: np.ndarray, seconds: float, lr: float, loss: float, scores: np.ndarray
-) -> dict:
-    """Combine all ranks' results into the metrics of this epoch. `last` is the previous one's."""
-    # Horovod: sum first, then divide. A mean of means is wrong when the shards differ in size.
-    train_loss, val_loss, correct, samples = sum_over_ranks(np.array([loss, *scores]))
-    check_finite(train_loss + val_loss)
-    return {
-        "epoch": last["epoch"] + 1,
-        "step": last["step"] + len(batches),
-        "world_size": hvd.size(),
-        "lr": float(f"{lr:.7g}"),
-        "train_loss": train_loss / hvd.size(),
-        "val_loss": val_loss / samples,
-        "val_accuracy": correct / samples,
-        "val_samples": int(samples),
-        "images_per_second": round(batches.size * hvd.size() / seconds, 1),
-    }
+def evaluate(model: keras.Model, split: Split, batch_size: int) -> dict:
+    """Whatever metrics this returns are printed and logged. It has all those given to compile."""
+    shard = val_shard(count_samples(split), batch_size)
+    model.reset_metrics()
+    if shard:
+        batches = (get_batch(split, indices) for indices in shard)
+        model.evaluate(batches, steps=len(shard), verbose=0)
+    # Horovod: sum over the ranks, then divide. A mean of means is wrong if the shards differ.
+    samples = sum(hvd.allgather_object(sum(map(len, shard)), name="samples"))
+    return pooled_metrics(model, prefix="val_") | {"val_samples": samples}
 
 
 # ---- Flags ----
 def parse_args() -> Namespace:
-    sample = find_sample()
-    run = new_run_folder()
+    sample = flags.find_sample(__file__, "mnist-sample")
+    run = flags.new_run_folder()
     parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
     add("--data-dir", type=Path, default=sample, help="folder of IDX files in MNIST's format")
-    add("--output-dir", type=Path, default=run, help="folder for the checkpoint and metrics.jsonl")
+    add("--output-dir", type=Path, default=run, help="folder for checkpoints and metrics.jsonl")
     add("--resume", action="store_true", help="resume from the checkpoint in --output-dir")
     add("--epochs", "--num-epochs", type=int, default=6, help="total epochs, across resumes")
     add("--batch-size", type=int, default=64, help="samples per process in a batch")
@@ -305,734 +223,8 @@ def parse_args() -> Namespace:
     add("--fp16-allreduce", action="store_true", help="send gradients in half precision")
     add("--no-cuda", action="store_true", help="train on the CPU")
     args = parser.parse_args()
-    check_common_flags(parser, args)
+    flags.check_flags(parser, args)
     return args
-
-
-# ---- Support: you need not read on ----
-# In the cookbook, `make examples` writes this block from scripts/support. A copy is yours to edit.
-
-Schedule = Callable[[float], float]  # maps epochs completed to a learning rate
-LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-FORMAT = 2  # the checkpoint format. Format 1 (no checksum or learning rates) still loads
-CHECKSUM_LINE = b"\ncrc32 %08x\n"  # appended to a checkpoint; the frameworks' loaders ignore it
-Data = list[Split]  # the training split and the validation split
-MAX_SAMPLES = 1_000_000
-QMNIST_ADVICE = (
-    "QMNIST keeps its labels in a table, which this script does not read. "
-    "Change load_mnist to take the table's first column, or use MNIST."
-)
-EMNIST_ADVICE = (
-    "To train on EMNIST, copy the four files of one of its sets, such as digits, to a folder. "
-    "Name them train-images-idx3-ubyte.gz, train-labels-idx1-ubyte.gz, and likewise with t10k "
-    "for the test files."
-)
-CHECKPOINT = "checkpoint.weights.h5"
-
-
-def new_run_folder() -> str:
-    now = time.strftime("%Y%m%d-%H%M%S")
-    return f"runs/{Path(__file__).stem}-{now}-{os.getpid()}"
-
-
-def require_positive(parser: ArgumentParser, args: Namespace, *names: str) -> None:
-    for name in names:
-        if not getattr(args, name) > 0:
-            parser.error(f"--{name.replace('_', '-')} must be above 0")
-
-
-def require_not_negative(parser: ArgumentParser, args: Namespace, *names: str) -> None:
-    for name in names:
-        if not getattr(args, name) >= 0:
-            parser.error(f"--{name.replace('_', '-')} must be at least 0")
-
-
-def require_folder_to_resume(parser: ArgumentParser, args: Namespace) -> None:
-    """The default --output-dir is a new folder, so --resume alone would start from epoch 1."""
-    if not args.resume or args.output_dir != Path(parser.get_default("output_dir")):
-        return
-    checkpoints = Path("runs").glob(f"*/{CHECKPOINT}")
-    ours = [path for path in checkpoints if path.parent.name.startswith(f"{Path(__file__).stem}-")]
-    if not ours:
-        parser.error("--resume needs --output-dir, the folder of the run to continue")
-    newest = max(ours, key=os.path.getmtime).parent
-    parser.error(f"--resume needs --output-dir. For the newest run, add: --output-dir {newest}")
-
-
-def check_common_flags(parser: ArgumentParser, args: Namespace) -> None:
-    require_folder_to_resume(parser, args)
-    require_positive(parser, args, "epochs", "batch_size", "val_batch_size", "log_interval", "lr")
-    require_not_negative(parser, args, "warmup_epochs", "momentum", "seed")
-    if args.momentum >= 1:
-        parser.error("--momentum must be below 1")
-    if args.seed >= 2**31:
-        parser.error("--seed must be below 2**31")
-
-
-def cpu_quota() -> float:
-    """The CPU limit in cores, as `docker run --cpus` sets it, here or in any parent cgroup."""
-    ours = Path(Path("/proc/self/cgroup").read_text().rpartition(":/")[2].strip())
-    quotas = []
-    for group in [ours, *ours.parents]:
-        with contextlib.suppress(OSError, ValueError):  # the file says "max" if there is no limit
-            quota, period = Path("/sys/fs/cgroup", group, "cpu.max").read_text().split()
-            quotas.append(int(quota) / int(period))
-    return min(quotas, default=math.inf)
-
-
-def share_of_cores(local_ranks: int) -> int:
-    """Divide the host's cores among its ranks. A rank that is bound to cores gets at most those."""
-    share = int(min(os.cpu_count() or 1, cpu_quota())) // local_ranks
-    allowed = len(os.sched_getaffinity(0))
-    return max(min(share, allowed), 1)
-
-
-def thread_count(local_ranks: int) -> int:
-    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
-    return int(chosen) if chosen else share_of_cores(local_ranks)
-
-
-def choose_gpu(gpus: int, local_rank: int) -> int | None:
-    """This rank's GPU. A scheduler may show each rank only one GPU, which is then number 0."""
-    return local_rank % gpus if gpus else None
-
-
-def rank_seed(seed: int, epoch: int) -> int:
-    """A seed for dropout and augmentation. It differs by rank, and is the same after a resume."""
-    rng = np.random.default_rng([seed, epoch, hvd.rank(), 2])
-    return int(rng.integers(2**31))
-
-
-def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") -> Any:
-    """Horovod: run the task on rank 0, and send its result or its error to all ranks.
-
-    Each call needs its own `name`.
-    """
-    result = None
-    message = ""
-    if hvd.rank() == 0:
-        try:
-            result = task()
-        except SystemExit as stop:
-            message = str(stop)
-        except Exception as error:  # a corrupt file can raise any exception
-            message = f"Cannot use {path}: {str(error).rstrip('.')}. {advice}".strip()
-    result, message = hvd.broadcast_object((result, message), root_rank=0, name=name)
-    if message:
-        sys.exit(message)
-    return result
-
-
-def log(text: str, end: str = "\n") -> None:
-    if hvd.rank() == 0:  # Horovod: only one rank prints
-        print(text + end, end="", flush=True)  # a single write, because mpirun tags each one
-
-
-def log_devices(samples: str, gpu: int | None, threads: int, no_cuda: bool) -> None:
-    device = "CPU" if gpu is None else "GPU"
-    log(f"{samples}; {hvd.size()} rank(s) on {device}, {threads} thread(s) each")
-    if gpu is None and not no_cuda:
-        why = "no GPU was found" if hvd.cuda_built() else "Horovod was built without CUDA"
-        log(f"Using the CPU: {why}.")
-
-
-def log_step(epoch: int, step: int, steps: int, loss: float) -> None:
-    check_finite(loss)
-    line = f"epoch {epoch + 1}  step {step}/{steps}  loss {loss:.4f}"
-    if sys.stderr.isatty() or os.getenv("TTY_INTERACTIVE") == "1":  # set by `hvdbook run`
-        bar = "#" * (20 * step // steps)
-        log(f"{line}  [{bar:20}]", end="\r")
-    else:
-        log(line)
-
-
-def check_launch(gpu: int | None) -> None:
-    check_size()
-    placement = (os.uname().nodename, None if gpu is None else gpu_uuid(gpu))
-    check_gpus(hvd.allgather_object(placement))
-
-
-def gpu_uuid(gpu: int) -> str:
-    """Identify a GPU by its UUID. Its index depends on which GPUs the rank can see."""
-    driver = ctypes.CDLL("libcuda.so.1")
-    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)  # v2 supports MIG
-    device = ctypes.c_int()
-    uuid = ctypes.create_string_buffer(16)
-    error = driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), gpu)
-    error = error or get_uuid(uuid, device)
-    if error:
-        sys.exit(f"NVIDIA's driver gives error {error} for GPU {gpu}. Check it, or pass --no-cuda.")
-    return uuid.raw.hex()
-
-
-def check_size() -> None:
-    started = max(int(os.getenv(name) or 1) for name in LAUNCHER_SIZES)
-    if started > 1 and hvd.size() == 1:
-        sys.exit(f"{started} processes were started, but Horovod sees 1. Launch with horovodrun.")
-
-
-def check_gpus(seats: list[tuple]) -> None:
-    """Exit if ranks share a GPU. `seats` has each rank's host and GPU (None on the CPU)."""
-    for placement in seats:
-        host, *_, gpu = placement
-        if gpu is not None and seats.count(placement) > 1:
-            sys.exit(f"{host} has more ranks than GPUs. Lower -np, or pass --no-cuda.")
-
-
-def check_finite(loss: float) -> None:
-    if not math.isfinite(loss):
-        sys.exit(f"The loss is {loss} on rank {hvd.rank()}. Lower --lr, or raise --warmup-epochs.")
-
-
-def check_no_nan(weights: Iterable[np.ndarray]) -> None:
-    """On the CPU, ReLU may turn NaN into 0, so a model that has diverged can have a finite loss."""
-    if any(np.isnan(array).any() for array in weights):
-        sys.exit("The weights contain NaN, so they were not saved. Lower --lr.")
-
-
-def check_replicas(weights: Iterable[np.ndarray]) -> None:
-    compare_weights(weights)
-    log("All ranks ended with the same weights.")
-
-
-def compare_weights(weights: Iterable[np.ndarray]) -> None:
-    checksum = 0
-    for array in weights:
-        checksum = zlib.crc32(array.tobytes(), checksum)
-    checksums = hvd.allgather_object(checksum)
-    if len(set(checksums)) > 1:
-        sys.exit("The ranks' weights differ. Check the broadcast and the averaging of gradients.")
-
-
-# mark: untimed
-def record_epoch(folder: Path, metrics: dict, save: Callable[[], None]) -> None:
-    """Horovod: all ranks have the same model, so only rank 0 saves. If that fails, all stop."""
-
-    def write() -> None:
-        save()
-        log_epoch(folder, metrics)
-
-    on_rank_0(f"epoch-{metrics['epoch']}", folder, write)
-
-
-def lock_folder(folder: Path) -> None:
-    """Keep other jobs out. The lock is freed when this process ends, even if it is killed."""
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder.resolve() / "metrics.jsonl"
-    held = vars(sys).setdefault("locked_metrics", {})  # a notebook may run this file twice
-    if path in held:
-        held[path].close()
-    file = path.open("ab")
-    held[path] = file
-    atexit.register(file.close)  # if left open, the file would crash Python 3.9 at exit
-    os.register_at_fork(after_in_child=file.close)  # or a forked worker could keep the lock
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        sys.exit(f"Another job is writing to {folder}. Wait for it, or change --output-dir.")
-    except OSError as error:  # some cluster file systems have no locks
-        print(f"Cannot lock {folder} ({error.strerror}). Start no other job there.", flush=True)
-
-
-def has_epochs(folder: Path) -> bool:
-    """Whether metrics.jsonl holds anything but the lines that --evaluate writes."""
-    path = folder / "metrics.jsonl"
-    lines = path.read_bytes().splitlines(keepends=True) if path.is_file() else []
-    return not all(line.startswith(b'{"val_loss"') and line.endswith(b"\n") for line in lines)
-
-
-def append_metrics(folder: Path, metrics: dict) -> bool:
-    """Append a line to metrics.jsonl unless it is already there. Return whether it was new."""
-    path = folder / "metrics.jsonl"
-    line = json.dumps(metrics).encode() + b"\n"
-    text = path.read_bytes() if path.exists() else b""
-    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have truncated the last line
-    is_new = line not in whole_lines.splitlines(keepends=True)
-    try:
-        with path.open("ab") as file:
-            file.truncate(len(whole_lines))
-            if is_new:
-                file.write(line)
-    except OSError as error:
-        with contextlib.suppress(OSError):
-            os.truncate(path, len(whole_lines))
-        sys.exit(f"Cannot write {path}: {first_cause(error)}. Its earlier lines are kept.")
-    return is_new
-
-
-def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = False) -> None:
-    """Write a temporary file, then rename it, so a crash or a kill leaves the old file intact."""
-    draft = path.with_name(f"partial-{path.name}")
-    try:
-        write(draft)
-        with draft.open("ab") as file:
-            if checksum:
-                file.write(checksum_line(draft, draft.stat().st_size))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except Exception as error:  # each framework raises a different error when the disk is full
-        with contextlib.suppress(OSError):
-            draft.unlink()
-        sys.exit(f"Cannot write {path}: {first_cause(error)}. Any earlier one is kept.")
-
-
-def first_cause(error: BaseException) -> str:
-    """The original error, in one line. Frameworks often raise a second one on closing the file."""
-    while error.__context__ is not None:
-        error = error.__context__
-    if isinstance(error, OSError) and error.errno:
-        return os.strerror(error.errno)
-    return str(error).strip().rpartition("\n")[2]
-
-
-def checksum_line(path: Path, length: int) -> bytes:
-    """The checksum line for the first `length` bytes of the file."""
-    checksum = 0
-    with path.open("rb") as file:
-        for start in range(0, length, 2**20):
-            block = file.read(min(2**20, length - start))
-            checksum = zlib.crc32(block, checksum)
-    return CHECKSUM_LINE % checksum
-
-
-def stored_checksum(path: Path) -> bytes:
-    """The checksum line at the end of the file, or empty bytes if there is none."""
-    start = path.stat().st_size - len(CHECKSUM_LINE % 0)
-    with path.open("rb") as file:
-        file.seek(max(start, 0))
-        line = file.read()
-    return line if line.startswith(b"\ncrc32 ") else b""
-
-
-def check_not_placeholder(path: Path) -> None:
-    with path.open("rb") as file:
-        start = file.read(64)
-    if not start:
-        raise ValueError("it is empty")
-    if b"version https://git-lfs" in start:
-        raise ValueError("it is only a Git LFS pointer. Run `git lfs pull` to get the file")
-
-
-def check_file(path: Path) -> None:
-    """Check a file before loading it, because the frameworks load some corrupt files silently."""
-    check_not_placeholder(path)
-    stored = stored_checksum(path)
-    if stored and stored != checksum_line(path, path.stat().st_size - len(stored)):
-        raise ValueError("it is damaged, as its checksum does not match")
-
-
-def check_format(saved: dict) -> dict:
-    if saved.get("format", FORMAT) not in (1, FORMAT):
-        raise ValueError(f"its format is {saved['format']}, and this script reads 1 and {FORMAT}")
-    return saved
-
-
-def check_same_optimizer(saved: str, ours: str) -> None:
-    """Refuse to load one kind of optimizer's state into another kind."""
-    if saved != ours:
-        sys.exit(f"{ours} cannot resume a checkpoint of {saved}. Change --output-dir.")
-
-
-def check_resumable(path: Path, saved: dict) -> None:
-    if "format" not in saved:
-        raise ValueError("it is not a checkpoint of this script")
-    check_format(saved)
-    if saved["format"] > 1 and not stored_checksum(path):
-        raise ValueError("its checksum is missing, so it was damaged or saved by another program")
-
-
-def find_sample() -> Path:
-    """Find the shipped MNIST sample, next to this script or in a parent folder."""
-    for folder in Path(__file__).resolve().parents:
-        if (folder / "data/mnist-sample").is_dir():
-            return folder / "data/mnist-sample"
-    return Path("data/mnist-sample")
-
-
-def read_split(folder: Path, name: str) -> Split:
-    images_path = find_idx(folder, f"{name}-images")
-    labels_path = find_idx(folder, f"{name}-labels")
-    images = read_idx(images_path, 28, 28)
-    labels = read_idx(labels_path)
-    if len(labels) != len(images):
-        sys.exit(f"{labels_path} must hold one label for each image in {images_path}.")
-    if labels.max() >= CLASSES:
-        sys.exit(
-            f"{labels_path} has labels up to {labels.max()}, but the model's classes are 0 to "
-            f"{CLASSES - 1}. Set CLASSES to {int(labels.max()) + 1} in this script."
-        )
-    return Split(images.astype(np.float32), labels.astype(np.int64))
-
-
-def find_idx(folder: Path, name: str) -> Path:
-    """Find an IDX file, gzipped or not, in the folder or below it (torchvision's MNIST/raw)."""
-    names = [f"{name}[-.]idx[13]-ubyte", f"{name}[-.]idx[13]-ubyte.gz"]
-    found = find_files(folder, names)
-    homes = sorted({str(path.parent) for path in found})
-    if len(homes) > 1:
-        sys.exit(f"{name} is in {' and in '.join(homes)}. Give one of them as --data-dir.")
-    if found:
-        return found[0]
-    advice = "Check --data-dir, or run `hvdbook data mnist`."
-    if find_files(folder, ["qmnist-*", "*-labels-idx2-int*"]):
-        advice = QMNIST_ADVICE
-    elif find_files(folder, ["emnist-*"]):
-        advice = EMNIST_ADVICE
-    sys.exit(f"No {name} IDX file in {folder}. {advice}")
-
-
-def find_files(folder: Path, patterns: list[str]) -> list[Path]:
-    """The matching files in the folder or, if there are none, up to two levels below it."""
-
-    def matches(place: str) -> list[Path]:
-        paths = [path for pattern in patterns for path in folder.glob(place + pattern)]
-        return [path for path in paths if path.is_file()]
-
-    return matches("") or matches("*/") + matches("*/*/")
-
-
-def read_idx(path: Path, *shape: int) -> np.ndarray:
-    """Read an IDX file. Each sample in it must have the given shape."""
-    try:
-        check_not_placeholder(path)
-        with path.open("rb") as raw:
-            is_gzipped = raw.peek(2).startswith(b"\x1f\x8b")
-            file = gzip.GzipFile(fileobj=raw) if is_gzipped else raw
-            header_words = 2 + len(shape)  # a type code, the sample count, and each dimension
-            code, count, *sides = struct.unpack(f">{header_words}I", file.read(4 * header_words))
-            if code == 0xC02:  # rows of 32-bit integers
-                sys.exit(f"{path} is QMNIST's. {QMNIST_ADVICE}")
-            if code != 0x801 + len(shape) or tuple(sides) != shape:
-                raise ValueError(f"not an IDX file of {'28 x 28 images' if shape else 'labels'}")
-            if not 0 < count <= MAX_SAMPLES:
-                raise ValueError(f"it claims {count} samples, and the limit is 1 to {MAX_SAMPLES}")
-            length = count * math.prod(shape)
-            content = file.read(length + 1)
-            if len(content) != length:
-                raise ValueError(f"its length does not match its {count} samples")
-            return np.frombuffer(content, np.uint8).reshape(count, *shape)
-    except (OSError, EOFError, ValueError, struct.error, zlib.error) as error:
-        sys.exit(f"{path} is truncated or corrupt ({error}). Get a new copy.")
-
-
-def check_data(data: Data, classes: int) -> None:
-    """Exit if the samples would silently spoil training, or if the ranks have different data."""
-    faults = []
-    prints = []
-    for name, (images, labels) in zip(("training", "validation"), data):
-        faults += [f"The {name} data {fault}." for fault in data_faults(images, labels, classes)]
-        prints += [fingerprint(images), fingerprint(labels)]
-    reports = hvd.allgather_object({"faults": faults, "prints": prints})
-    for rank, report in enumerate(reports):
-        if report["faults"]:
-            sys.exit(f"On rank {rank}: {' '.join(report['faults'])}")
-        if not all(map(same_fingerprint, report["prints"], reports[0]["prints"])):
-            sys.exit(
-                f"Ranks 0 and {rank} have different data. All must load the same samples in the "
-                "same order: check each host's files, sort any list of files, and seed any split."
-            )
-
-
-def data_faults(images: np.ndarray, labels: np.ndarray, classes: int) -> Iterator[str]:
-    if len(labels) == 0 or len(labels) != len(images):
-        yield f"has {len(images)} samples and {len(labels)} labels"
-        return
-    for array in (images, labels):
-        rows = np.asarray(array).reshape(len(array), -1)
-        if rows.dtype.kind == "f" and not np.isfinite(rows).all():
-            first = np.isfinite(rows).all(axis=1).argmin()
-            yield f"has NaN or infinity in sample {first}. Fill it in, or leave that sample out"
-    is_classifier = classes > 1 and np.ndim(labels) == 1
-    if is_classifier and not np.isin(labels, range(classes)).all():
-        unknown = np.setdiff1d(labels, range(classes))
-        yield f"has the label {unknown[0]}, and the model's classes are 0 to {classes - 1}"
-
-
-def fingerprint(array: np.ndarray) -> np.ndarray:
-    """A few weighted sums of the data. Unlike a checksum, they tolerate rounding differences."""
-    rows = np.asarray(array).reshape(len(array), -1 if len(array) else 1)
-    if rows.dtype.kind not in "biuf":  # such as the names of files
-        rows = np.array([[zlib.crc32(str(row).encode())] for row in rows.tolist()])
-    rng = np.random.default_rng(0)
-    samples = rows @ rng.standard_normal(rows.shape[1], np.float32)
-    return rng.standard_normal((8, len(samples))) @ samples
-
-
-def same_fingerprint(ours: np.ndarray, theirs: np.ndarray) -> bool:
-    return bool(np.linalg.norm(ours - theirs) <= 1e-5 * np.linalg.norm(theirs))
-
-
-def log_start(args: Namespace, data: Data, gpu: int | None, threads: int) -> None:
-    training, validation = [len(labels) for _, labels in data]
-    samples = f"{args.data_dir}: {training} training and {validation} validation samples"
-    log_devices(samples, gpu, threads, args.no_cuda)
-
-
-def log_epoch(folder: Path, metrics: dict) -> None:
-    """Print the metrics, and append them to metrics.jsonl unless it already has them."""
-    append_metrics(folder, metrics)
-    text = (
-        "epoch {epoch}  loss {train_loss:.4f}  val loss {val_loss:.4f}  "
-        "accuracy {val_accuracy:.2%}  {images_per_second:.0f} images/s"
-    )
-    log(text.format(**metrics))
-
-
-def check_same_data(metrics: dict, data: Data, folder: Path) -> None:
-    """Without --data-dir, a run that was trained on other data would continue on the sample."""
-    _, (_, labels) = data
-    if folder == find_sample() and metrics.get("val_samples", len(labels)) != len(labels):
-        sys.exit(f"This run was not trained on {folder}. Pass the --data-dir that it started with.")
-
-
-def open_run(args: Namespace, data: Data, load: Callable[[Path], dict]) -> dict:
-    """Start or resume a run. Only rank 0 reads the folder, so no shared disk is needed."""
-    folder = args.output_dir
-    path = folder / CHECKPOINT
-
-    def look() -> dict:
-        lock_folder(folder)
-        if not path.exists():
-            if has_epochs(folder):
-                raise FileNotFoundError("it is missing, though metrics.jsonl holds a run")
-            if args.resume:
-                log(f"No checkpoint, so starting afresh. Writing to {folder}")
-            else:
-                log(f"Writing to {folder}")
-            return {"metrics": {"epoch": 0, "step": 0}}
-        if not args.resume:
-            raise FileExistsError("it exists, and --resume was not given")
-        saved = load(path)
-        check_same_data(saved["metrics"], data, args.data_dir)
-        log(f"Resuming from {path}")
-        if saved["metrics"]["epoch"]:  # the job may have died before logging these
-            log_epoch(folder, saved["metrics"])
-        return saved
-
-    return on_rank_0("run", path, look, advice="Fix that, or change --output-dir.")
-
-
-def pin_device(no_cuda: bool) -> int | None:
-    """Make only this rank's GPU visible to TensorFlow. Return its index, or None for the CPU."""
-    gpus = tf.config.list_physical_devices("GPU") if hvd.cuda_built() and not no_cuda else []
-    gpu = choose_gpu(len(gpus), hvd.local_rank())
-    if gpu is None:
-        tf.config.set_visible_devices([], "GPU")
-    else:
-        tf.config.set_visible_devices(gpus[gpu], "GPU")
-        tf.config.experimental.set_memory_growth(gpus[gpu], True)
-    return gpu
-
-
-class Rates:
-    """Applies the script's learning rate schedule on top of the optimizer's own learning rate.
-
-    The schedule is applied for one step at a time. Between steps, the optimizer holds only the
-    learning rate that you, a scheduler or a callback have set.
-    """
-
-    def __init__(self, optimizer: keras.Optimizer, peak: float):
-        self.optimizer = optimizer
-        self.inner = getattr(optimizer, "inner_optimizer", optimizer)  # unwrap a loss scaler
-        self.optimizer_name = type(self.inner).__name__
-        self.momentum_rate = 0.0  # the learning rate that SGD's momentum buffers are scaled by
-        self.first = float(optimizer.learning_rate)
-        self.peak = float(np.float32(peak))  # schedule / peak scales each step
-        self.is_settable = isinstance(optimizer.learning_rate, keras.Variable)
-        if not self.is_settable:
-            log("The optimizer has its own schedule, which replaces the script's and the warm-up.")
-
-    def apply(self, rate: float) -> None:
-        self.own = self.used = float(self.optimizer.learning_rate)
-        if self.is_settable:
-            self.used = float(np.float32(self.own / self.peak * rate))
-        if self.used != self.own:
-            self.optimizer.learning_rate = self.used
-        self.correct_momentum()
-
-    def correct_momentum(self) -> None:
-        """Keras's SGD keeps the learning rate inside its momentum, so rescale that on a change."""
-        has_momentum = isinstance(self.inner, keras.optimizers.SGD) and self.inner.momentum
-        if has_momentum and self.momentum_rate not in (0, self.used):
-            self.scale_momentum(tf.constant(self.used / self.momentum_rate))
-        self.momentum_rate = self.used
-
-    @tf.function
-    def scale_momentum(self, factor: tf.Tensor) -> None:
-        for momentum in self.inner.momentums:
-            momentum.assign(momentum * tf.cast(factor, momentum.dtype))
-
-    def restore(self) -> None:
-        if self.used != self.own:
-            self.optimizer.learning_rate = self.own
-
-    def state_dict(self) -> dict:
-        """Save the learning rate relative to its start, so a new --lr applies after a resume."""
-        share = float(self.optimizer.learning_rate) / self.first if self.is_settable else 1
-        return {
-            "optimizer": self.optimizer_name,
-            "share": share,
-            "momentum_rate": self.momentum_rate,
-        }
-
-    def load_state_dict(self, state: dict | None) -> None:
-        if state:
-            check_same_optimizer(state["optimizer"], self.optimizer_name)
-            self.momentum_rate = state.get("momentum_rate", 0.0)
-        if self.is_settable:
-            share = state["share"] if state else 1
-            self.optimizer.learning_rate = self.first * share
-
-
-class Callbacks(keras.callbacks.Callback):
-    """Wraps your callbacks: only rank 0 writes, all ranks stop together, and state is resumed."""
-
-    WRITERS = (
-        keras.callbacks.ModelCheckpoint,
-        keras.callbacks.TensorBoard,
-        keras.callbacks.CSVLogger,
-        keras.callbacks.ProgbarLogger,
-        keras.callbacks.RemoteMonitor,
-    )
-    MEMORY = ("best", "best_epoch", "wait", "cooldown_counter")  # callback state to checkpoint
-
-    def __init__(self, yours: Iterable[keras.callbacks.Callback]):
-        super().__init__()
-        self.by_name = {}
-        self.remembered: dict = {}
-        self.wants_to_stop = False
-        for position, callback in enumerate(yours):
-            if hvd.rank() != 0 and isinstance(callback, self.WRITERS):
-                continue
-            metric = getattr(callback, "monitor", "")
-            if getattr(callback, "mode", None) == "auto":  # Keras cannot infer it for these
-                if metric in ("val_accuracy", "val_top5"):
-                    callback.mode = "max"
-                elif metric == "train_loss":
-                    callback.mode = "min"
-            self.by_name[f"{position} {type(callback).__name__} {metric}"] = callback
-
-    def between(self, first: Any, last: Any) -> list[keras.callbacks.Callback]:
-        return [first, *self.by_name.values(), self, last]
-
-    def on_train_begin(self, logs: dict) -> None:
-        """Restore the saved state here, because the callbacks have just reset themselves."""
-        for name, callback in self.by_name.items():
-            vars(callback).update(self.remembered.get(name, {}))
-
-    def on_train_batch_end(self, step: int, logs: dict) -> None:
-        """Horovod: delay a stop until the epoch ends. One rank stopping alone would deadlock."""
-        if self.model.stop_training:
-            self.wants_to_stop = True
-            self.model.stop_training = False
-
-    def on_epoch_end(self, epoch: int, logs: dict) -> None:
-        votes = hvd.allgather_object(self.wants_to_stop or bool(self.model.stop_training))
-        self.model.stop_training = any(votes)
-
-    def state_dict(self) -> dict:
-        state: dict = {}
-        for name, callback in self.by_name.items():
-            values = {key: getattr(callback, key, None) for key in self.MEMORY}
-            state[name] = {
-                key: value for key, value in values.items() if type(value) in (int, float)
-            }
-        return state
-
-    def load_state_dict(self, state: dict | None) -> None:
-        self.remembered = state or {}
-
-
-def check_logits(model: keras.Model) -> None:
-    """Reject a final softmax. It would train correctly, but give a wrong validation loss."""
-    settings = model.loss.get_config() if isinstance(model.loss, keras.Loss) else {}
-    if not settings.get("from_logits") or not model.layers:
-        return
-    last = model.layers[-1]
-    has_softmax = getattr(last, "activation", None) is keras.activations.softmax
-    if has_softmax or isinstance(last, keras.layers.Softmax):
-        sys.exit(
-            "The model ends in a softmax, and the loss applies another. Remove it from the model."
-        )
-
-
-def share_metrics(logs: dict, metrics: dict) -> None:
-    """Horovod: give the callbacks the global metrics, so that all ranks make the same decisions."""
-    logs.update(metrics)
-    logs["loss"] = metrics["train_loss"]
-    del logs["epoch"]  # ModelCheckpoint puts the epoch into its file name by itself
-
-
-def model_variables(model: keras.Model) -> list[tf.Variable]:
-    """Weights and optimizer state, as the TensorFlow variables that stock Horovod requires."""
-    return [variable.value for variable in model.weights + model.optimizer.variables]
-
-
-def average_statistics(model: keras.Model) -> None:
-    """Horovod: BatchNorm's running statistics have no gradients, so they need their own average."""
-    for index, statistic in enumerate(model.non_trainable_weights):
-        if statistic.name in ("moving_mean", "moving_variance"):
-            statistic.assign(hvd.allreduce(statistic.value, name=f"statistic{index}"))
-
-
-def sum_over_ranks(values: np.ndarray) -> list[float]:
-    return hvd.allreduce(tf.constant(values), op=hvd.Sum, name="metrics").numpy().tolist()
-
-
-def seed_epoch(model: keras.Model, seed: int, epoch: int) -> None:
-    """Seed dropout and the other random layers, so that a resumed run draws the same numbers."""
-    generators = [variable for variable in model.variables if "seed_generator" in variable.path]
-    for index, generator in enumerate(generators):
-        counter = index << 20  # far apart, so that each layer draws different numbers
-        generator.assign([rank_seed(seed, epoch), counter])
-
-
-class WeightsInMemory(io.BytesIO):
-    """An in-memory weights file. HDF5 prints tracebacks and may crash if it meets a full disk."""
-
-    def __init__(self, model: keras.Model):
-        model.save_weights(self)
-
-    def __str__(self) -> str:
-        return "memory.weights.h5"  # Keras picks the format from the file name
-
-
-def write_keras(model: keras.Model, run: dict, path: Path) -> None:
-    """Write a standard Keras weights file, with optimizer state, and `run` as an attribute."""
-    check_no_nan(weight.numpy() for weight in model.trainable_weights)
-    weights = WeightsInMemory(model)
-    with h5py.File(weights, "a") as file:
-        file.attrs["run"] = json.dumps({"format": FORMAT, **run})
-    path.write_bytes(weights.getbuffer())
-
-
-def read_model(path: Path) -> dict:
-    """Read a checkpoint's run metadata. A plain Keras weights file has none."""
-    check_file(path)
-    if path.suffix != ".h5" and not h5py.is_hdf5(path):
-        return {}
-    with h5py.File(path) as file:
-        return check_format(json.loads(file.attrs.get("run", "{}")))
-
-
-def load_checkpoint(model: keras.Model, path: Path) -> dict:
-    saved = read_model(path)
-    check_resumable(path, saved)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)  # Keras only warns when it skips some state
-        model.load_weights(path)
-    return saved
-
-
-def count_classes(model: keras.Model, data: Data) -> int:
-    """Count the model's outputs. This call also builds a model that has no Input layer."""
-    (images, _), _ = data
-    return model(images[:1]).shape[-1]
-
-
-def save_checkpoint(folder: Path, model: keras.Model, run: dict) -> None:
-    write_safely(folder / CHECKPOINT, partial(write_keras, model, run), checksum=True)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,124 @@
+"""Joins model.fit to a Run, and makes a script's own callbacks safe on many ranks."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import keras
+
+from hvd_utils import ranks
+from hvd_utils.keras.metrics import with_prefix
+from hvd_utils.metrics import check_losses
+
+if TYPE_CHECKING:
+    from hvd_utils.keras.run import Run
+
+WRITERS = (
+    keras.callbacks.ModelCheckpoint,
+    keras.callbacks.TensorBoard,
+    keras.callbacks.CSVLogger,
+    keras.callbacks.ProgbarLogger,
+    keras.callbacks.RemoteMonitor,
+)
+MEMORY = ("best", "best_epoch", "wait", "cooldown_counter")
+
+
+class YourCallbacks:
+    """The callbacks that this rank runs, and what they have to remember across a resume."""
+
+    def __init__(self, callbacks: Iterable[keras.callbacks.Callback]):
+        self.by_name = {}
+        self.memory: dict = {}
+        for position, callback in enumerate(callbacks):
+            if ranks.rank() == 0 or not isinstance(callback, WRITERS):
+                metric = getattr(callback, "monitor", "")
+                if getattr(callback, "mode", None) == "auto":
+                    callback.mode = mode_of(metric)
+                self.by_name[f"{position} {type(callback).__name__} {metric}"] = callback
+
+    def remember(self) -> dict:
+        for name, callback in self.by_name.items():
+            values = {key: getattr(callback, key, None) for key in MEMORY}
+            self.memory[name] = {
+                key: value for key, value in values.items() if type(value) in (int, float)
+            }
+        return self.memory
+
+    def recall(self) -> None:
+        for name, callback in self.by_name.items():
+            vars(callback).update(self.memory.get(name, {}))
+
+
+def mode_of(metric: str) -> str:
+    """Keras knows which way is better only for the metrics that were given to compile."""
+    if metric.endswith(("accuracy", "top5")):
+        return "max"
+    return "min" if metric.endswith("loss") else "auto"
+
+
+class RunCallback(keras.callbacks.CallbackList):
+    """Takes a Run through the epochs of model.fit, and calls the script's callbacks in between.
+
+    After each epoch, `evaluate` returns the validation metrics, which must be those of all ranks.
+    """
+
+    def __init__(self, run: Run, evaluate: Callable[[], dict]):
+        super().__init__(list(run.callbacks.by_name.values()))
+        self.run = run
+        self.evaluate = evaluate
+        self.wants_to_stop = False
+
+    def on_train_begin(self, logs: dict | None = None) -> None:
+        super().on_train_begin(logs)
+        self.run.callbacks.recall()  # they have just reset themselves
+
+    def on_epoch_begin(self, epoch: int, logs: dict | None = None) -> None:
+        with self.run.beginning_epoch():
+            super().on_epoch_begin(epoch, logs)
+        self.training: dict | None = None
+        self.train_function = self.model.train_function
+        if self.run.first_step:  # fit always counts from step 0, so the finished steps do nothing
+            self.model.train_function = do_nothing
+
+    def on_train_batch_begin(self, batch: int, logs: dict | None = None) -> None:
+        if batch >= self.run.first_step:
+            super().on_train_batch_begin(batch, logs)
+            self.run.begin_step()
+
+    def on_train_batch_end(self, batch: int, logs: dict) -> None:
+        if batch >= self.run.first_step:
+            self.end_step(batch, logs)
+        elif batch + 1 == self.run.first_step:
+            self.model.train_function = self.train_function
+        if batch + 1 == self.run.steps_per_epoch:
+            self.training = self.run.end_training()
+
+    def end_step(self, batch: int, logs: dict) -> None:
+        self.run.schedule.after_step()
+        self.run.note_logs(logs)
+        for callback in self.callbacks:  # a CallbackList might call them later, in a thread
+            callback.on_train_batch_end(batch, logs)
+        if self.model.stop_training:  # a rank that stopped alone would leave the others waiting
+            self.wants_to_stop = True
+            self.model.stop_training = False
+        self.run.end_step()
+
+    def on_epoch_end(self, epoch: int, logs: dict) -> None:
+        if self.training is None:
+            sys.exit(f"The data ran out after step {self.run.step} of epoch {epoch + 1}.")
+        speed = {"images_per_second": self.training.pop("images_per_second")}
+        values = with_prefix("train_", self.training) | speed | self.evaluate()
+        check_losses(values)
+        # All ranks' callbacks see the same metrics, so they make the same decisions.
+        logs.update(self.training | values | self.run.rate_metrics())
+        logs.update(step=self.run.updates, world_size=ranks.size())
+        super().on_epoch_end(epoch, logs)
+        votes = ranks.gather(self.wants_to_stop or bool(self.model.stop_training), "stop early")
+        self.model.stop_training = any(votes)
+        self.run.end_epoch(values)
+
+
+def do_nothing(batches: Any) -> dict:
+    return {}
