@@ -1,0 +1,1 @@
+"""Image classification in any framework: folders of images, decoding, loading and saved weights."""

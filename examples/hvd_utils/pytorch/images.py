@@ -1,0 +1,69 @@
+"""What PyTorch's ImageNet script needs besides hvd_utils.images."""
+
+from __future__ import annotations
+
+import multiprocessing
+import shutil
+import sys
+from argparse import Namespace
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from hvd_utils import formats, ranks
+from hvd_utils.pytorch.run import Run
+from hvd_utils.pytorch.weights import restore_input_scaling
+
+
+class ImageRun(Run):
+    """Records and restores `transform_input`, a setting of some models that is not a weight."""
+
+    def restore(self, saved: dict) -> None:
+        if saved:
+            restore_input_scaling(self.model, {"transform_input": False} | formats.about(saved))
+        self.about["transform_input"] = getattr(self.model, "transform_input", False)
+        super().restore(saved)
+
+
+def normalise(images: Tensor, mean: tuple, deviation: tuple) -> Tensor:
+    """Turn a batch of bytes, with its channels last, into a model's input."""
+    images = images.permute(0, 3, 1, 2)  # in memory still channels_last, which suits a GPU
+    if images.device.type == "cpu":
+        images = images.contiguous()
+    return (images / 255 - by_channel(mean, images.device)) / by_channel(deviation, images.device)
+
+
+@cache
+def by_channel(values: tuple, device: torch.device) -> Tensor:
+    """Cached, because copying to a GPU at each step would wait for it, as torchvision does."""
+    return torch.tensor(values, device=device).view(-1, 1, 1)
+
+
+def loader_options(args: Namespace) -> dict:
+    """The arguments for a DataLoader with --workers processes."""
+    check_shared_memory(args)
+    options = {"num_workers": args.workers, "pin_memory": torch.cuda.is_initialized()}
+    return options | {"multiprocessing_context": start_method() if args.workers else None}
+
+
+def start_method() -> str:
+    """Under MPI on InfiniBand, forking can corrupt memory, so use a fork server there."""
+    if not ranks.backend().mpi_enabled():
+        return "fork"
+    multiprocessing.set_forkserver_preload(["torchvision", "horovod.torch"])
+    return "forkserver"
+
+
+def check_shared_memory(args: Namespace) -> None:
+    """Workers pass their batches through /dev/shm, and die with a bus error when it is full."""
+    images = max(args.batch_size * args.batches_per_allreduce, args.val_batch_size)
+    batches = 2 * args.workers + 1 if args.workers else 0  # each prefetches two; one is in use
+    needed = ranks.backend().local_size() * batches * images * args.image_size**2 * 3
+    mine = (needed // 10**6, shutil.disk_usage("/dev/shm").free // 10**6)
+    for needed_mb, free_mb in ranks.gather(mine, "shared memory"):
+        if needed_mb > free_mb:
+            sys.exit(
+                f"The workers need {needed_mb} MB in /dev/shm, which has {free_mb} MB free. "
+                "Give Docker --shm-size or --ipc=host, or lower --workers (0 needs no /dev/shm)."
+            )
