@@ -14,7 +14,7 @@ import pytest
 from benchmarks.edits import Copy
 from hvdbook.envs import extras, install
 from hvdbook.envs.specs import FRAMEWORKS
-from tests.support.jobs import ROOT, hvdbook, write
+from tests.support.jobs import ROOT, hvdbook
 
 # Of the distance that the weights have come. One ReLU that float32 tips the other way costs 1e-4.
 CLOSE = 1e-3
@@ -74,13 +74,14 @@ def assert_metrics(line, network, samples):
 
 def edited(recipe, folder, copy):
     """The recipe as this copy has it, with the sample where it finds it."""
-    path = write(folder / recipe.path.name, copy.text)
+    path = copy.save(folder / recipe.path.name)
     (folder / "data").symlink_to(ROOT / "data")
     return dataclasses.replace(recipe, path=path)
 
 
-def without(recipe, folder, mark):
-    return edited(recipe, folder, Copy(recipe.path).remove(mark))
+def without(recipe, folder, code):
+    """The recipe without the one statement that holds this code."""
+    return edited(recipe, folder, Copy(recipe.path).remove(code))
 
 
 def with_its_extras(recipe):

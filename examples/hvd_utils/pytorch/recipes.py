@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
@@ -11,17 +13,18 @@ from hvd_utils import cores, devices, guards, ranks
 from hvd_utils.recipes import load_digits
 
 
-def pin_device(local_rank: int, no_cuda: bool) -> torch.device:
+def pin_device(
+    local_rank: int, no_cuda: bool, guard: Callable[[int | None], None] = guards.check_launch
+) -> torch.device:
     """Take this rank's GPU and its share of the cores. pytorch_mnist shows these steps in full."""
     hvd = ranks.backend()
     gpus = torch.cuda.device_count() if hvd.cuda_built() and not no_cuda else 0
     gpu = devices.choose_gpu(gpus, local_rank)
+    if gpu is not None:
+        torch.cuda.set_device(gpu)
     torch.set_num_threads(cores.thread_count(hvd.local_size()))
-    guards.check_launch(gpu)
-    if gpu is None:
-        return torch.device("cpu")
-    torch.cuda.set_device(gpu)
-    return torch.device("cuda", gpu)
+    guard(gpu)  # exits if the ranks are not connected, or share a GPU
+    return torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
 
 
 def load_tensors(split: str, device: torch.device | str) -> list[Tensor]:

@@ -3,52 +3,47 @@
     python3 -m hvdbook run pytorch_elastic --no-cuda -np 3
 
 Each worker prints its process id. Kill one, and the others finish the job. Expect about 92% on the
-shipped sample. The pattern is in main and train.
-The `# mark:` comments label lines for tools such as `hvdbook scale`. They do not affect training.
+shipped sample. The pattern is in main, train and commit.
 """
 
 from __future__ import annotations
 
-import atexit
-import contextlib
 import copy
-import ctypes
-import fcntl
-import gzip
-import json
-import math
-import os
-import socket
-import sys
-import time
-import zlib
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
-from collections.abc import Callable, Iterable
-from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import horovod.torch as hvd
 import numpy as np
 import torch
-from horovod.common.exceptions import HorovodInternalError, HostsUpdatedInterrupt
+from horovod.common.exceptions import HostsUpdatedInterrupt
+from horovod.torch.elastic import TorchState
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.optim import SGD, Optimizer
 
+from hvd_utils import flags, guards
+from hvd_utils.elastic import check_workers, claim_gpu, write_results
+from hvd_utils.pytorch.files import save_torch
+from hvd_utils.pytorch.recipes import load_tensors, momentum_of, pin_device, score_on
+from hvd_utils.pytorch.training import weights_of
+
 
 def main() -> None:
     args = parse_args()
-    device = start(args.no_cuda, guard=claim_gpu)
-    data = load_tensors("train", device)
+    hvd.init()  # Horovod 1/5: init.
+    device = pin_device(hvd.local_rank(), args.no_cuda, claim_gpu)  # Horovod 2/5: pin the device.
+    training = load_tensors("train", device)
+    validation = load_tensors("t10k", device)
+    torch.manual_seed(hvd.rank())
     model = build_model().to(device)
     optimizer = SGD(model.parameters(), lr=args.lr, momentum=0.9, weight_decay=args.wd)
+    # Horovod 4/5: average gradients.
     optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
 
     # Horovod: the state holds the optimizer's momentum, not the optimizer itself. To sync an
     # optimizer, stock Horovod takes an extra step on each new worker, and with weight decay that
     # step changes the weights.
-    state = hvd.elastic.TorchState(
+    state = TorchState(
         model,
         momentum={},
         history=[],  # the metrics of each finished epoch
@@ -57,27 +52,46 @@ def main() -> None:
         folder=args.output_dir,
     )
     # Horovod: call no collective before train, or new workers will deadlock.
-    train(state, optimizer, data, args)
+    train(state, optimizer, training, validation, args)
 
 
-@hvd.elastic.run  # Horovod: called again, with rank 0's state, whenever the workers change
-def train(state: hvd.elastic.TorchState, optimizer: Optimizer, data: list, args: Namespace) -> None:
-    # Horovod: only stock Horovod needs this. Without it, a new worker can roll back to its random
-    # initial weights.
-    # mark: first-save
-    state.save()
+# ---- Model ----
+def build_model() -> nn.Module:
+    return nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
+
+
+def save_model(state: TorchState) -> None:
+    """Any worker may become rank 0, so everything that is written comes from the state."""
+    save_torch(state.model.state_dict(), state.folder / "model.pt")
+
+
+# ---- Data ----
+def next_batch(count: int, batch_size: int, epoch: int, done: int) -> tuple[np.ndarray, int]:
+    """This rank's next samples, and the size of the global batch. The last one may be short."""
+    order = np.random.default_rng(epoch).permutation(count)  # Horovod: same on all ranks
+    global_batch = order[done : done + hvd.size() * batch_size]
+    return global_batch[hvd.rank() :: hvd.size()], len(global_batch)
+
+
+# ---- Training ----
+@hvd.elastic.run  # Horovod 5/5: broadcast. This restarts from rank 0's state if workers change.
+def train(
+    state: TorchState, optimizer: Optimizer, training: list, validation: list, args: Namespace
+) -> None:
+    state.save()  # Horovod: or a stock build's new worker can roll back to its random weights
     optimizer.load_state_dict(optimizer.state_dict() | {"state": copy.deepcopy(state.momentum)})
+    # Horovod 3/5: scale the learning rate. The number of workers may have changed.
     for group in optimizer.param_groups:
-        group["lr"] = args.lr * hvd.size()  # Horovod: the number of workers may have changed
-    images, labels = data
-    check_workers(state, images.device)
+        group["lr"] = args.lr * hvd.size()
+    check_workers(state, "model.pt")  # exits if the folder holds another run
+    write_results(state, save_model)  # the last rank 0 may have left after a commit, before writing
 
+    images, labels = training
     while len(state.history) < args.epochs:
         epoch = len(state.history)
         loss = 0.0
         for _ in range(args.commit_interval):
-            # Horovod: the state counts samples, not steps, so it is valid for any number of
-            # workers.
+            # Horovod: the state counts samples, not steps, so it holds for any number of workers.
             mine, taken = next_batch(len(labels), args.batch_size, epoch, state.done)
             loss += take_step(state.model, optimizer, [images[mine], labels[mine]], args.batch_size)
             state.done += taken
@@ -86,79 +100,12 @@ def train(state: hvd.elastic.TorchState, optimizer: Optimizer, data: list, args:
         state.loss += hvd.allreduce(torch.tensor(loss), op=hvd.Sum, name="loss").item()
         epoch_has_ended = state.done == len(labels)
         if epoch_has_ended:
-            end_epoch(state, images.device)
+            end_epoch(state, validation)
         state.momentum = momentum_of(optimizer)
-        try:
-            state.commit()  # Horovod: a failure rolls back to here, and new workers join here
-        except HostsUpdatedInterrupt:  # always sync, as a new worker may have replaced an old one
-            raise HostsUpdatedInterrupt(skip_sync=False) from None
+        commit(state)
         if epoch_has_ended:
-            write_results(state)
-    check_replicas(weights_of(state.model))
-
-
-def end_epoch(state: hvd.elastic.TorchState, device: torch.device) -> None:
-    metrics = {
-        "epoch": len(state.history) + 1,
-        "world_size": hvd.size(),
-        "train_loss": state.loss / state.done,
-        **score(state.model, device),
-    }
-    state.history = [*state.history, metrics]  # a new list: the last commit holds the old one
-    state.done = 0
-    state.loss = 0.0
-
-
-def write_results(state: hvd.elastic.TorchState) -> None:
-    """Any worker may become rank 0, so everything that is written comes from the state."""
-    if not state.history:
-        return
-    if not math.isfinite(state.history[-1]["val_loss"]):
-        sys.exit("The loss is not finite. Lower --lr.")  # on every rank, or the others would go on
-
-    def write() -> None:
-        for metrics in state.history:
-            log_epoch(state.folder, metrics)
-        save_model(state.model, state.folder / MODEL)
-
-    on_rank_0("results", state.folder, write)
-
-
-def claim_gpu(gpu: int | None) -> None:
-    """Exit if another worker has this GPU.
-
-    This uses no collective. On a shared GPU, NCCL would fail, and Horovod would retry for ever.
-    """
-    check_size()
-    if gpu is None:
-        return
-    job = os.getenv("HOROVOD_GLOO_RENDEZVOUS_PORT") or os.getppid()
-    claim = socket.socket(socket.AF_UNIX)
-    try:
-        claim.bind(f"\0horovod-{job}-{gpu_uuid(gpu)}")  # only one process per host can bind it
-    except OSError:
-        sys.exit("Another worker has this GPU, so this one leaves. Or pass --no-cuda.")
-    atexit.register(claim.close)
-
-
-def check_workers(state: hvd.elastic.TorchState, device: torch.device) -> None:
-    """The job continues when one worker exits, so all workers must agree to end it."""
-    mine = "" if state.history else files_in_the_way(state.folder, MODEL)
-    names = max(hvd.allgather_object(mine, name="used"))
-    if names:
-        why = "an earlier job's, or this job's if every worker that held its state has left"
-        sys.exit(f"{state.folder} holds a run already ({names}): {why}. Change --output-dir.")
-    if not state.history and not state.done:  # later, a departing rank 0 may hold the lock
-        open_folder(state.folder)
-    print(f"Process {os.getpid()} is rank {hvd.rank()} of {hvd.size()}.", flush=True)
-    write_results(state)  # the previous rank 0 may have left after a commit, before writing
-
-
-def next_batch(count: int, batch_size: int, epoch: int, done: int) -> tuple[np.ndarray, int]:
-    """This rank's next samples, and the size of the global batch. The last one may be short."""
-    order = np.random.default_rng(epoch).permutation(count)  # Horovod: same on all ranks
-    global_batch = order[done : done + hvd.size() * batch_size]
-    return global_batch[hvd.rank() :: hvd.size()], len(global_batch)
+            write_results(state, save_model)
+    guards.check_replicas(weights_of(state.model))
 
 
 def take_step(model: nn.Module, optimizer: Optimizer, batch: list, batch_size: int) -> float:
@@ -171,12 +118,29 @@ def take_step(model: nn.Module, optimizer: Optimizer, batch: list, batch_size: i
     return loss.item()
 
 
-def build_model() -> nn.Module:
-    return nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
+def commit(state: TorchState) -> None:
+    """Horovod: a failure rolls back to the last commit, and new workers join at a commit."""
+    try:
+        state.commit()
+    except HostsUpdatedInterrupt:  # always sync, as a new worker may have replaced an old one
+        raise HostsUpdatedInterrupt(skip_sync=False) from None
 
 
+def end_epoch(state: TorchState, validation: list) -> None:
+    metrics = {
+        "epoch": len(state.history) + 1,
+        "world_size": hvd.size(),
+        "train_loss": state.loss / state.done,
+        **score_on(state.model, *validation),
+    }
+    state.history = [*state.history, metrics]  # a new list: the last commit holds the old one
+    state.done = 0
+    state.loss = 0.0
+
+
+# ---- Flags ----
 def parse_args() -> Namespace:
-    run = new_run_folder()
+    run = flags.new_run_folder()
     parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
     add("--commit-interval", type=int, default=10, help="steps between commits")
@@ -187,326 +151,10 @@ def parse_args() -> Namespace:
     add("--lr", type=float, default=0.02, help="learning rate for one process")
     add("--no-cuda", action="store_true", help="train on the CPU")
     args = parser.parse_args()
-    require_positive(parser, args, "epochs", "batch_size", "lr", "commit_interval")
-    require_not_negative(parser, args, "wd")
+    flags.check_flags(parser, args)
+    flags.require_positive(parser, args, "commit_interval")
     return args
 
 
-# ---- Support: you need not read on ----
-# In the cookbook, `make examples` writes this block from scripts/support. A copy is yours to edit.
-
-LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-CHECKSUM_LINE = b"\ncrc32 %08x\n"  # appended to a checkpoint; the frameworks' loaders ignore it
-MODEL = "model.pt"
-
-
-def new_run_folder() -> str:
-    now = time.strftime("%Y%m%d-%H%M%S")
-    return f"runs/{Path(__file__).stem}-{now}-{os.getpid()}"
-
-
-def require_positive(parser: ArgumentParser, args: Namespace, *names: str) -> None:
-    for name in names:
-        if not getattr(args, name) > 0:
-            parser.error(f"--{name.replace('_', '-')} must be above 0")
-
-
-def require_not_negative(parser: ArgumentParser, args: Namespace, *names: str) -> None:
-    for name in names:
-        if not getattr(args, name) >= 0:
-            parser.error(f"--{name.replace('_', '-')} must be at least 0")
-
-
-def cpu_quota() -> float:
-    """The CPU limit in cores, as `docker run --cpus` sets it, here or in any parent cgroup."""
-    ours = Path(Path("/proc/self/cgroup").read_text().rpartition(":/")[2].strip())
-    quotas = []
-    for group in [ours, *ours.parents]:
-        with contextlib.suppress(OSError, ValueError):  # the file says "max" if there is no limit
-            quota, period = Path("/sys/fs/cgroup", group, "cpu.max").read_text().split()
-            quotas.append(int(quota) / int(period))
-    return min(quotas, default=math.inf)
-
-
-def share_of_cores(local_ranks: int) -> int:
-    """Divide the host's cores among its ranks. A rank that is bound to cores gets at most those."""
-    share = int(min(os.cpu_count() or 1, cpu_quota())) // local_ranks
-    allowed = len(os.sched_getaffinity(0))
-    return max(min(share, allowed), 1)
-
-
-def thread_count(local_ranks: int) -> int:
-    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
-    return int(chosen) if chosen else share_of_cores(local_ranks)
-
-
-def choose_gpu(gpus: int, local_rank: int) -> int | None:
-    """This rank's GPU. A scheduler may show each rank only one GPU, which is then number 0."""
-    return local_rank % gpus if gpus else None
-
-
-def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") -> Any:
-    """Horovod: run the task on rank 0, and send its result or its error to all ranks.
-
-    Each call needs its own `name`.
-    """
-    result = None
-    message = ""
-    if hvd.rank() == 0:
-        try:
-            result = task()
-        except SystemExit as stop:
-            message = str(stop)
-        except Exception as error:  # a corrupt file can raise any exception
-            message = f"Cannot use {path}: {str(error).rstrip('.')}. {advice}".strip()
-    result, message = hvd.broadcast_object((result, message), root_rank=0, name=name)
-    if message:
-        sys.exit(message)
-    return result
-
-
-def check_launch(gpu: int | None) -> None:
-    check_size()
-    placement = (os.uname().nodename, None if gpu is None else gpu_uuid(gpu))
-    check_gpus(hvd.allgather_object(placement))
-
-
-def gpu_uuid(gpu: int) -> str:
-    """Identify a GPU by its UUID. Its index depends on which GPUs the rank can see."""
-    driver = ctypes.CDLL("libcuda.so.1")
-    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)  # v2 supports MIG
-    device = ctypes.c_int()
-    uuid = ctypes.create_string_buffer(16)
-    error = driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), gpu)
-    error = error or get_uuid(uuid, device)
-    if error:
-        sys.exit(f"NVIDIA's driver gives error {error} for GPU {gpu}. Check it, or pass --no-cuda.")
-    return uuid.raw.hex()
-
-
-def check_size() -> None:
-    started = max(int(os.getenv(name) or 1) for name in LAUNCHER_SIZES)
-    if started > 1 and hvd.size() == 1:
-        sys.exit(f"{started} processes were started, but Horovod sees 1. Launch with horovodrun.")
-
-
-def check_gpus(seats: list[tuple]) -> None:
-    """Exit if ranks share a GPU. `seats` has each rank's host and GPU (None on the CPU)."""
-    for placement in seats:
-        host, *_, gpu = placement
-        if gpu is not None and seats.count(placement) > 1:
-            sys.exit(f"{host} has more ranks than GPUs. Lower -np, or pass --no-cuda.")
-
-
-def check_replicas(weights: Iterable[np.ndarray]) -> None:
-    compare_weights(weights)
-
-
-def compare_weights(weights: Iterable[np.ndarray]) -> None:
-    checksum = 0
-    for array in weights:
-        checksum = zlib.crc32(array.tobytes(), checksum)
-    checksums = hvd.allgather_object(checksum)
-    if len(set(checksums)) > 1:
-        sys.exit("The ranks' weights differ. Check the broadcast and the averaging of gradients.")
-
-
-def lock_folder(folder: Path) -> None:
-    """Keep other jobs out. The lock is freed when this process ends, even if it is killed."""
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder.resolve() / "metrics.jsonl"
-    held = vars(sys).setdefault("locked_metrics", {})  # a notebook may run this file twice
-    if path in held:
-        held[path].close()
-    file = path.open("ab")
-    held[path] = file
-    atexit.register(file.close)  # if left open, the file would crash Python 3.9 at exit
-    os.register_at_fork(after_in_child=file.close)  # or a forked worker could keep the lock
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        sys.exit(f"Another job is writing to {folder}. Wait for it, or change --output-dir.")
-    except OSError as error:  # some cluster file systems have no locks
-        print(f"Cannot lock {folder} ({error.strerror}). Start no other job there.", flush=True)
-
-
-def has_epochs(folder: Path) -> bool:
-    """Whether metrics.jsonl holds anything but the lines that --evaluate writes."""
-    path = folder / "metrics.jsonl"
-    lines = path.read_bytes().splitlines(keepends=True) if path.is_file() else []
-    return not all(line.startswith(b'{"val_loss"') and line.endswith(b"\n") for line in lines)
-
-
-def append_metrics(folder: Path, metrics: dict) -> bool:
-    """Append a line to metrics.jsonl unless it is already there. Return whether it was new."""
-    path = folder / "metrics.jsonl"
-    line = json.dumps(metrics).encode() + b"\n"
-    text = path.read_bytes() if path.exists() else b""
-    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have truncated the last line
-    is_new = line not in whole_lines.splitlines(keepends=True)
-    try:
-        with path.open("ab") as file:
-            file.truncate(len(whole_lines))
-            if is_new:
-                file.write(line)
-    except OSError as error:
-        with contextlib.suppress(OSError):
-            os.truncate(path, len(whole_lines))
-        sys.exit(f"Cannot write {path}: {first_cause(error)}. Its earlier lines are kept.")
-    return is_new
-
-
-def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = False) -> None:
-    """Write a temporary file, then rename it, so a crash or a kill leaves the old file intact."""
-    draft = path.with_name(f"partial-{path.name}")
-    try:
-        write(draft)
-        with draft.open("ab") as file:
-            if checksum:
-                file.write(checksum_line(draft, draft.stat().st_size))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except Exception as error:  # each framework raises a different error when the disk is full
-        with contextlib.suppress(OSError):
-            draft.unlink()
-        sys.exit(f"Cannot write {path}: {first_cause(error)}. Any earlier one is kept.")
-
-
-def first_cause(error: BaseException) -> str:
-    """The original error, in one line. Frameworks often raise a second one on closing the file."""
-    while error.__context__ is not None:
-        error = error.__context__
-    if isinstance(error, OSError) and error.errno:
-        return os.strerror(error.errno)
-    return str(error).strip().rpartition("\n")[2]
-
-
-def checksum_line(path: Path, length: int) -> bytes:
-    """The checksum line for the first `length` bytes of the file."""
-    checksum = 0
-    with path.open("rb") as file:
-        for start in range(0, length, 2**20):
-            block = file.read(min(2**20, length - start))
-            checksum = zlib.crc32(block, checksum)
-    return CHECKSUM_LINE % checksum
-
-
-class Split(NamedTuple):
-    images: np.ndarray
-    labels: np.ndarray
-
-
-def find_sample() -> Path:
-    """Find the shipped MNIST sample, next to this script or in a parent folder."""
-    for folder in Path(__file__).resolve().parents:
-        if (folder / "data/mnist-sample").is_dir():
-            return folder / "data/mnist-sample"
-    return Path("data/mnist-sample")
-
-
-def log_epoch(folder: Path, metrics: dict) -> None:
-    """Print the metrics, and append them to metrics.jsonl unless it already has them."""
-    if not all(map(math.isfinite, metrics.values())):
-        sys.exit(f"The loss is not finite in epoch {metrics['epoch']}. Lower --lr.")
-    folder.mkdir(parents=True, exist_ok=True)
-    if append_metrics(folder, metrics):
-        print(in_words(metrics), flush=True)
-
-
-def write_torch(content: dict, path: Path) -> None:
-    with path.open("wb") as file:  # given a path, torch.save hides why a write failed
-        torch.save(content, file)
-
-
-def load_digits(split: str) -> Split:
-    """Flattened images scaled to [0, 1], and their labels. `split` is "train" or "t10k"."""
-    folder = find_sample()
-    try:
-        images = gzip.decompress((folder / f"{split}-images-idx3-ubyte.gz").read_bytes())
-        labels = gzip.decompress((folder / f"{split}-labels-idx1-ubyte.gz").read_bytes())
-        pixels = np.frombuffer(images, np.uint8, offset=16).reshape(-1, 784)
-        digits = np.frombuffer(labels, np.uint8, offset=8)
-    except (OSError, EOFError, ValueError, zlib.error) as error:
-        sys.exit(f"Cannot read {folder}: {error}. `hvdbook new` copies a recipe with its data.")
-    return Split(pixels / np.float32(255), digits.astype(np.int64))
-
-
-def files_in_the_way(folder: Path, *outputs: str) -> str:
-    """The names of the files that a new run would spoil. `outputs` are names or patterns."""
-    names = [path.name for pattern in outputs for path in sorted(folder.glob(pattern))]
-    if has_epochs(folder):
-        names.append("metrics.jsonl")
-    return ", ".join(names)
-
-
-def open_folder(folder: Path) -> Path:
-    """Rank 0 creates and locks its folder. All ranks get that path, as their defaults differ."""
-
-    def lock() -> Path:
-        lock_folder(folder)
-        return folder
-
-    return on_rank_0("folder", folder, lock, advice="Check --output-dir.")
-
-
-def in_words(metrics: dict) -> str:
-    return "  ".join(f"{name} {round(value, 4)}" for name, value in metrics.items())
-
-
-def start(no_cuda: bool, guard: Callable[[int | None], None] = check_launch) -> torch.device:
-    """Initialise Horovod, divide the host's cores among its ranks, and pin the device."""
-    hvd.init()
-    torch.set_num_threads(thread_count(hvd.local_size()))
-    torch.manual_seed(hvd.rank())  # ranks start different, until the broadcast
-    gpus = torch.cuda.device_count() if hvd.cuda_built() and not no_cuda else 0
-    gpu = choose_gpu(gpus, hvd.local_rank())
-    guard(gpu)  # exits if the ranks are not connected, or share a GPU
-    if gpu is None:
-        return torch.device("cpu")
-    torch.cuda.set_device(gpu)
-    return torch.device("cuda", gpu)
-
-
-def load_tensors(split: str, device: torch.device | str) -> list[torch.Tensor]:
-    """The images and the labels."""
-    return [torch.from_numpy(array).to(device) for array in load_digits(split)]
-
-
-def momentum_of(optimizer: Optimizer) -> dict:
-    """A copy of the optimizer's state, on the CPU."""
-    copies = {}
-    for index, state in optimizer.state_dict()["state"].items():
-        copies[index] = {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
-    return copies
-
-
-def score(model: nn.Module, device: torch.device) -> dict:
-    """Evaluate on the whole validation set, which is small. The MNIST scripts shard it."""
-    return score_on(model, *load_tensors("t10k", device))
-
-
-@torch.no_grad()
-def score_on(model: nn.Module, images: torch.Tensor, labels: torch.Tensor) -> dict:
-    model.eval()
-    logits = model(images)
-    model.train()
-    correct = (logits.argmax(1) == labels).sum().item()
-    return {"val_loss": cross_entropy(logits, labels).item(), "val_accuracy": correct / len(labels)}
-
-
-def save_model(model: nn.Module, path: Path) -> None:
-    write_safely(path, partial(write_torch, model.state_dict()))
-
-
-def weights_of(model: nn.Module) -> list[np.ndarray]:
-    return [weight.detach().cpu().numpy() for weight in model.parameters()]
-
-
 if __name__ == "__main__":
-    try:
-        main()
-    except OSError as error:
-        sys.exit(f"{error}. Check --output-dir.")
-    except HorovodInternalError as error:  # a traceback from every rank would hide the cause
-        sys.exit(f"Look for another rank's message. {error}")
+    main()

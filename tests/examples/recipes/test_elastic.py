@@ -65,7 +65,7 @@ def test_the_whole_job_matches_a_single_process(run):
 @pytest.mark.full
 def test_without_the_first_save_a_newcomer_falls_back_to_what_it_was_sent(recipe, tmp_path):
     """Only a stock Horovod needs that line: there it falls back to its random weights."""
-    run = follow_the_plan(without(recipe, tmp_path, "first-save"), tmp_path)
+    run = follow_the_plan(without(recipe, tmp_path, "state.save()"), tmp_path)
     test_the_whole_job_matches_a_single_process(run)
 
 

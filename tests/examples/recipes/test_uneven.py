@@ -78,7 +78,7 @@ def test_it_trains_as_one_process_would(run, sizes):
 @pytest.mark.parametrize("recipe", [RECIPE], indirect=True)
 @pytest.mark.full
 def test_without_the_join_the_job_ends_and_names_the_missing_rank(recipe, tmp_path):
-    cut = without(recipe, tmp_path, "join")
+    cut = without(recipe, tmp_path, "hvd.join")
     env = {"HOROVOD_STALL_CHECK_TIME_SECONDS": 1, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": 4}
     run = train(cut.path, tmp_path / "run", "--file-sizes", 64, 128, env=env, timeout=120)
     run.fails_with("Look for another rank's message")
@@ -91,7 +91,7 @@ def test_without_the_join_the_job_ends_and_names_the_missing_rank(recipe, tmp_pa
 @pytest.mark.parametrize("recipe", [RECIPE], indirect=True)
 def test_the_patch_keeps_a_join_within_its_memory(recipe, tmp_path):
     """glibc's checking allocator notices one byte too many. The recipe's own guard is cut out."""
-    cut = without(recipe, tmp_path, "first-allreduce")
+    cut = without(recipe, tmp_path, "main: hvd.allreduce")
     env = {"LD_PRELOAD": "libc_malloc_debug.so.0", "MALLOC_CHECK_": 3}
     run = train(cut.path, tmp_path / "run", "--file-sizes", 0, 64, "--epochs", 1, env=env).ok()
     assert "cannot be preloaded" not in run.output and run.metrics[0]["samples"] == 64

@@ -12,10 +12,13 @@ from benchmarks.edits import Copy
 from tests.support.mlp import identify
 
 PATH, FOLDER, REST = Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:]
+sys.path.insert(0, str(PATH.parent))  # for the hvd_utils beside the recipe
 spec = importlib.util.spec_from_file_location(PATH.stem, PATH)
 script = sys.modules[PATH.stem] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(script)
 hvd = script.hvd
+guards = importlib.import_module("hvd_utils.guards")
+check_replicas = guards.check_replicas
 
 
 def main(name, *flags):
@@ -43,10 +46,9 @@ def after(name, then):
 
 def load(edit=None):
     """The recipe afresh, or a copy with a line changed. Its guard would stop some of those."""
+    guards.check_replicas = (lambda weights: None) if edit else check_replicas
     copy = Copy(PATH)
     exec(compile((edit(copy) if edit else copy).text, PATH, "exec"), vars(script))
-    if edit:
-        script.check_replicas = lambda weights: None
 
 
 def built_by(name):

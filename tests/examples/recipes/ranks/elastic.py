@@ -17,7 +17,7 @@ from tests.examples.recipes.ranks.common import FOLDER, REST, Torch, after, hvd,
 plan, seen, states, optimizers = json.loads(REST[0]), Torch(), [], []
 train = script.train
 script.train = lambda *words: optimizers.append(words[1]) or train(*words)
-after("check_workers", lambda _, state, device: states.append(state) or log("begin"))
+after("check_workers", lambda _, state, *outputs: states.append(state) or log("begin"))
 
 
 def log(event, **more):
