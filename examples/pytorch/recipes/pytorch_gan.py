@@ -4,46 +4,40 @@
 
 Expect rough but varied digits in samples.png, which is redrawn after each epoch. The pattern is in
 distribute and take_step.
-The `# mark:` comments label lines for tools such as `hvdbook scale`. They do not affect training.
 """
 
 from __future__ import annotations
 
-import atexit
-import contextlib
-import ctypes
-import fcntl
-import gzip
-import json
-import math
-import os
 import sys
-import time
-import zlib
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
-from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import horovod.torch as hvd
 import numpy as np
 import torch
-from horovod.common.exceptions import HorovodInternalError
 from torch import nn
 from torch.nn.functional import softplus
 from torch.optim import Adam, Optimizer
 from torchvision.utils import save_image
+
+from hvd_utils import flags, guards, recipes
+from hvd_utils.files import write_safely
+from hvd_utils.pytorch.files import save_torch
+from hvd_utils.pytorch.recipes import load_tensors, pin_device
+from hvd_utils.pytorch.training import weights_of
 
 NOISE = 32  # the generator's inputs
 
 
 def main() -> None:
     args = parse_args()
-    device = start(args.no_cuda)
-    folder = open_folder(args.output_dir)
+    hvd.init()  # Horovod 1/5: init.
+    device = pin_device(hvd.local_rank(), args.no_cuda)  # Horovod 2/5: pin the device.
+    folder = recipes.open_folder(args.output_dir)
     images, _ = load_tensors("train", "cpu")
     images = images * 2 - 1  # to the range of the generator's tanh
+    torch.manual_seed(hvd.rank())
     models = [model.to(device) for model in build_models()]
     discriminator, generator = models
     optimizers = [distribute(discriminator, "d", args.lr), distribute(generator, "g", args.lr)]
@@ -58,45 +52,15 @@ def main() -> None:
         d_loss, g_loss = hvd.allreduce(torch.stack(losses).mean(0), name="losses").tolist()
         if hvd.rank() == 0:
             metrics = {"epoch": epoch + 1, "world_size": hvd.size()}
-            log_epoch(folder, metrics | {"d_loss": d_loss, "g_loss": g_loss})
-            save_model(discriminator, folder / "discriminator.pt")
-            save_model(generator, folder / "generator.pt")
-            write_safely(folder / "samples.png", partial(save_grid, generator, device))
-    check_replicas(weights_of(discriminator) + weights_of(generator))
+            recipes.log_epoch(folder, metrics | {"d_loss": d_loss, "g_loss": g_loss})
+            save_torch(discriminator.state_dict(), folder / "discriminator.pt")
+            save_torch(generator.state_dict(), folder / "generator.pt")
+            samples = draw_samples(generator, device)
+            write_safely(folder / "samples.png", partial(save_image, samples))
+    guards.check_replicas([*weights_of(discriminator), *weights_of(generator)])
 
 
-def distribute(model: nn.Module, name: str, lr: float) -> Optimizer:
-    hvd.broadcast_parameters(model.state_dict(prefix=f"{name}."), root_rank=0)
-    # The learning rate is not scaled by the ranks, as that usually destabilises a GAN.
-    optimizer = Adam(model.parameters(), lr, betas=(0.5, 0.999))
-    # Horovod: gradients are matched by name, and both models have a "0.weight".
-    return hvd.DistributedOptimizer(optimizer, model.named_parameters(prefix=name))
-
-
-def take_step(
-    models: list[nn.Module], optimizers: list[Optimizer], real: torch.Tensor, noise: torch.Tensor
-) -> torch.Tensor:
-    """Updates the discriminator (d), then the generator (g). Returns their losses."""
-    discriminator, generator = models
-    d_optimizer, g_optimizer = optimizers
-    fake = generator(noise)
-
-    d_optimizer.zero_grad()
-    loss_on_real = softplus(-discriminator(real)).mean()
-    loss_on_fake = softplus(discriminator(fake.detach())).mean()
-    d_loss = loss_on_real + loss_on_fake
-    # mark: discriminator-pass
-    d_loss.backward()  # Horovod: one backward pass for both losses, as each starts an allreduce
-    d_optimizer.step()
-
-    g_optimizer.zero_grad()
-    g_loss = softplus(-discriminator(fake)).mean()
-    # Horovod: without `inputs`, this would start allreduces for the discriminator too.
-    g_loss.backward(inputs=list(generator.parameters()))  # mark: generator-pass
-    g_optimizer.step()
-    return torch.stack([d_loss, g_loss]).detach()
-
-
+# ---- Model ----
 def build_models() -> list[nn.Module]:
     discriminator = nn.Sequential(nn.Linear(784, 256), nn.LeakyReLU(0.2), nn.Linear(256, 1))
     generator = nn.Sequential(
@@ -106,35 +70,14 @@ def build_models() -> list[nn.Module]:
 
 
 @torch.no_grad()
-def save_grid(generator: nn.Module, device: torch.device, path: Path) -> None:
-    """Eight by eight samples, always from the same noise."""
+def draw_samples(generator: nn.Module, device: torch.device) -> torch.Tensor:
+    """Images for a grid of eight by eight, always from the same noise."""
     noise = torch.randn(64, NOISE, generator=torch.Generator().manual_seed(0))
     images = generator(noise.to(device)).view(64, 1, 28, 28)
-    save_image(images / 2 + 0.5, path)
+    return images / 2 + 0.5
 
 
-def parse_args() -> Namespace:
-    run = new_run_folder()
-    parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
-    add = parser.add_argument
-    add("--output-dir", type=Path, default=run, help="folder for metrics, models and samples.png")
-    add("--epochs", type=int, default=40, help="passes over the data")
-    add("--batch-size", type=int, default=32, help="samples per process in a batch")
-    add("--lr", type=float, default=0.001, help="Adam's learning rate, at any number of processes")
-    add("--no-cuda", action="store_true", help="train on the CPU")
-    args = parser.parse_args()
-    require_positive(parser, args, "epochs", "batch_size", "lr")
-    require_new_folder(parser, args, "discriminator.pt", "generator.pt", "samples.png")
-    return args
-
-
-# ---- Support: you need not read on ----
-# In the cookbook, `make examples` writes this block from scripts/support. A copy is yours to edit.
-
-LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-CHECKSUM_LINE = b"\ncrc32 %08x\n"  # appended to a checkpoint; the frameworks' loaders ignore it
-
-
+# ---- Data ----
 def shard(count: int, batch_size: int, epoch: int) -> np.ndarray:
     """The indices of this rank's samples in one epoch, with a row for each step."""
     whole = hvd.size() * batch_size
@@ -146,292 +89,54 @@ def shard(count: int, batch_size: int, epoch: int) -> np.ndarray:
     return global_batches[:, hvd.rank()]
 
 
-def new_run_folder() -> str:
-    now = time.strftime("%Y%m%d-%H%M%S")
-    return f"runs/{Path(__file__).stem}-{now}-{os.getpid()}"
-
-
-def require_positive(parser: ArgumentParser, args: Namespace, *names: str) -> None:
-    for name in names:
-        if not getattr(args, name) > 0:
-            parser.error(f"--{name.replace('_', '-')} must be above 0")
-
-
-def cpu_quota() -> float:
-    """The CPU limit in cores, as `docker run --cpus` sets it, here or in any parent cgroup."""
-    ours = Path(Path("/proc/self/cgroup").read_text().rpartition(":/")[2].strip())
-    quotas = []
-    for group in [ours, *ours.parents]:
-        with contextlib.suppress(OSError, ValueError):  # the file says "max" if there is no limit
-            quota, period = Path("/sys/fs/cgroup", group, "cpu.max").read_text().split()
-            quotas.append(int(quota) / int(period))
-    return min(quotas, default=math.inf)
-
-
-def share_of_cores(local_ranks: int) -> int:
-    """Divide the host's cores among its ranks. A rank that is bound to cores gets at most those."""
-    share = int(min(os.cpu_count() or 1, cpu_quota())) // local_ranks
-    allowed = len(os.sched_getaffinity(0))
-    return max(min(share, allowed), 1)
-
-
-def thread_count(local_ranks: int) -> int:
-    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
-    return int(chosen) if chosen else share_of_cores(local_ranks)
-
-
-def choose_gpu(gpus: int, local_rank: int) -> int | None:
-    """This rank's GPU. A scheduler may show each rank only one GPU, which is then number 0."""
-    return local_rank % gpus if gpus else None
-
-
-def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") -> Any:
-    """Horovod: run the task on rank 0, and send its result or its error to all ranks.
-
-    Each call needs its own `name`.
-    """
-    result = None
-    message = ""
-    if hvd.rank() == 0:
-        try:
-            result = task()
-        except SystemExit as stop:
-            message = str(stop)
-        except Exception as error:  # a corrupt file can raise any exception
-            message = f"Cannot use {path}: {str(error).rstrip('.')}. {advice}".strip()
-    result, message = hvd.broadcast_object((result, message), root_rank=0, name=name)
-    if message:
-        sys.exit(message)
-    return result
-
-
-def check_launch(gpu: int | None) -> None:
-    check_size()
-    placement = (os.uname().nodename, None if gpu is None else gpu_uuid(gpu))
-    check_gpus(hvd.allgather_object(placement))
-
-
-def gpu_uuid(gpu: int) -> str:
-    """Identify a GPU by its UUID. Its index depends on which GPUs the rank can see."""
-    driver = ctypes.CDLL("libcuda.so.1")
-    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)  # v2 supports MIG
-    device = ctypes.c_int()
-    uuid = ctypes.create_string_buffer(16)
-    error = driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), gpu)
-    error = error or get_uuid(uuid, device)
-    if error:
-        sys.exit(f"NVIDIA's driver gives error {error} for GPU {gpu}. Check it, or pass --no-cuda.")
-    return uuid.raw.hex()
-
-
-def check_size() -> None:
-    started = max(int(os.getenv(name) or 1) for name in LAUNCHER_SIZES)
-    if started > 1 and hvd.size() == 1:
-        sys.exit(f"{started} processes were started, but Horovod sees 1. Launch with horovodrun.")
-
-
-def check_gpus(seats: list[tuple]) -> None:
-    """Exit if ranks share a GPU. `seats` has each rank's host and GPU (None on the CPU)."""
-    for placement in seats:
-        host, *_, gpu = placement
-        if gpu is not None and seats.count(placement) > 1:
-            sys.exit(f"{host} has more ranks than GPUs. Lower -np, or pass --no-cuda.")
-
-
-def check_replicas(weights: Iterable[np.ndarray]) -> None:
-    compare_weights(weights)
-
-
-def compare_weights(weights: Iterable[np.ndarray]) -> None:
-    checksum = 0
-    for array in weights:
-        checksum = zlib.crc32(array.tobytes(), checksum)
-    checksums = hvd.allgather_object(checksum)
-    if len(set(checksums)) > 1:
-        sys.exit("The ranks' weights differ. Check the broadcast and the averaging of gradients.")
-
-
-def lock_folder(folder: Path) -> None:
-    """Keep other jobs out. The lock is freed when this process ends, even if it is killed."""
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder.resolve() / "metrics.jsonl"
-    held = vars(sys).setdefault("locked_metrics", {})  # a notebook may run this file twice
-    if path in held:
-        held[path].close()
-    file = path.open("ab")
-    held[path] = file
-    atexit.register(file.close)  # if left open, the file would crash Python 3.9 at exit
-    os.register_at_fork(after_in_child=file.close)  # or a forked worker could keep the lock
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        sys.exit(f"Another job is writing to {folder}. Wait for it, or change --output-dir.")
-    except OSError as error:  # some cluster file systems have no locks
-        print(f"Cannot lock {folder} ({error.strerror}). Start no other job there.", flush=True)
-
-
-def has_epochs(folder: Path) -> bool:
-    """Whether metrics.jsonl holds anything but the lines that --evaluate writes."""
-    path = folder / "metrics.jsonl"
-    lines = path.read_bytes().splitlines(keepends=True) if path.is_file() else []
-    return not all(line.startswith(b'{"val_loss"') and line.endswith(b"\n") for line in lines)
-
-
-def append_metrics(folder: Path, metrics: dict) -> bool:
-    """Append a line to metrics.jsonl unless it is already there. Return whether it was new."""
-    path = folder / "metrics.jsonl"
-    line = json.dumps(metrics).encode() + b"\n"
-    text = path.read_bytes() if path.exists() else b""
-    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have truncated the last line
-    is_new = line not in whole_lines.splitlines(keepends=True)
-    try:
-        with path.open("ab") as file:
-            file.truncate(len(whole_lines))
-            if is_new:
-                file.write(line)
-    except OSError as error:
-        with contextlib.suppress(OSError):
-            os.truncate(path, len(whole_lines))
-        sys.exit(f"Cannot write {path}: {first_cause(error)}. Its earlier lines are kept.")
-    return is_new
-
-
-def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = False) -> None:
-    """Write a temporary file, then rename it, so a crash or a kill leaves the old file intact."""
-    draft = path.with_name(f"partial-{path.name}")
-    try:
-        write(draft)
-        with draft.open("ab") as file:
-            if checksum:
-                file.write(checksum_line(draft, draft.stat().st_size))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except Exception as error:  # each framework raises a different error when the disk is full
-        with contextlib.suppress(OSError):
-            draft.unlink()
-        sys.exit(f"Cannot write {path}: {first_cause(error)}. Any earlier one is kept.")
-
-
-def first_cause(error: BaseException) -> str:
-    """The original error, in one line. Frameworks often raise a second one on closing the file."""
-    while error.__context__ is not None:
-        error = error.__context__
-    if isinstance(error, OSError) and error.errno:
-        return os.strerror(error.errno)
-    return str(error).strip().rpartition("\n")[2]
-
-
-def checksum_line(path: Path, length: int) -> bytes:
-    """The checksum line for the first `length` bytes of the file."""
-    checksum = 0
-    with path.open("rb") as file:
-        for start in range(0, length, 2**20):
-            block = file.read(min(2**20, length - start))
-            checksum = zlib.crc32(block, checksum)
-    return CHECKSUM_LINE % checksum
-
-
-class Split(NamedTuple):
-    images: np.ndarray
-    labels: np.ndarray
-
-
-def find_sample() -> Path:
-    """Find the shipped MNIST sample, next to this script or in a parent folder."""
-    for folder in Path(__file__).resolve().parents:
-        if (folder / "data/mnist-sample").is_dir():
-            return folder / "data/mnist-sample"
-    return Path("data/mnist-sample")
-
-
-def log_epoch(folder: Path, metrics: dict) -> None:
-    """Print the metrics, and append them to metrics.jsonl unless it already has them."""
-    if not all(map(math.isfinite, metrics.values())):
-        sys.exit(f"The loss is not finite in epoch {metrics['epoch']}. Lower --lr.")
-    folder.mkdir(parents=True, exist_ok=True)
-    if append_metrics(folder, metrics):
-        print(in_words(metrics), flush=True)
-
-
-def write_torch(content: dict, path: Path) -> None:
-    with path.open("wb") as file:  # given a path, torch.save hides why a write failed
-        torch.save(content, file)
-
-
-def load_digits(split: str) -> Split:
-    """Flattened images scaled to [0, 1], and their labels. `split` is "train" or "t10k"."""
-    folder = find_sample()
-    try:
-        images = gzip.decompress((folder / f"{split}-images-idx3-ubyte.gz").read_bytes())
-        labels = gzip.decompress((folder / f"{split}-labels-idx1-ubyte.gz").read_bytes())
-        pixels = np.frombuffer(images, np.uint8, offset=16).reshape(-1, 784)
-        digits = np.frombuffer(labels, np.uint8, offset=8)
-    except (OSError, EOFError, ValueError, zlib.error) as error:
-        sys.exit(f"Cannot read {folder}: {error}. `hvdbook new` copies a recipe with its data.")
-    return Split(pixels / np.float32(255), digits.astype(np.int64))
-
-
-def files_in_the_way(folder: Path, *outputs: str) -> str:
-    """The names of the files that a new run would spoil. `outputs` are names or patterns."""
-    names = [path.name for pattern in outputs for path in sorted(folder.glob(pattern))]
-    if has_epochs(folder):
-        names.append("metrics.jsonl")
-    return ", ".join(names)
-
-
-def require_new_folder(parser: ArgumentParser, args: Namespace, *outputs: str) -> None:
-    """`outputs` names the files that this script writes. If you add a file, add its name."""
-    names = files_in_the_way(args.output_dir, *outputs)
-    if names:
-        parser.error(f"{args.output_dir} holds a run already ({names}). Change --output-dir.")
-
-
-def open_folder(folder: Path) -> Path:
-    """Rank 0 creates and locks its folder. All ranks get that path, as their defaults differ."""
-
-    def lock() -> Path:
-        lock_folder(folder)
-        return folder
-
-    return on_rank_0("folder", folder, lock, advice="Check --output-dir.")
-
-
-def in_words(metrics: dict) -> str:
-    return "  ".join(f"{name} {round(value, 4)}" for name, value in metrics.items())
-
-
-def start(no_cuda: bool, guard: Callable[[int | None], None] = check_launch) -> torch.device:
-    """Initialise Horovod, divide the host's cores among its ranks, and pin the device."""
-    hvd.init()
-    torch.set_num_threads(thread_count(hvd.local_size()))
-    torch.manual_seed(hvd.rank())  # ranks start different, until the broadcast
-    gpus = torch.cuda.device_count() if hvd.cuda_built() and not no_cuda else 0
-    gpu = choose_gpu(gpus, hvd.local_rank())
-    guard(gpu)  # exits if the ranks are not connected, or share a GPU
-    if gpu is None:
-        return torch.device("cpu")
-    torch.cuda.set_device(gpu)
-    return torch.device("cuda", gpu)
-
-
-def load_tensors(split: str, device: torch.device | str) -> list[torch.Tensor]:
-    """The images and the labels."""
-    return [torch.from_numpy(array).to(device) for array in load_digits(split)]
-
-
-def save_model(model: nn.Module, path: Path) -> None:
-    write_safely(path, partial(write_torch, model.state_dict()))
-
-
-def weights_of(model: nn.Module) -> list[np.ndarray]:
-    return [weight.detach().cpu().numpy() for weight in model.parameters()]
+# ---- Training ----
+def distribute(model: nn.Module, name: str, lr: float) -> Optimizer:
+    # Horovod 5/5: broadcast.
+    hvd.broadcast_parameters(model.state_dict(prefix=f"{name}."), root_rank=0)
+    # The learning rate is not scaled by the ranks, as that usually destabilises a GAN.
+    optimizer = Adam(model.parameters(), lr, betas=(0.5, 0.999))
+    # Horovod 4/5: average gradients. They are matched by name, and both models have a "0.weight".
+    return hvd.DistributedOptimizer(optimizer, model.named_parameters(prefix=name))
+
+
+def take_step(
+    models: list[nn.Module], optimizers: list[Optimizer], real: torch.Tensor, noise: torch.Tensor
+) -> torch.Tensor:
+    """Update the discriminator (d), then the generator (g). Return their losses."""
+    discriminator, generator = models
+    d_optimizer, g_optimizer = optimizers
+    fake = generator(noise)
+
+    d_optimizer.zero_grad()
+    loss_on_real = softplus(-discriminator(real)).mean()
+    loss_on_fake = softplus(discriminator(fake.detach())).mean()
+    d_loss = loss_on_real + loss_on_fake
+    d_loss.backward()  # Horovod: one backward pass for both losses, as each starts an allreduce
+    d_optimizer.step()
+
+    g_optimizer.zero_grad()
+    g_loss = softplus(-discriminator(fake)).mean()
+    # Horovod: without `inputs`, this would start allreduces for the discriminator too.
+    g_loss.backward(inputs=list(generator.parameters()))
+    g_optimizer.step()
+    return torch.stack([d_loss, g_loss]).detach()
+
+
+# ---- Flags ----
+def parse_args() -> Namespace:
+    run = flags.new_run_folder()
+    parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
+    add = parser.add_argument
+    add("--output-dir", type=Path, default=run, help="folder for metrics, models and samples.png")
+    add("--epochs", type=int, default=40, help="passes over the data")
+    add("--batch-size", type=int, default=32, help="samples per process in a batch")
+    add("--lr", type=float, default=0.001, help="Adam's learning rate, at any number of processes")
+    add("--no-cuda", action="store_true", help="train on the CPU")
+    args = parser.parse_args()
+    flags.check_flags(parser, args)
+    recipes.require_new_folder(parser, args, "discriminator.pt", "generator.pt", "samples.png")
+    return args
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except OSError as error:
-        sys.exit(f"{error}. Check --output-dir.")
-    except HorovodInternalError as error:  # a traceback from every rank would hide the cause
-        sys.exit(f"Look for another rank's message. {error}")
+    main()

@@ -4,43 +4,36 @@
 
 Expect the wider network to win, with about 93% on the shipped sample. With fewer ranks than models,
 a group trains several in turn. The pattern is in form_groups and Candidate.
-The `# mark:` comments label lines for tools such as `hvdbook scale`. They do not affect training.
 """
 
 from __future__ import annotations
 
-import atexit
-import contextlib
-import ctypes
-import fcntl
-import gzip
-import json
 import math
 import os
 import sys
-import time
-import zlib
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import horovod.torch as hvd
 import numpy as np
 import torch
-from horovod.common.exceptions import HorovodInternalError
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.optim import SGD
+
+from hvd_utils import flags, recipes
+from hvd_utils.pytorch.files import save_torch
+from hvd_utils.pytorch.recipes import load_tensors, pin_device, score_on
 
 
 def main() -> None:
     args = parse_args()
     os.environ["HOROVOD_DYNAMIC_PROCESS_SETS"] = "1"  # Horovod: before init, for add_process_set
-    device = start(args.no_cuda)
-    folder = open_folder(args.output_dir)
-    data = load_tensors("train", device)
+    hvd.init()  # Horovod 1/5: init.
+    device = pin_device(hvd.local_rank(), args.no_cuda)  # Horovod 2/5: pin the device.
+    folder = recipes.open_folder(args.output_dir)
+    training = load_tensors("train", device)
+    validation = load_tensors("t10k", device)
     groups = form_groups(len(args.widths))
     candidates = {
         width: Candidate(width, group, args.lr, device)
@@ -51,8 +44,8 @@ def main() -> None:
     for epoch in range(args.epochs):
         mine = {}
         for width, candidate in candidates.items():
-            train_loss = candidate.train_epoch(data, args.batch_size, epoch)
-            mine[width] = {"train_loss": train_loss, **score(candidate.model, device)}
+            train_loss = candidate.train_epoch(training, args.batch_size, epoch)
+            mine[width] = {"train_loss": train_loss, **score_on(candidate.model, *validation)}
         # Horovod: a collective without a process set spans all ranks, so the groups meet here.
         reports = hvd.allgather_object(mine, name="scores")
         scores = {width: metrics for report in reports for width, metrics in report.items()}
@@ -63,10 +56,16 @@ def main() -> None:
     sender = next(rank for rank, report in enumerate(reports) if best in report)
     hvd.broadcast_parameters(winner.state_dict(), root_rank=sender)
     if hvd.rank() == 0:
-        save_model(winner, folder / "model.pt")
+        save_torch(winner.state_dict(), folder / "model.pt")
         print(f"The best width is {best}. Its model is in {folder}.")
 
 
+# ---- Model ----
+def build_model(width: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(784, width), nn.ReLU(), nn.Linear(width, 10))
+
+
+# ---- Training ----
 def form_groups(models: int) -> list[hvd.ProcessSet]:
     """Assign a group to each model. Adjacent ranks stay together, as they often share a host."""
     count = min(models, hvd.size())
@@ -85,19 +84,19 @@ class Candidate:
         self.group = group
         torch.manual_seed(group.rank())  # so the initial weights do not depend on the group
         self.model = build_model(width).to(device)
-        # Horovod: broadcast_parameters takes no process set. root_rank is a global rank.
+        # Horovod 5/5: broadcast. broadcast_parameters takes no process set. root_rank is global.
         for name, tensor in self.model.state_dict(prefix=f"{width}.").items():
             hvd.broadcast_(tensor, root_rank=group.ranks[0], name=name, process_set=group)
         optimizer = SGD(self.model.parameters(), lr, momentum=0.9)
         names = self.model.named_parameters(prefix=str(width))
-        # mark: averaging
+        # Horovod 4/5: average gradients.
         self.optimizer = hvd.DistributedOptimizer(optimizer, names, process_set=group)
 
     def train_epoch(self, data: list[Tensor], batch_size: int, epoch: int) -> float:
-        """All models see the same batches, however many ranks each has. Returns the mean loss."""
+        """All models see the same batches, however many ranks each has. Return the mean loss."""
         images, labels = data
         # Horovod: use the group's rank and size. The global ones would skip part of each batch.
-        rank, size = self.group.rank(), self.group.size()  # mark: place
+        rank, size = self.group.rank(), self.group.size()
         order = np.random.default_rng(epoch).permutation(len(labels))
         total = torch.zeros((), device=images.device)
         for first in range(0, len(order), batch_size):
@@ -112,7 +111,7 @@ class Candidate:
 
 
 def compare(scores: dict[int, dict], epoch: int, folder: Path) -> int:
-    """Logs the best model's metrics, and each model's accuracy. Returns the best width."""
+    """Log the best model's metrics, and each model's accuracy. Return the best width."""
     finite = [width for width in sorted(scores) if math.isfinite(scores[width]["val_loss"])]
     if not finite:
         sys.exit(f"The loss is not finite in epoch {epoch + 1}, for any model. Lower --lr.")
@@ -121,16 +120,13 @@ def compare(scores: dict[int, dict], epoch: int, folder: Path) -> int:
         metrics = {"epoch": epoch + 1, "world_size": hvd.size(), "best_width": best, **scores[best]}
         for width in sorted(scores):
             metrics[f"val_accuracy_{width}"] = scores[width]["val_accuracy"]
-        log_epoch(folder, metrics)
+        recipes.log_epoch(folder, metrics)
     return best
 
 
-def build_model(width: int) -> nn.Module:
-    return nn.Sequential(nn.Linear(784, width), nn.ReLU(), nn.Linear(width, 10))
-
-
+# ---- Flags ----
 def parse_args() -> Namespace:
-    run = new_run_folder()
+    run = flags.new_run_folder()
     parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
     add("--widths", type=int, nargs="+", default=[16, 256], help="each model's hidden layer size")
@@ -140,303 +136,12 @@ def parse_args() -> Namespace:
     add("--lr", type=float, default=0.1, help="the learning rate, at any number of processes")
     add("--no-cuda", action="store_true", help="train on the CPU")
     args = parser.parse_args()
-    require_positive(parser, args, "epochs", "batch_size", "lr")
+    flags.check_flags(parser, args)
     if min(args.widths) < 1 or len(set(args.widths)) < len(args.widths):
         parser.error("--widths must be above 0, and differ from each other")
-    require_new_folder(parser, args, "model.pt")
+    recipes.require_new_folder(parser, args, "model.pt")
     return args
 
 
-# ---- Support: you need not read on ----
-# In the cookbook, `make examples` writes this block from scripts/support. A copy is yours to edit.
-
-LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-CHECKSUM_LINE = b"\ncrc32 %08x\n"  # appended to a checkpoint; the frameworks' loaders ignore it
-
-
-def new_run_folder() -> str:
-    now = time.strftime("%Y%m%d-%H%M%S")
-    return f"runs/{Path(__file__).stem}-{now}-{os.getpid()}"
-
-
-def require_positive(parser: ArgumentParser, args: Namespace, *names: str) -> None:
-    for name in names:
-        if not getattr(args, name) > 0:
-            parser.error(f"--{name.replace('_', '-')} must be above 0")
-
-
-def cpu_quota() -> float:
-    """The CPU limit in cores, as `docker run --cpus` sets it, here or in any parent cgroup."""
-    ours = Path(Path("/proc/self/cgroup").read_text().rpartition(":/")[2].strip())
-    quotas = []
-    for group in [ours, *ours.parents]:
-        with contextlib.suppress(OSError, ValueError):  # the file says "max" if there is no limit
-            quota, period = Path("/sys/fs/cgroup", group, "cpu.max").read_text().split()
-            quotas.append(int(quota) / int(period))
-    return min(quotas, default=math.inf)
-
-
-def share_of_cores(local_ranks: int) -> int:
-    """Divide the host's cores among its ranks. A rank that is bound to cores gets at most those."""
-    share = int(min(os.cpu_count() or 1, cpu_quota())) // local_ranks
-    allowed = len(os.sched_getaffinity(0))
-    return max(min(share, allowed), 1)
-
-
-def thread_count(local_ranks: int) -> int:
-    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
-    return int(chosen) if chosen else share_of_cores(local_ranks)
-
-
-def choose_gpu(gpus: int, local_rank: int) -> int | None:
-    """This rank's GPU. A scheduler may show each rank only one GPU, which is then number 0."""
-    return local_rank % gpus if gpus else None
-
-
-def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") -> Any:
-    """Horovod: run the task on rank 0, and send its result or its error to all ranks.
-
-    Each call needs its own `name`.
-    """
-    result = None
-    message = ""
-    if hvd.rank() == 0:
-        try:
-            result = task()
-        except SystemExit as stop:
-            message = str(stop)
-        except Exception as error:  # a corrupt file can raise any exception
-            message = f"Cannot use {path}: {str(error).rstrip('.')}. {advice}".strip()
-    result, message = hvd.broadcast_object((result, message), root_rank=0, name=name)
-    if message:
-        sys.exit(message)
-    return result
-
-
-def check_launch(gpu: int | None) -> None:
-    check_size()
-    placement = (os.uname().nodename, None if gpu is None else gpu_uuid(gpu))
-    check_gpus(hvd.allgather_object(placement))
-
-
-def gpu_uuid(gpu: int) -> str:
-    """Identify a GPU by its UUID. Its index depends on which GPUs the rank can see."""
-    driver = ctypes.CDLL("libcuda.so.1")
-    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)  # v2 supports MIG
-    device = ctypes.c_int()
-    uuid = ctypes.create_string_buffer(16)
-    error = driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), gpu)
-    error = error or get_uuid(uuid, device)
-    if error:
-        sys.exit(f"NVIDIA's driver gives error {error} for GPU {gpu}. Check it, or pass --no-cuda.")
-    return uuid.raw.hex()
-
-
-def check_size() -> None:
-    started = max(int(os.getenv(name) or 1) for name in LAUNCHER_SIZES)
-    if started > 1 and hvd.size() == 1:
-        sys.exit(f"{started} processes were started, but Horovod sees 1. Launch with horovodrun.")
-
-
-def check_gpus(seats: list[tuple]) -> None:
-    """Exit if ranks share a GPU. `seats` has each rank's host and GPU (None on the CPU)."""
-    for placement in seats:
-        host, *_, gpu = placement
-        if gpu is not None and seats.count(placement) > 1:
-            sys.exit(f"{host} has more ranks than GPUs. Lower -np, or pass --no-cuda.")
-
-
-def lock_folder(folder: Path) -> None:
-    """Keep other jobs out. The lock is freed when this process ends, even if it is killed."""
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder.resolve() / "metrics.jsonl"
-    held = vars(sys).setdefault("locked_metrics", {})  # a notebook may run this file twice
-    if path in held:
-        held[path].close()
-    file = path.open("ab")
-    held[path] = file
-    atexit.register(file.close)  # if left open, the file would crash Python 3.9 at exit
-    os.register_at_fork(after_in_child=file.close)  # or a forked worker could keep the lock
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        sys.exit(f"Another job is writing to {folder}. Wait for it, or change --output-dir.")
-    except OSError as error:  # some cluster file systems have no locks
-        print(f"Cannot lock {folder} ({error.strerror}). Start no other job there.", flush=True)
-
-
-def has_epochs(folder: Path) -> bool:
-    """Whether metrics.jsonl holds anything but the lines that --evaluate writes."""
-    path = folder / "metrics.jsonl"
-    lines = path.read_bytes().splitlines(keepends=True) if path.is_file() else []
-    return not all(line.startswith(b'{"val_loss"') and line.endswith(b"\n") for line in lines)
-
-
-def append_metrics(folder: Path, metrics: dict) -> bool:
-    """Append a line to metrics.jsonl unless it is already there. Return whether it was new."""
-    path = folder / "metrics.jsonl"
-    line = json.dumps(metrics).encode() + b"\n"
-    text = path.read_bytes() if path.exists() else b""
-    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have truncated the last line
-    is_new = line not in whole_lines.splitlines(keepends=True)
-    try:
-        with path.open("ab") as file:
-            file.truncate(len(whole_lines))
-            if is_new:
-                file.write(line)
-    except OSError as error:
-        with contextlib.suppress(OSError):
-            os.truncate(path, len(whole_lines))
-        sys.exit(f"Cannot write {path}: {first_cause(error)}. Its earlier lines are kept.")
-    return is_new
-
-
-def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = False) -> None:
-    """Write a temporary file, then rename it, so a crash or a kill leaves the old file intact."""
-    draft = path.with_name(f"partial-{path.name}")
-    try:
-        write(draft)
-        with draft.open("ab") as file:
-            if checksum:
-                file.write(checksum_line(draft, draft.stat().st_size))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except Exception as error:  # each framework raises a different error when the disk is full
-        with contextlib.suppress(OSError):
-            draft.unlink()
-        sys.exit(f"Cannot write {path}: {first_cause(error)}. Any earlier one is kept.")
-
-
-def first_cause(error: BaseException) -> str:
-    """The original error, in one line. Frameworks often raise a second one on closing the file."""
-    while error.__context__ is not None:
-        error = error.__context__
-    if isinstance(error, OSError) and error.errno:
-        return os.strerror(error.errno)
-    return str(error).strip().rpartition("\n")[2]
-
-
-def checksum_line(path: Path, length: int) -> bytes:
-    """The checksum line for the first `length` bytes of the file."""
-    checksum = 0
-    with path.open("rb") as file:
-        for start in range(0, length, 2**20):
-            block = file.read(min(2**20, length - start))
-            checksum = zlib.crc32(block, checksum)
-    return CHECKSUM_LINE % checksum
-
-
-class Split(NamedTuple):
-    images: np.ndarray
-    labels: np.ndarray
-
-
-def find_sample() -> Path:
-    """Find the shipped MNIST sample, next to this script or in a parent folder."""
-    for folder in Path(__file__).resolve().parents:
-        if (folder / "data/mnist-sample").is_dir():
-            return folder / "data/mnist-sample"
-    return Path("data/mnist-sample")
-
-
-def log_epoch(folder: Path, metrics: dict) -> None:
-    """Print the metrics, and append them to metrics.jsonl unless it already has them."""
-    if not all(map(math.isfinite, metrics.values())):
-        sys.exit(f"The loss is not finite in epoch {metrics['epoch']}. Lower --lr.")
-    folder.mkdir(parents=True, exist_ok=True)
-    if append_metrics(folder, metrics):
-        print(in_words(metrics), flush=True)
-
-
-def write_torch(content: dict, path: Path) -> None:
-    with path.open("wb") as file:  # given a path, torch.save hides why a write failed
-        torch.save(content, file)
-
-
-def load_digits(split: str) -> Split:
-    """Flattened images scaled to [0, 1], and their labels. `split` is "train" or "t10k"."""
-    folder = find_sample()
-    try:
-        images = gzip.decompress((folder / f"{split}-images-idx3-ubyte.gz").read_bytes())
-        labels = gzip.decompress((folder / f"{split}-labels-idx1-ubyte.gz").read_bytes())
-        pixels = np.frombuffer(images, np.uint8, offset=16).reshape(-1, 784)
-        digits = np.frombuffer(labels, np.uint8, offset=8)
-    except (OSError, EOFError, ValueError, zlib.error) as error:
-        sys.exit(f"Cannot read {folder}: {error}. `hvdbook new` copies a recipe with its data.")
-    return Split(pixels / np.float32(255), digits.astype(np.int64))
-
-
-def files_in_the_way(folder: Path, *outputs: str) -> str:
-    """The names of the files that a new run would spoil. `outputs` are names or patterns."""
-    names = [path.name for pattern in outputs for path in sorted(folder.glob(pattern))]
-    if has_epochs(folder):
-        names.append("metrics.jsonl")
-    return ", ".join(names)
-
-
-def require_new_folder(parser: ArgumentParser, args: Namespace, *outputs: str) -> None:
-    """`outputs` names the files that this script writes. If you add a file, add its name."""
-    names = files_in_the_way(args.output_dir, *outputs)
-    if names:
-        parser.error(f"{args.output_dir} holds a run already ({names}). Change --output-dir.")
-
-
-def open_folder(folder: Path) -> Path:
-    """Rank 0 creates and locks its folder. All ranks get that path, as their defaults differ."""
-
-    def lock() -> Path:
-        lock_folder(folder)
-        return folder
-
-    return on_rank_0("folder", folder, lock, advice="Check --output-dir.")
-
-
-def in_words(metrics: dict) -> str:
-    return "  ".join(f"{name} {round(value, 4)}" for name, value in metrics.items())
-
-
-def start(no_cuda: bool, guard: Callable[[int | None], None] = check_launch) -> torch.device:
-    """Initialise Horovod, divide the host's cores among its ranks, and pin the device."""
-    hvd.init()
-    torch.set_num_threads(thread_count(hvd.local_size()))
-    torch.manual_seed(hvd.rank())  # ranks start different, until the broadcast
-    gpus = torch.cuda.device_count() if hvd.cuda_built() and not no_cuda else 0
-    gpu = choose_gpu(gpus, hvd.local_rank())
-    guard(gpu)  # exits if the ranks are not connected, or share a GPU
-    if gpu is None:
-        return torch.device("cpu")
-    torch.cuda.set_device(gpu)
-    return torch.device("cuda", gpu)
-
-
-def load_tensors(split: str, device: torch.device | str) -> list[torch.Tensor]:
-    """The images and the labels."""
-    return [torch.from_numpy(array).to(device) for array in load_digits(split)]
-
-
-def score(model: nn.Module, device: torch.device) -> dict:
-    """Evaluate on the whole validation set, which is small. The MNIST scripts shard it."""
-    return score_on(model, *load_tensors("t10k", device))
-
-
-@torch.no_grad()
-def score_on(model: nn.Module, images: torch.Tensor, labels: torch.Tensor) -> dict:
-    model.eval()
-    logits = model(images)
-    model.train()
-    correct = (logits.argmax(1) == labels).sum().item()
-    return {"val_loss": cross_entropy(logits, labels).item(), "val_accuracy": correct / len(labels)}
-
-
-def save_model(model: nn.Module, path: Path) -> None:
-    write_safely(path, partial(write_torch, model.state_dict()))
-
-
 if __name__ == "__main__":
-    try:
-        main()
-    except OSError as error:
-        sys.exit(f"{error}. Check --output-dir.")
-    except HorovodInternalError as error:  # a traceback from every rank would hide the cause
-        sys.exit(f"Look for another rank's message. {error}")
+    main()

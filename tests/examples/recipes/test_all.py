@@ -4,8 +4,9 @@ import re
 
 import pytest
 
-from tests.support.jobs import RECIPES, ROOT, train
-from tests.support.recipes import without_a_network
+from benchmarks.edits import Copy
+from tests.support.jobs import RECIPES, ROOT, train, write
+from tests.support.recipes import edited, without_a_network
 
 each = pytest.mark.parametrize("recipe", RECIPES, indirect=True)
 
@@ -27,7 +28,7 @@ def launch(recipe, folder, *flags, **options):
     mpi = ["--mpi"] * (recipe.path.stem == "pytorch_adasum")
     if recipe.starts_ranks:
         options |= without_a_network(recipe)
-    return train(recipe.path.stem, folder, *mpi, *flags, **options)
+    return train(recipe.path, folder, *mpi, *flags, **options)
 
 
 @pytest.mark.full
@@ -55,6 +56,22 @@ def test_it_runs_at_other_sizes(recipe, tmp_path, ranks):
     lines = launch(recipe, tmp_path, "--epochs", 2, ranks=ranks).ok().metrics
     assert [(line["epoch"], line["world_size"]) for line in lines] == [(1, ranks), (2, ranks)]
     assert recipe.path.stem == "pytorch_gan" or lines[1]["train_loss"] < lines[0]["train_loss"]
+
+
+@pytest.mark.full
+@each
+def test_a_missing_file_in_the_users_code_shows_its_traceback(recipe, tmp_path):
+    copy = Copy(recipe.path).after("main: parse_args()", "open('no-such-file')")
+    run = launch(edited(recipe, tmp_path, copy), tmp_path / "run", ranks=1)
+    assert run.status and ", in main" in run.output and "FileNotFoundError" in run.output
+    assert "--output-dir." not in run.output
+
+
+@pytest.mark.full
+@each
+def test_a_folder_that_cannot_be_made_is_named(recipe, tmp_path):
+    folder = write(tmp_path / "file", "mine") / "run"
+    launch(recipe, folder).fails_with(f"Cannot use {folder}", "Check --output-dir.")
 
 
 @pytest.mark.parametrize(

@@ -39,12 +39,12 @@ def test_a_grid_of_64_different_samples_is_saved(run):
 
 
 def with_both_models_in_one_pass(copy):
-    return copy.drop_keyword("generator-pass", "inputs")
+    return copy.drop_keyword("g_loss.backward", "inputs")
 
 
 def with_two_passes(copy):
     twice = "(d_loss / 2).backward(retain_graph=True)\n(d_loss / 2).backward()"
-    return copy.replace("discriminator-pass", twice)
+    return copy.replace("d_loss.backward", twice)
 
 
 @pytest.mark.full

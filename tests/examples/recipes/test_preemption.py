@@ -3,6 +3,7 @@
 import itertools
 import shutil
 import signal
+import zlib
 
 import pytest
 
@@ -22,14 +23,15 @@ from tests.support.recipes import (
 RECIPE = "pytorch_preemption"
 FLAGS = "--epochs", 2, "--batch-size", 300
 # Users hold such files, so this layout never changes.
-FORMAT_1 = """
+OLD_CHECKPOINT = """
 import sys, torch
 shapes = {"0.weight": (128, 784), "0.bias": (128,), "2.weight": (10, 128), "2.bias": (10,)}
 model = {name: torch.full(shape, 0.001) for name, shape in shapes.items()}
 momentum = {n: {"momentum_buffer": 2 * weight} for n, weight in enumerate(model.values())}
 line = {"epoch": 1, "world_size": 4, "train_loss": 2.5, "val_loss": 2.25, "val_accuracy": 0.125}
 at = {"history": [line], "done": 6000, "loss": 3000.0}
-torch.save({"format": 1, "model": model, "optimizer": momentum, "at": at}, sys.argv[1])
+content = {"format": int(sys.argv[2]), "model": model, "optimizer": momentum, "at": at}
+torch.save(content, sys.argv[1])
 """
 
 
@@ -98,9 +100,13 @@ def test_under_mpi_a_signal_to_the_launcher_saves_too(recipe, tmp_path):
     assert (tmp_path / "run/checkpoint.pt").exists()
 
 
-def test_a_checkpoint_of_format_1_opens_whole(recipe, tmp_path):
-    (tmp_path / "run").mkdir()
-    hvdbook("exec", "pytorch", "--", "python", "-c", FORMAT_1, tmp_path / "run/checkpoint.pt").ok()
+@pytest.mark.parametrize("version", [1, pytest.param(2, marks=pytest.mark.full)])
+def test_a_checkpoint_of_an_older_format_opens_whole(recipe, tmp_path, version):
+    path = write(tmp_path / "run/checkpoint.pt", "")
+    hvdbook("exec", "pytorch", "--", "python", "-c", OLD_CHECKPOINT, path, version).ok()
+    if version == 2:
+        content = path.read_bytes()
+        path.write_bytes(content + b"\ncrc32 %08x\n" % zlib.crc32(content))
     (rank,) = watch("preemption", recipe, tmp_path, "", 0, *FLAGS, "--resume", ranks=1).notes["run"]
     network = mlp.Network([0 * weight + 0.001 for weight in rank["start"]])
     network.momentum = [2 * weight for weight in network.weights]

@@ -2,9 +2,10 @@ import re
 
 import pytest
 
+from benchmarks.edits import Copy
 from tests.support import mlp
 from tests.support.jobs import hvdbook, train, write
-from tests.support.recipes import CLOSE, global_batches, watch, words
+from tests.support.recipes import CLOSE, edited, global_batches, watch, words
 
 RECIPE = "pytorch_prepare_once"
 
@@ -49,6 +50,13 @@ def test_two_hosts_that_share_a_disk_both_prepare_and_do_no_harm(recipe, tmp_pat
     run = train(recipe.path, tmp_path, "-H", "localhost:2,127.0.0.1:1", "--delay", 2, ranks=3).ok()
     assert sorted(re.findall(r"Rank (\d) prepares", run.output)) == ["0", "2"]
     assert run.metrics[-1]["val_accuracy"] > 0.88
+
+
+@pytest.mark.full
+def test_a_mistake_in_the_preparation_shows_its_traceback(recipe, tmp_path):
+    copy = Copy(recipe.path).after("time.sleep", "open('no-such-file')")
+    run = train(edited(recipe, tmp_path, copy).path, tmp_path / "run")
+    assert run.status and ", in prepare\n" in run.output and "FileNotFoundError" in run.output
 
 
 @pytest.mark.full

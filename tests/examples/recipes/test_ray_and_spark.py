@@ -1,6 +1,7 @@
 """A real Ray and a real Spark, each in a network with no way out."""
 
 import re
+import shutil
 import subprocess
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from benchmarks.edits import Copy
 from tests.support.jobs import (
     RECIPES,
+    ROOT,
     alive,
     family,
     hvdbook,
@@ -16,7 +18,7 @@ from tests.support.jobs import (
     wait_until,
     write,
 )
-from tests.support.recipes import edited, without_a_network
+from tests.support.recipes import edited, without, without_a_network
 
 both = pytest.mark.parametrize("recipe", ["pytorch_ray", "pytorch_spark"], indirect=True)
 
@@ -25,24 +27,47 @@ def eight_steps(ranks):
     return "--epochs", 1, "--batch-size", 750 // ranks, "--lr", 0.15 / ranks
 
 
+def with_hvd_utils_for_the_driver_alone(recipe, folder, copy):
+    """As on a cluster, no worker finds hvd_utils on its path. The data lies beside it."""
+    home = folder / "home"
+    shutil.copytree(ROOT / "examples/hvd_utils", home / "hvd_utils")
+    shutil.copytree(ROOT / "data/mnist-sample", home / "data/mnist-sample")
+    only_here = f"\nsys.path.append({str(home)!r})\nimport hvd_utils\nsys.path.pop()\n"
+    text = copy.text.replace("\nimport hvd_utils\n", only_here)
+    return write(folder / "script" / recipe.path.name, text)
+
+
 @both
 @pytest.mark.cluster
-def test_three_ranks_match_one_process(recipe, tmp_path):
+def test_three_ranks_that_cannot_see_hvd_utils_match_one_process(recipe, tmp_path):
     options = without_a_network(recipe, if_unable=pytest.fail)  # CI must not skip these
     by_horovodrun = "--launch-with", "horovodrun"
     (one,) = (
         train(recipe.path, tmp_path / "1", *eight_steps(1), *by_horovodrun, ranks=1).ok().metrics
     )
-    run = train(recipe.path, tmp_path / "3", *eight_steps(3), ranks=3, **options).ok()
+    path = with_hvd_utils_for_the_driver_alone(recipe, tmp_path, Copy(recipe.path))
+    run = train(path, tmp_path / "3", *eight_steps(3), ranks=3, **options).ok()
     assert run.metrics == [pytest.approx(one | {"world_size": 3}, rel=1e-4)]
     assert (run.folder / "model.pt").exists() and not re.search("Exception|Deprecat", run.output)
 
 
 @both
 @pytest.mark.full
+def test_the_workers_lack_hvd_utils_unless_it_is_sent(recipe, tmp_path):
+    if recipe.path.stem == "pytorch_ray":
+        copy = Copy(recipe.path).replace("py_modules", "runtime_env = {}")
+    else:
+        copy = Copy(recipe.path).remove("register_pickle_by_value")
+    path = with_hvd_utils_for_the_driver_alone(recipe, tmp_path, copy)
+    run = train(path, tmp_path / "run", **without_a_network(recipe))
+    assert run.status and "No module named 'hvd_utils'" in run.output, run.output
+
+
+@both
+@pytest.mark.full
 def test_they_drift_apart_if_the_averaging_is_cut(recipe, tmp_path):
     options = without_a_network(recipe)
-    cut = edited(recipe, tmp_path, Copy(recipe.path).remove("averaging"))
+    cut = without(recipe, tmp_path, "hvd.DistributedOptimizer")
     run = train(cut.path, tmp_path / "cut", *eight_steps(3), ranks=3, **options)
     run.fails_with("The ranks' weights differ")
 
@@ -51,12 +76,10 @@ def test_they_drift_apart_if_the_averaging_is_cut(recipe, tmp_path):
 @pytest.mark.parametrize("failure", ["1 / 0", "os._exit(1)"])
 @pytest.mark.full
 def test_a_job_that_fails_leaves_the_metrics_of_its_finished_epochs(recipe, tmp_path, failure):
-    copy = Copy(recipe.path)
-    line = "        train_loss = train_on_shard("
-    assert copy.text.count(line) == 1
-    copy.text = copy.text.replace(line, f"        epoch < 2 or hvd.rank() or {failure}\n{line}")
+    copy = Copy(recipe.path).before("train: train_epoch", f"epoch < 2 or hvd.rank() or {failure}")
     run = train(edited(recipe, tmp_path, copy).path, tmp_path / "run", **without_a_network(recipe))
     assert run.status != 0 and [line["epoch"] for line in run.metrics] == [1, 2], run.output
+    assert failure != "1 / 0" or "ZeroDivisionError" in run.output
 
 
 def listeners(process):

@@ -11,10 +11,14 @@ torch.set_default_dtype(torch.float64)
 OWN_ROWS = "similarities = mine @ everyone.T / temperature"
 EDITS = {
     "right": None,
-    "average": lambda copy: copy.drop_keyword("sum", "op"),
-    "own-rows": lambda copy: copy.replace("rows", OWN_ROWS),
-    "local-batch-norm": lambda copy: copy.replace("batch-norm", "batch_norm = nn.BatchNorm1d"),
+    "average": lambda copy: copy.drop_keyword("hvd.DistributedOptimizer", "op"),
+    "own-rows": lambda copy: copy.replace("everyone[rows]", OWN_ROWS),
+    "local-batch-norm": lambda copy: copy.replace("hvd.SyncBatchNorm", local_batch_norm(copy)),
 }
+
+
+def local_batch_norm(copy):
+    return copy.statement("hvd.SyncBatchNorm").replace("hvd.SyncBatchNorm", "nn.BatchNorm1d")
 
 
 def one_process(model, batches):
@@ -41,9 +45,9 @@ def without_horovod(model):
     return model
 
 
-def few_digits(split):
+def few_digits(split, device):
     images, labels = mlp.digits(split)
-    return images[:250], labels[:250].astype(int)
+    return torch.tensor(images[:250]), torch.tensor(labels[:250]).long()
 
 
 def run(name, edit):
@@ -51,7 +55,7 @@ def run(name, edit):
     models, batches = [], []
     after("build_model", lambda model: models.extend([copy.deepcopy(model), model]))
     after("two_views", lambda views, *_: batches.append(views))
-    script.load_digits = few_digits
+    script.load_tensors = few_digits
     main(name, "--epochs", 1, "--batch-size", 8)
 
     plain = without_horovod(hvd.broadcast_object(models[0]))

@@ -11,8 +11,8 @@ from tests.examples.recipes.ranks.common import after, arrays, hvd, main, note, 
 torch.set_default_dtype(torch.float64)
 after("build_models", lambda models: made.extend([models, copy.deepcopy(models)]))
 after("take_step", lambda losses, models, optimizers, *batch: batches.append(batch))
-made, batches, load_digits = [], [], script.load_digits
-script.load_digits = lambda split: [array.astype(float) for array in load_digits(split)]
+made, batches, load_tensors = [], [], script.load_tensors
+script.load_tensors = lambda *words: [tensor.double() for tensor in load_tensors(*words)]
 main("gan", "--epochs", 2, "--batch-size", 300)
 
 trained, (d, g) = made

@@ -9,8 +9,8 @@ from tests.support import mlp
 WORLDS_PLACE = "rank, size = hvd.rank(), hvd.size()"
 EDITS = {
     "right": None,
-    "place": lambda copy: copy.replace("place", WORLDS_PLACE),
-    "plain": lambda copy: copy.replace("averaging", "self.optimizer = optimizer"),
+    "place": lambda copy: copy.replace("self.group.size()", WORLDS_PLACE),
+    "plain": lambda copy: copy.replace("hvd.DistributedOptimizer", "self.optimizer = optimizer"),
 }
 
 
