@@ -54,7 +54,7 @@ def main() -> None:
     devices.log_devices(gpu, threads, args.no_cuda)
 
     data = Data(*load_mnist(args.data_dir))
-    check_data(data)  # exits if the ranks' data differ
+    check_data(data, args.data_dir)  # exits if the ranks' data differ
     sampler = ShardSampler(count_samples(data.training), args.batch_size, args.seed)
     keras.utils.set_random_seed(args.seed + hvd.rank())
     model = build_model()

@@ -104,7 +104,7 @@ class Run(BaseRun):
         super().save(**more)
 
     def weights(self) -> Iterable[np.ndarray]:
-        return (weight.numpy() for weight in self.model.trainable_weights)
+        return training.weights_of(self.model)
 
     def average_statistics(self) -> None:
         for name, model in self.models.items():

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import horovod.tensorflow as hvd
 import keras
+import numpy as np
 import tensorflow as tf
 
 
@@ -22,7 +24,12 @@ def as_tf(variable: Any) -> tf.Variable:
 
 def model_variables(model: keras.Model) -> list[tf.Variable]:
     """The weights and the optimizer's state, without the seeds of dropout."""
-    return list(map(as_tf, model.weights + model.optimizer.variables))
+    state = model.optimizer.variables if model.compiled else []
+    return list(map(as_tf, model.weights + state))
+
+
+def weights_of(model: keras.Model) -> Iterator[np.ndarray]:
+    return (weight.numpy() for weight in model.trainable_weights)
 
 
 def average_statistics(model: keras.Layer, name: str) -> None:

@@ -5,28 +5,13 @@
 Each worker prints its process id. Kill one, and the others finish the job. Expect about 93% on the
 shipped sample. It does not run on stock Horovod, whose KerasState needs Keras 2. The pattern is in
 train and Progress.
-The `# mark:` comments label lines for tools such as `hvdbook scale`. They do not affect training.
 """
 
 from __future__ import annotations
 
-import atexit
-import contextlib
-import ctypes
-import fcntl
-import gzip
-import io
-import json
-import math
 import os
-import socket
-import sys
-import time
-import zlib
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
-from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
 
 os.environ["KERAS_BACKEND"] = "tensorflow"  # override ~/.keras: Horovod needs TensorFlow
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")  # hide TensorFlow's notices on every rank
@@ -36,22 +21,27 @@ import keras
 import numpy as np
 import tensorflow as tf
 from horovod.common.exceptions import HostsUpdatedInterrupt
-from horovod.tensorflow.keras import DistributedOptimizer
 from horovod.tensorflow.keras.elastic import KerasState
 
-if keras.__version__.startswith("2."):
-    sys.exit(f"This needs Keras 3, and has found Keras {keras.__version__}.")
+from hvd_utils import flags, guards
+from hvd_utils.arrays import Split
+from hvd_utils.elastic import check_workers, claim_gpu, write_results
+from hvd_utils.keras.recipes import MODEL, pin_device, save_weights, score_on
+from hvd_utils.keras.schedule import scale_momentum
+from hvd_utils.keras.training import weights_of
+from hvd_utils.recipes import load_digits
 
 
 def main() -> None:
     args = parse_args()
-    start(args.no_cuda, guard=claim_gpu)
+    hvd.init()  # Horovod 1/5: init.
+    pin_device(hvd.local_rank(), args.no_cuda, claim_gpu)  # Horovod 2/5: pin the device.
+    keras.utils.set_random_seed(hvd.rank())
     model = build_model()
-    model.compile(
-        DistributedOptimizer(keras.optimizers.SGD(args.lr, momentum=0.9)),
-        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-        jit_compile=False,  # XLA cannot compile Horovod's ops
-    )
+    # Horovod 4/5: average gradients.
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(args.lr, momentum=0.9))
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(optimizer, loss, jit_compile=False)  # XLA cannot compile Horovod's ops
     model.optimizer.build(model.trainable_variables)  # a new worker needs momentum to sync into
     state = KerasState(
         model,
@@ -61,43 +51,61 @@ def main() -> None:
         folder=args.output_dir,
     )
     # Horovod: call no collective before train, or new workers will deadlock.
-    train(state, load_digits("train"), args)
+    train(state, load_digits("train"), load_digits("t10k"), args)
 
 
-@hvd.elastic.run  # Horovod: called again, with rank 0's state, whenever the workers change
-def train(state: KerasState, data: Split, args: Namespace) -> None:
-    set_learning_rate(state.model.optimizer, args.lr * hvd.size())  # Horovod: the size may be new
-    check_workers(state)
-    while len(state.history) < args.epochs:
-        # Horovod: the state counts samples, not steps, so it is valid for any number of workers.
-        batches = rest_of_the_epoch(data, args.batch_size, len(state.history), state.done)
-        progress = Progress(state, len(data.labels), args)
-        state.model.fit(batches, callbacks=[progress], shuffle=False, verbose=0)
-        end_epoch(state)
-        commit(state)
-        write_results(state)
-    check_replicas(weight.numpy() for weight in state.model.trainable_weights)
+# ---- Model ----
+def build_model() -> keras.Model:
+    return keras.Sequential(
+        [
+            keras.Input((784,)),
+            keras.layers.Dense(128, activation="relu"),
+            keras.layers.Dense(10),
+        ]
+    )
 
 
-def set_learning_rate(optimizer: keras.Optimizer, learning_rate: float) -> None:
-    """Keras's SGD keeps the learning rate inside its momentum, so rescale that too."""
-    if isinstance(optimizer, keras.optimizers.SGD) and optimizer.momentum:
-        factor = learning_rate / optimizer.learning_rate
-        for momentum in optimizer.momentums:
-            momentum.assign(momentum * factor)
-    optimizer.learning_rate = learning_rate
+def save_model(state: KerasState) -> None:
+    """Any worker may become rank 0, so everything that is written comes from the state."""
+    save_weights(state.model, state.folder / MODEL)
 
 
+# ---- Data ----
 def rest_of_the_epoch(data: Split, batch_size: int, epoch: int, done: int) -> tf.data.Dataset:
     """This rank's batches. Zero-weight samples pad the last step, so that all ranks take it."""
     order = np.random.default_rng(epoch).permutation(len(data.labels))  # Horovod: same on all ranks
-    rest = order[done:]  # mark: rest
+    rest = order[done:]
     filling = -len(rest) % (hvd.size() * batch_size)
     mine = slice(hvd.rank(), None, hvd.size())
     samples = np.pad(rest, (0, filling))[mine]
     weights = np.pad(np.ones(len(rest), np.float32), (0, filling))[mine]
     arrays = data.images[samples], data.labels[samples], weights
     return tf.data.Dataset.from_tensor_slices(arrays).batch(batch_size, drop_remainder=True)
+
+
+# ---- Training ----
+@hvd.elastic.run  # Horovod 5/5: broadcast. This restarts from rank 0's state if workers change.
+def train(state: KerasState, data: Split, validation: Split, args: Namespace) -> None:
+    # Horovod 3/5: scale the learning rate. The number of workers may have changed.
+    set_learning_rate(state.model.optimizer, args.lr * hvd.size())
+    check_workers(state, MODEL)  # exits if the folder holds another run
+    write_results(state, save_model)  # the last rank 0 may have left after a commit, before writing
+
+    while len(state.history) < args.epochs:
+        # Horovod: the state counts samples, not steps, so it is valid for any number of workers.
+        batches = rest_of_the_epoch(data, args.batch_size, len(state.history), state.done)
+        progress = Progress(state, len(data.labels), args)
+        state.model.fit(batches, callbacks=[progress], shuffle=False, verbose=0)
+        end_epoch(state, validation)
+        commit(state)
+        write_results(state, save_model)
+    guards.check_replicas(weights_of(state.model))
+
+
+def set_learning_rate(optimizer: keras.Optimizer, learning_rate: float) -> None:
+    """Keras's SGD keeps the learning rate inside its momentum, so rescale that too."""
+    scale_momentum(optimizer, learning_rate / optimizer.learning_rate)
+    optimizer.learning_rate = learning_rate
 
 
 class Progress(keras.callbacks.Callback):
@@ -131,58 +139,21 @@ def commit(state: KerasState) -> None:
         raise HostsUpdatedInterrupt(skip_sync=False) from None
 
 
-def end_epoch(state: KerasState) -> None:
+def end_epoch(state: KerasState, validation: Split) -> None:
     metrics = {
         "epoch": len(state.history) + 1,
         "world_size": hvd.size(),
         "train_loss": state.loss / state.done,
-        **score(state.model),
+        **score_on(state.model, *validation),
     }
     state.history = [*state.history, metrics]  # a new list: the last commit holds the old one
     state.done = 0
     state.loss = 0.0
 
 
-def write_results(state: KerasState) -> None:
-    """Any worker may become rank 0, so everything that is written comes from the state."""
-    if not state.history:
-        return
-    if not math.isfinite(state.history[-1]["val_loss"]):
-        sys.exit("The loss is not finite. Lower --lr.")  # on every rank, or the others would go on
-
-    def write() -> None:
-        for metrics in state.history:
-            log_epoch(state.folder, metrics)
-        save_model(state.model, state.folder / MODEL)
-
-    on_rank_0("results", state.folder, write)
-
-
-def check_workers(state: KerasState) -> None:
-    """The job continues when one worker exits, so all workers must agree to end it."""
-    mine = "" if state.history else files_in_the_way(state.folder, MODEL)
-    names = max(hvd.allgather_object(mine, name="used"))
-    if names:
-        why = "an earlier job's, or this job's if every worker that held its state has left"
-        sys.exit(f"{state.folder} holds a run already ({names}): {why}. Change --output-dir.")
-    if not state.history and not state.done:  # later, a departing rank 0 may hold the lock
-        open_folder(state.folder)
-    print(f"Process {os.getpid()} is rank {hvd.rank()} of {hvd.size()}.", flush=True)
-    write_results(state)  # the previous rank 0 may have left after a commit, before writing
-
-
-def build_model() -> keras.Model:
-    return keras.Sequential(
-        [
-            keras.Input((784,)),
-            keras.layers.Dense(128, activation="relu"),
-            keras.layers.Dense(10),
-        ]
-    )
-
-
+# ---- Flags ----
 def parse_args() -> Namespace:
-    run = new_run_folder()
+    run = flags.new_run_folder()
     parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
     add("--commit-interval", type=int, default=10, help="steps between commits")
@@ -192,334 +163,10 @@ def parse_args() -> Namespace:
     add("--lr", type=float, default=0.02, help="learning rate for one process")
     add("--no-cuda", action="store_true", help="train on the CPU")
     args = parser.parse_args()
-    require_positive(parser, args, "epochs", "batch_size", "lr", "commit_interval")
+    flags.check_flags(parser, args)
+    flags.require_positive(parser, args, "commit_interval")
     return args
 
 
-# ---- Support: you need not read on ----
-# In the cookbook, `make examples` writes this block from scripts/support. A copy is yours to edit.
-
-LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-CHECKSUM_LINE = b"\ncrc32 %08x\n"  # appended to a checkpoint; the frameworks' loaders ignore it
-MODEL = "model.weights.h5"
-
-
-def new_run_folder() -> str:
-    now = time.strftime("%Y%m%d-%H%M%S")
-    return f"runs/{Path(__file__).stem}-{now}-{os.getpid()}"
-
-
-def require_positive(parser: ArgumentParser, args: Namespace, *names: str) -> None:
-    for name in names:
-        if not getattr(args, name) > 0:
-            parser.error(f"--{name.replace('_', '-')} must be above 0")
-
-
-def cpu_quota() -> float:
-    """The CPU limit in cores, as `docker run --cpus` sets it, here or in any parent cgroup."""
-    ours = Path(Path("/proc/self/cgroup").read_text().rpartition(":/")[2].strip())
-    quotas = []
-    for group in [ours, *ours.parents]:
-        with contextlib.suppress(OSError, ValueError):  # the file says "max" if there is no limit
-            quota, period = Path("/sys/fs/cgroup", group, "cpu.max").read_text().split()
-            quotas.append(int(quota) / int(period))
-    return min(quotas, default=math.inf)
-
-
-def share_of_cores(local_ranks: int) -> int:
-    """Divide the host's cores among its ranks. A rank that is bound to cores gets at most those."""
-    share = int(min(os.cpu_count() or 1, cpu_quota())) // local_ranks
-    allowed = len(os.sched_getaffinity(0))
-    return max(min(share, allowed), 1)
-
-
-def thread_count(local_ranks: int) -> int:
-    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
-    return int(chosen) if chosen else share_of_cores(local_ranks)
-
-
-def choose_gpu(gpus: int, local_rank: int) -> int | None:
-    """This rank's GPU. A scheduler may show each rank only one GPU, which is then number 0."""
-    return local_rank % gpus if gpus else None
-
-
-def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") -> Any:
-    """Horovod: run the task on rank 0, and send its result or its error to all ranks.
-
-    Each call needs its own `name`.
-    """
-    result = None
-    message = ""
-    if hvd.rank() == 0:
-        try:
-            result = task()
-        except SystemExit as stop:
-            message = str(stop)
-        except Exception as error:  # a corrupt file can raise any exception
-            message = f"Cannot use {path}: {str(error).rstrip('.')}. {advice}".strip()
-    result, message = hvd.broadcast_object((result, message), root_rank=0, name=name)
-    if message:
-        sys.exit(message)
-    return result
-
-
-def check_launch(gpu: int | None) -> None:
-    check_size()
-    placement = (os.uname().nodename, None if gpu is None else gpu_uuid(gpu))
-    check_gpus(hvd.allgather_object(placement))
-
-
-def gpu_uuid(gpu: int) -> str:
-    """Identify a GPU by its UUID. Its index depends on which GPUs the rank can see."""
-    driver = ctypes.CDLL("libcuda.so.1")
-    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)  # v2 supports MIG
-    device = ctypes.c_int()
-    uuid = ctypes.create_string_buffer(16)
-    error = driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), gpu)
-    error = error or get_uuid(uuid, device)
-    if error:
-        sys.exit(f"NVIDIA's driver gives error {error} for GPU {gpu}. Check it, or pass --no-cuda.")
-    return uuid.raw.hex()
-
-
-def check_size() -> None:
-    started = max(int(os.getenv(name) or 1) for name in LAUNCHER_SIZES)
-    if started > 1 and hvd.size() == 1:
-        sys.exit(f"{started} processes were started, but Horovod sees 1. Launch with horovodrun.")
-
-
-def check_gpus(seats: list[tuple]) -> None:
-    """Exit if ranks share a GPU. `seats` has each rank's host and GPU (None on the CPU)."""
-    for placement in seats:
-        host, *_, gpu = placement
-        if gpu is not None and seats.count(placement) > 1:
-            sys.exit(f"{host} has more ranks than GPUs. Lower -np, or pass --no-cuda.")
-
-
-def check_no_nan(weights: Iterable[np.ndarray]) -> None:
-    """On the CPU, ReLU may turn NaN into 0, so a model that has diverged can have a finite loss."""
-    if any(np.isnan(array).any() for array in weights):
-        sys.exit("The weights contain NaN, so they were not saved. Lower --lr.")
-
-
-def check_replicas(weights: Iterable[np.ndarray]) -> None:
-    compare_weights(weights)
-
-
-def compare_weights(weights: Iterable[np.ndarray]) -> None:
-    checksum = 0
-    for array in weights:
-        checksum = zlib.crc32(array.tobytes(), checksum)
-    checksums = hvd.allgather_object(checksum)
-    if len(set(checksums)) > 1:
-        sys.exit("The ranks' weights differ. Check the broadcast and the averaging of gradients.")
-
-
-def lock_folder(folder: Path) -> None:
-    """Keep other jobs out. The lock is freed when this process ends, even if it is killed."""
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder.resolve() / "metrics.jsonl"
-    held = vars(sys).setdefault("locked_metrics", {})  # a notebook may run this file twice
-    if path in held:
-        held[path].close()
-    file = path.open("ab")
-    held[path] = file
-    atexit.register(file.close)  # if left open, the file would crash Python 3.9 at exit
-    os.register_at_fork(after_in_child=file.close)  # or a forked worker could keep the lock
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        sys.exit(f"Another job is writing to {folder}. Wait for it, or change --output-dir.")
-    except OSError as error:  # some cluster file systems have no locks
-        print(f"Cannot lock {folder} ({error.strerror}). Start no other job there.", flush=True)
-
-
-def has_epochs(folder: Path) -> bool:
-    """Whether metrics.jsonl holds anything but the lines that --evaluate writes."""
-    path = folder / "metrics.jsonl"
-    lines = path.read_bytes().splitlines(keepends=True) if path.is_file() else []
-    return not all(line.startswith(b'{"val_loss"') and line.endswith(b"\n") for line in lines)
-
-
-def append_metrics(folder: Path, metrics: dict) -> bool:
-    """Append a line to metrics.jsonl unless it is already there. Return whether it was new."""
-    path = folder / "metrics.jsonl"
-    line = json.dumps(metrics).encode() + b"\n"
-    text = path.read_bytes() if path.exists() else b""
-    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have truncated the last line
-    is_new = line not in whole_lines.splitlines(keepends=True)
-    try:
-        with path.open("ab") as file:
-            file.truncate(len(whole_lines))
-            if is_new:
-                file.write(line)
-    except OSError as error:
-        with contextlib.suppress(OSError):
-            os.truncate(path, len(whole_lines))
-        sys.exit(f"Cannot write {path}: {first_cause(error)}. Its earlier lines are kept.")
-    return is_new
-
-
-def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = False) -> None:
-    """Write a temporary file, then rename it, so a crash or a kill leaves the old file intact."""
-    draft = path.with_name(f"partial-{path.name}")
-    try:
-        write(draft)
-        with draft.open("ab") as file:
-            if checksum:
-                file.write(checksum_line(draft, draft.stat().st_size))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except Exception as error:  # each framework raises a different error when the disk is full
-        with contextlib.suppress(OSError):
-            draft.unlink()
-        sys.exit(f"Cannot write {path}: {first_cause(error)}. Any earlier one is kept.")
-
-
-def first_cause(error: BaseException) -> str:
-    """The original error, in one line. Frameworks often raise a second one on closing the file."""
-    while error.__context__ is not None:
-        error = error.__context__
-    if isinstance(error, OSError) and error.errno:
-        return os.strerror(error.errno)
-    return str(error).strip().rpartition("\n")[2]
-
-
-def checksum_line(path: Path, length: int) -> bytes:
-    """The checksum line for the first `length` bytes of the file."""
-    checksum = 0
-    with path.open("rb") as file:
-        for start in range(0, length, 2**20):
-            block = file.read(min(2**20, length - start))
-            checksum = zlib.crc32(block, checksum)
-    return CHECKSUM_LINE % checksum
-
-
-class Split(NamedTuple):
-    images: np.ndarray
-    labels: np.ndarray
-
-
-def find_sample() -> Path:
-    """Find the shipped MNIST sample, next to this script or in a parent folder."""
-    for folder in Path(__file__).resolve().parents:
-        if (folder / "data/mnist-sample").is_dir():
-            return folder / "data/mnist-sample"
-    return Path("data/mnist-sample")
-
-
-def log_epoch(folder: Path, metrics: dict) -> None:
-    """Print the metrics, and append them to metrics.jsonl unless it already has them."""
-    if not all(map(math.isfinite, metrics.values())):
-        sys.exit(f"The loss is not finite in epoch {metrics['epoch']}. Lower --lr.")
-    folder.mkdir(parents=True, exist_ok=True)
-    if append_metrics(folder, metrics):
-        print(in_words(metrics), flush=True)
-
-
-def pin_device(no_cuda: bool) -> int | None:
-    """Make only this rank's GPU visible to TensorFlow. Return its index, or None for the CPU."""
-    gpus = tf.config.list_physical_devices("GPU") if hvd.cuda_built() and not no_cuda else []
-    gpu = choose_gpu(len(gpus), hvd.local_rank())
-    if gpu is None:
-        tf.config.set_visible_devices([], "GPU")
-    else:
-        tf.config.set_visible_devices(gpus[gpu], "GPU")
-        tf.config.experimental.set_memory_growth(gpus[gpu], True)
-    return gpu
-
-
-class WeightsInMemory(io.BytesIO):
-    """An in-memory weights file. HDF5 prints tracebacks and may crash if it meets a full disk."""
-
-    def __init__(self, model: keras.Model):
-        model.save_weights(self)
-
-    def __str__(self) -> str:
-        return "memory.weights.h5"  # Keras picks the format from the file name
-
-
-def load_digits(split: str) -> Split:
-    """Flattened images scaled to [0, 1], and their labels. `split` is "train" or "t10k"."""
-    folder = find_sample()
-    try:
-        images = gzip.decompress((folder / f"{split}-images-idx3-ubyte.gz").read_bytes())
-        labels = gzip.decompress((folder / f"{split}-labels-idx1-ubyte.gz").read_bytes())
-        pixels = np.frombuffer(images, np.uint8, offset=16).reshape(-1, 784)
-        digits = np.frombuffer(labels, np.uint8, offset=8)
-    except (OSError, EOFError, ValueError, zlib.error) as error:
-        sys.exit(f"Cannot read {folder}: {error}. `hvdbook new` copies a recipe with its data.")
-    return Split(pixels / np.float32(255), digits.astype(np.int64))
-
-
-def files_in_the_way(folder: Path, *outputs: str) -> str:
-    """The names of the files that a new run would spoil. `outputs` are names or patterns."""
-    names = [path.name for pattern in outputs for path in sorted(folder.glob(pattern))]
-    if has_epochs(folder):
-        names.append("metrics.jsonl")
-    return ", ".join(names)
-
-
-def open_folder(folder: Path) -> Path:
-    """Rank 0 creates and locks its folder. All ranks get that path, as their defaults differ."""
-
-    def lock() -> Path:
-        lock_folder(folder)
-        return folder
-
-    return on_rank_0("folder", folder, lock, advice="Check --output-dir.")
-
-
-def in_words(metrics: dict) -> str:
-    return "  ".join(f"{name} {round(value, 4)}" for name, value in metrics.items())
-
-
-def start(no_cuda: bool, guard: Callable[[int | None], None] = check_launch) -> None:
-    """Initialise Horovod, divide the host's cores among its ranks, and pin the device."""
-    hvd.init()
-    threads = thread_count(hvd.local_size())
-    tf.config.threading.set_intra_op_parallelism_threads(threads)
-    tf.config.threading.set_inter_op_parallelism_threads(threads)
-    gpu = pin_device(no_cuda)
-    with tf.device("CPU"):  # on a shared GPU, NCCL would fail before the check could explain
-        guard(gpu)  # exits if the ranks are not connected, or share a GPU
-    keras.utils.set_random_seed(hvd.rank())  # ranks start different, until the broadcast
-
-
-def score(model: keras.Model) -> dict:
-    """Evaluate on the whole validation set, which is small. The MNIST scripts shard it."""
-    images, labels = load_digits("t10k")
-    logits = model(images).numpy()
-    accuracy = (logits.argmax(1) == labels).mean()
-    return {"val_loss": float(model.loss(labels, logits)), "val_accuracy": float(accuracy)}
-
-
-def save_model(model: keras.Model, path: Path) -> None:
-    check_no_nan(weight.numpy() for weight in model.trainable_weights)
-    weights = WeightsInMemory(model)
-    write_safely(path, lambda draft: draft.write_bytes(weights.getbuffer()))
-
-
-def claim_gpu(gpu: int | None) -> None:
-    """Exit if another worker has this GPU.
-
-    This uses no collective. On a shared GPU, NCCL would fail, and Horovod would retry for ever.
-    """
-    check_size()
-    if gpu is None:
-        return
-    job = os.getenv("HOROVOD_GLOO_RENDEZVOUS_PORT") or os.getppid()
-    claim = socket.socket(socket.AF_UNIX)
-    try:
-        claim.bind(f"\0horovod-{job}-{gpu_uuid(gpu)}")  # only one process per host can bind it
-    except OSError:
-        sys.exit("Another worker has this GPU, so this one leaves. Or pass --no-cuda.")
-    atexit.register(claim.close)
-
-
 if __name__ == "__main__":
-    try:
-        main()
-    except OSError as error:
-        sys.exit(f"{error}. Check --output-dir.")
+    main()
