@@ -128,9 +128,12 @@ class BaseRun(ABC):
         self.seed_step()
 
     def seed_step(self) -> None:
+        self.seed(self.seed_of(self.step))
+
+    def seed_of(self, step: int) -> int:
         """Each rank draws other random numbers, and draws the same ones again after a resume."""
-        place = [self.args.seed, self.epoch, self.step, ranks.rank()]
-        self.seed(int(np.random.SeedSequence(place).generate_state(1)[0] >> 1))
+        place = [self.args.seed, self.epoch, step, ranks.rank()]
+        return int(np.random.SeedSequence(place).generate_state(1)[0] >> 1)
 
     def begin_step(self) -> None:
         self.rates = self.learning_rates()
