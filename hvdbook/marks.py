@@ -15,8 +15,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from hvdbook.errors import UserError
-
 MARK = re.compile(r"#\s*mark:\s*([\w-]+(?:,\s*[\w-]+)*)\s*$")
 LAYOUT = (tokenize.NL, tokenize.INDENT, tokenize.DEDENT, tokenize.ENDMARKER)
 
@@ -83,13 +81,3 @@ def find(source: str) -> dict[str, list[range]]:
             for name in mark[1].split(","):
                 found.setdefault(name.strip(), []).append(extent(lines, index))
     return found
-
-
-def only(source: str, name: str, script: str) -> range:
-    """The line numbers of the one statement that has this mark."""
-    places = find(source).get(name, [])
-    if len(places) != 1:
-        raise UserError(
-            f"{script} must have `# mark: {name}` once, but has it {len(places)} times."
-        )
-    return places[0]

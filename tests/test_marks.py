@@ -3,7 +3,6 @@
 import pytest
 
 from hvdbook import marks
-from hvdbook.errors import UserError
 from tests.support.jobs import write
 
 
@@ -21,7 +20,7 @@ from tests.support.jobs import write
     ],
 )
 def test_a_mark_names_a_whole_statement(source, lines):
-    assert list(marks.only(source, "x", "a.py")) == lines
+    assert [list(place) for place in marks.find(source)["x"]] == [lines]
 
 
 @pytest.mark.parametrize(
@@ -35,9 +34,8 @@ def test_a_mark_names_a_whole_statement(source, lines):
         ("a = 1  # mark: x\nb = 2  # mark: x", 2),
     ],
 )
-def test_a_mark_that_is_missing_or_doubled_is_an_error(source, count):
-    with pytest.raises(UserError, match=f"a.py must have `# mark: x` once, but has it {count} "):
-        marks.only(source, "x", "a.py")
+def test_only_a_whole_comment_on_a_statement_counts(source, count):
+    assert len(marks.find(source).get("x", [])) == count
 
 
 @pytest.mark.parametrize("newline", ["\r\n", "\r"])

@@ -63,12 +63,7 @@ def plot(folder: Path, environment: Environment) -> None:
 
 
 def has_data_mark(script: Script) -> bool:
-    """The mark is optional in a user's script. Ours must have it, or their figures would change."""
-    source = marks.read(script.path)
-    shipped = {example.path.resolve() for example in examples().values()}
-    if script.path.resolve() in shipped and not script.is_recipe:
-        marks.only(source, "data", script.path.name)
-    return "data" in marks.find(source)
+    return "data" in marks.find(marks.read(script.path))
 
 
 def scale(job: launcher.Job, sizes: Sequence[int], rounds: int, folder: Path | None) -> int:

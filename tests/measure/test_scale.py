@@ -175,13 +175,6 @@ def test_a_bad_run_is_named_and_the_earlier_ones_are_kept(
     assert kept == ((tmp_path / "out/scaling.json").exists() and len(result_in(tmp_path)["runs"]))
 
 
-def test_an_example_that_has_lost_its_mark_is_refused(tmp_path):
-    path = copy_project(tmp_path) / "examples/pytorch/pytorch_mnist.py"
-    path.write_text(Copy(path).remove("data").text)
-    run = hvdbook("scale", "pytorch_mnist", root=tmp_path)
-    run.fails_with("pytorch_mnist.py must have `# mark: data`")
-
-
 def test_a_stop_leaves_nothing_running(words, tmp_path):
     hang = "size > 1 and (open(f'ready{rank}', 'w'), time.sleep(600))"
     with started(*words(before=hang), cwd=tmp_path) as process:
