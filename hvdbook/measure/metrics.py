@@ -32,6 +32,8 @@ def numbers_in(value: object, name: str = "") -> Iterator[tuple[str, float]]:
     """Flattens a JSON value. Nested numbers get names such as lr_by_group[0] and loss.box."""
     if isinstance(value, float):
         yield name, value if abs(value) < LARGEST else math.nan
+    elif value is None:  # how the scripts log NaN
+        yield name, math.nan
     elif isinstance(value, list):
         for index, item in enumerate(value):
             yield from numbers_in(item, f"{name}[{index}]")

@@ -43,7 +43,7 @@ def points(panel):
 
 
 def test_any_number_is_a_metric_and_related_ones_share_a_panel(chart):
-    more = {"lr_by_group": [0.1, 0.2], "f1": {"cat": 1}, "note": "3", "best": True, "gap": None}
+    more = {"lr_by_group": [0.1, 0.2], "f1": {"cat": 1}, "note": "3", "best": True}
     panels = chart([EPOCHS[0], EPOCHS[1] | more], EPOCHS[:1]).panels
     assert list(panels) == ["loss", "lr_by_group", "f1.cat"]
     assert points(panels["loss"]) == [
@@ -77,7 +77,7 @@ def test_an_evaluation_is_a_level_and_no_point_of_the_curve(chart):
 
 
 def test_what_is_not_finite_and_a_step_back_leave_gaps(chart):
-    values = [(1, 3), (2, math.nan), (3, -math.inf), (4, 10**400), (1, 2)]
+    values = [(1, 3), (2, math.nan), (3, None), (4, 10**400), (1, 2)]
     (curve,) = chart([{"epoch": epoch, "a": a} for epoch, a in values]).panels["a"]
     assert [str(y) for y in curve.y] == ["3.0", "nan", "nan", "nan", "nan", "2.0"]
     assert curve.not_finite == 3
