@@ -225,6 +225,7 @@ class Classifier(PixelModel):
             loss = self.compute_loss(images, labels, logits)
             scaled_loss = self.optimizer.scale_loss(loss)  # for mixed precision
         gradients = tape.gradient(scaled_loss, self.trainable_weights)
+        self.compute_metrics(images, labels, logits)  # any that you give to compile
         return [total + value for total, value in zip(sums, [loss, *gradients])]
 
     def train_step(self, data: tuple) -> dict:
@@ -250,7 +251,7 @@ class Classifier(PixelModel):
         self.optimizer.apply(gradients, weights)
         mean_loss = self.metrics[0]
         mean_loss.update_state(loss)
-        return {"loss": mean_loss.result()}
+        return self.get_metrics_result()
 
 
 def uses_xla(model: keras.Model) -> bool:

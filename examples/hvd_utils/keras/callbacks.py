@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
+import gc
 import sys
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
 
 import keras
 
@@ -69,8 +72,10 @@ class RunCallback(keras.callbacks.CallbackList):
         self.run = run
         self.evaluate = evaluate
         self.wants_to_stop = False
+        self.skipping = contextlib.ExitStack()
 
     def on_train_begin(self, logs: dict | None = None) -> None:
+        atexit.register(gc.collect)  # after an exit from fit, close its data while Python can
         super().on_train_begin(logs)
         self.run.callbacks.recall()  # they have just reset themselves
 
@@ -78,20 +83,18 @@ class RunCallback(keras.callbacks.CallbackList):
         with self.run.beginning_epoch():
             super().on_epoch_begin(epoch, logs)
         self.training: dict | None = None
-        self.train_function = self.model.train_function
-        if self.run.first_step:  # fit always counts from step 0, so the finished steps do nothing
-            self.model.train_function = do_nothing
+        if self.run.first_step:
+            self.skipping.enter_context(skipping_steps(self.model))
 
     def on_train_batch_begin(self, batch: int, logs: dict | None = None) -> None:
         if batch >= self.run.first_step:
+            self.skipping.close()
             super().on_train_batch_begin(batch, logs)
             self.run.begin_step()
 
     def on_train_batch_end(self, batch: int, logs: dict) -> None:
         if batch >= self.run.first_step:
             self.end_step(batch, logs)
-        elif batch + 1 == self.run.first_step:
-            self.model.train_function = self.train_function
         if batch + 1 == self.run.steps_per_epoch:
             self.training = self.run.end_training()
 
@@ -106,6 +109,7 @@ class RunCallback(keras.callbacks.CallbackList):
         self.run.end_step()
 
     def on_epoch_end(self, epoch: int, logs: dict) -> None:
+        self.skipping.close()
         if self.training is None:
             sys.exit(f"The data ran out after step {self.run.step} of epoch {epoch + 1}.")
         speed = {"images_per_second": self.training.pop("images_per_second")}
@@ -120,5 +124,14 @@ class RunCallback(keras.callbacks.CallbackList):
         self.run.end_epoch(values)
 
 
-def do_nothing(batches: Any) -> dict:
-    return {}
+@contextlib.contextmanager
+def skipping_steps(model: keras.Model) -> Iterator[None]:
+    """fit starts every epoch at step 0, so the steps from before a resume must do nothing."""
+    train_function = model.train_function
+    model.train_function = lambda batches: {}
+    model.get_metrics_result = lambda: {}  # the first real step builds the metrics
+    try:
+        yield
+    finally:
+        model.train_function = train_function
+        del model.get_metrics_result

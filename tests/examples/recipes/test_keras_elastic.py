@@ -63,6 +63,6 @@ def test_a_third_worker_rescales_the_momentum_as_the_others_do(recipe, tmp_path)
 @pytest.mark.full
 def test_an_epoch_that_starts_over_loses_samples(recipe, tmp_path):
     """Horovod's UpdateBatchStateCallback is written to do this: it only shortens the epoch."""
-    copy = Copy(recipe.path).replace("rest", "rest = order[: len(order) - done]")
+    copy = Copy(recipe.path).replace("order[done:]", "rest = order[: len(order) - done]")
     run = follow("keras_elastic", edited(recipe, tmp_path, copy), tmp_path, PLAN, *FLAGS)
     assert len(samples_of(run, 0)) == 6001 and len(set(samples_of(run, 0))) == 3001

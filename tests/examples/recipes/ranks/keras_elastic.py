@@ -26,7 +26,7 @@ def weights():
     return [weight.T for weight in states[-1].model.get_weights()]
 
 
-def began(_, state):
+def began(_, state, *outputs):
     states.append(state)
     momentum = [each.numpy() for each in state.model.optimizer.momentums]
     log("begin", state.done, weights=weights(), momentum=momentum)
