@@ -31,14 +31,14 @@ from torchvision import transforms
 
 from hvd_utils import cores, devices, flags, guards
 from hvd_utils.images import checks
-from hvd_utils.images.crops import centre_crop
 from hvd_utils.images.datasets import DEVIATION, MEAN, ImageData, Transforms, load_images
 from hvd_utils.images.decoding import exit_if_unreadable
 from hvd_utils.images.weights import classes_to_score, log_evaluation
 from hvd_utils.metrics import Sums
-from hvd_utils.pytorch.images import ImageRun, loader_options, normalise
+from hvd_utils.pytorch.images import ImageRun, loader_options
 from hvd_utils.pytorch.schedulers import step_scheduler
 from hvd_utils.pytorch.training import averaged_gradients, model_tensors, to_device
+from hvd_utils.pytorch.transforms import centre_crop, normalise
 from hvd_utils.pytorch.weights import load_weights, read_model
 
 

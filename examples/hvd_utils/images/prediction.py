@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -37,7 +38,7 @@ def read_about(saved: dict) -> dict:
     return about
 
 
-def read_pixels(path: Path, about: dict) -> np.ndarray:
+def read_pixels(path: Path, about: dict, crop: Callable = centre_crop) -> np.ndarray:
     """The image as validation sees it: side x side x channels, from 0 to 255."""
     with exit_if_unreadable():
         image = read_image(partial(open, path, "rb"), path, about.get("white", 1))
@@ -45,12 +46,12 @@ def read_pixels(path: Path, about: dict) -> np.ndarray:
     if len(about["mean"]) == 1:  # MNIST's images are greyscale, and are not cropped
         grey = image.convert("L").resize((side, side), Image.Resampling.BILINEAR)
         return np.array(grey)[:, :, None]
-    return np.array(centre_crop(image, side))
+    return np.array(crop(image, side))
 
 
-def prepare_image(path: Path, about: dict) -> np.ndarray:
+def prepare_image(path: Path, about: dict, crop: Callable = centre_crop) -> np.ndarray:
     """A normalised batch of one image: 1 x side x side x channels, in float32."""
-    pixels = read_pixels(path, about) / 255
+    pixels = read_pixels(path, about, crop) / 255
     return ((pixels - about["mean"]) / about["deviation"]).astype(np.float32)[None]
 
 

@@ -1,19 +1,19 @@
-"""What PyTorch's ImageNet script needs besides hvd_utils.images."""
+"""Sets up the run and the data loaders of PyTorch's ImageNet script."""
 
 from __future__ import annotations
 
 import multiprocessing
 import shutil
 import sys
+import warnings
 from argparse import Namespace
-from functools import cache
 
 import torch
-from torch import Tensor
 
 from hvd_utils import formats, ranks
 from hvd_utils.pytorch.run import Run
 from hvd_utils.pytorch.weights import restore_input_scaling
+from hvd_utils.pytorch.workers import worker_context
 
 
 class ImageRun(Run):
@@ -24,27 +24,18 @@ class ImageRun(Run):
             restore_input_scaling(self.model, {"transform_input": False} | formats.about(saved))
         self.about["transform_input"] = getattr(self.model, "transform_input", False)
         super().restore(saved)
-
-
-def normalise(images: Tensor, mean: tuple, deviation: tuple) -> Tensor:
-    """Turn a batch of bytes, with its channels last, into a model's input."""
-    images = images.permute(0, 3, 1, 2)  # in memory still channels_last, which suits a GPU
-    if images.device.type == "cpu":
-        images = images.contiguous()
-    return (images / 255 - by_channel(mean, images.device)) / by_channel(deviation, images.device)
-
-
-@cache
-def by_channel(values: tuple, device: torch.device) -> Tensor:
-    """Cached, because copying to a GPU at each step would wait for it, as torchvision does."""
-    return torch.tensor(values, device=device).view(-1, 1, 1)
+        if self.args.use_mixed_precision:  # the scaler often skips the first step, on purpose
+            warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before")
 
 
 def loader_options(args: Namespace) -> dict:
     """The arguments for a DataLoader with --workers processes."""
     check_shared_memory(args)
-    options = {"num_workers": args.workers, "pin_memory": torch.cuda.is_initialized()}
-    return options | {"multiprocessing_context": start_method() if args.workers else None}
+    return {
+        "num_workers": args.workers,
+        "multiprocessing_context": worker_context(start_method()) if args.workers else None,
+        "pin_memory": torch.cuda.is_initialized(),
+    }
 
 
 def start_method() -> str:

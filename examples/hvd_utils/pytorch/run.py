@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import multiprocessing
 import pickle
 import random
 from argparse import Namespace
@@ -19,7 +20,7 @@ from hvd_utils import ranks
 from hvd_utils.formats import check_same_optimizer
 from hvd_utils.pytorch import schedulers, training
 from hvd_utils.pytorch.files import load_safely, read_torch, save_torch
-from hvd_utils.pytorch.workers import OutliveSigterm
+from hvd_utils.pytorch.workers import worker_context
 from hvd_utils.run import BaseRun, Batch
 
 RESERVED = {"format", "about", "metrics", "best", "position", "rates"}
@@ -124,9 +125,9 @@ class Run(BaseRun):
         return schedulers.rates_of(self.optimizer)
 
     def steps(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        has_workers = isinstance(batches, DataLoader) and batches.num_workers
-        if has_workers and not isinstance(batches.worker_init_fn, OutliveSigterm):
-            batches.worker_init_fn = OutliveSigterm(batches.worker_init_fn)
+        if isinstance(batches, DataLoader) and batches.num_workers:
+            context = batches.multiprocessing_context or multiprocessing.get_context()
+            batches.multiprocessing_context = worker_context(context.get_start_method())
         return super().steps(batches)
 
 
