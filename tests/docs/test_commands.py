@@ -22,7 +22,7 @@ from tests.support.pages import (
 from tests.support.recipes import IN_ITS_OWN_NETWORK, without_a_network
 
 # These have tests of their own, which also check what they make: imagenet/test_docs.py,
-# test_minimal.py, and for a notebook's own command, launch/test_notebooks.py.
+# test_minimal.py, and for a notebook's own command, lab/test_notebooks.py.
 ELSEWHERE = r"LOC_val|im2rec|run \w+_minimal"
 MAKE_WEIGHTS = """
 import safetensors.torch, torchvision
@@ -124,8 +124,8 @@ def is_clean(report):
 @pytest.mark.full
 def test_your_own_model_and_data_give_what_the_page_promises(clone):
     outputs = read_through(YOUR_OWN, clone)
-    accuracies = re.findall(r"epoch 10 .* accuracy ([\d.]+)%", "".join(outputs))
-    assert len(accuracies) == 4 and min(map(float, accuracies)) > 95
+    accuracies = re.findall(r"epoch 10 .* val_accuracy ([\d.]+)", "".join(outputs))
+    assert len(accuracies) == 4 and min(map(float, accuracies)) > 0.95
     comparisons = [output for output in outputs if "\n+ cat " in output]
     assert len(comparisons) == 4
     for output in comparisons:
