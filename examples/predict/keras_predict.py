@@ -17,26 +17,26 @@ import keras
 import numpy as np
 
 from hvd_utils.files import using
-from hvd_utils.images.prediction import parse_args, prepare_image, print_top_classes, read_about
+from hvd_utils.images import prediction
 from hvd_utils.keras import zoo
 from hvd_utils.keras.files import read_record
 
 
 def main() -> None:
-    args = parse_args(__doc__)
+    args = prediction.parse_args("Classify one image with a checkpoint.")
     with using(args.checkpoint):
         saved = read_record(args.checkpoint)
-        about = read_about(saved)
+        about = prediction.read_about(saved)
         model = build_model(saved.get("architecture"), about["model"])
         model.load_weights(args.checkpoint)
 
-    images = prepare_image(args.image, about)
+    images = prediction.prepare_image(args.image, about)
     if "channels" in about:  # some families of models take blue first
         images = images[..., about["channels"]]
     if len(about["mean"]) == 1:  # keras_mnist's model takes images without an axis of channels
         images = images[..., 0]
     logits = model(images, training=False)
-    print_top_classes(np.asarray(logits[0], np.float32), about)
+    prediction.print_top_classes(np.asarray(logits[0], np.float32), about)
 
 
 def build_model(architecture: dict | None, name: str) -> keras.Model:

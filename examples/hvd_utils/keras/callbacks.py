@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
-import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
@@ -72,10 +70,10 @@ class RunCallback(keras.callbacks.CallbackList):
         self.run = run
         self.evaluate = evaluate
         self.wants_to_stop = False
+        self.exit_code: str | int | None = None
         self.skipping = contextlib.ExitStack()
 
     def on_train_begin(self, logs: dict | None = None) -> None:
-        atexit.register(gc.collect)  # after an exit from fit, close its data while Python can
         super().on_train_begin(logs)
         self.run.callbacks.recall()  # they have just reset themselves
 
@@ -87,16 +85,26 @@ class RunCallback(keras.callbacks.CallbackList):
             self.skipping.enter_context(skipping_steps(self.model))
 
     def on_train_batch_begin(self, batch: int, logs: dict | None = None) -> None:
-        if batch >= self.run.first_step:
+        if batch >= self.run.first_step and not self.exit_code:
             self.skipping.close()
             super().on_train_batch_begin(batch, logs)
             self.run.begin_step()
 
     def on_train_batch_end(self, batch: int, logs: dict) -> None:
-        if batch >= self.run.first_step:
-            self.end_step(batch, logs)
-        if batch + 1 == self.run.steps_per_epoch:
-            self.training = self.run.end_training()
+        if self.exit_code:
+            return
+        try:
+            if batch >= self.run.first_step:
+                self.end_step(batch, logs)
+            if batch + 1 == self.run.steps_per_epoch:
+                self.training = self.run.end_training()
+        except SystemExit as stop:
+            if not stop.code:
+                raise
+            # After an exit in mid-epoch, TensorFlow would print errors about the data set.
+            self.exit_code = stop.code
+            self.skipping.close()
+            self.skipping.enter_context(skipping_steps(self.model))
 
     def end_step(self, batch: int, logs: dict) -> None:
         self.run.schedule.after_step()
@@ -110,6 +118,8 @@ class RunCallback(keras.callbacks.CallbackList):
 
     def on_epoch_end(self, epoch: int, logs: dict) -> None:
         self.skipping.close()
+        if self.exit_code:
+            sys.exit(self.exit_code)
         if self.training is None:
             sys.exit(f"The data ran out after step {self.run.step} of epoch {epoch + 1}.")
         speed = {"images_per_second": self.training.pop("images_per_second")}
@@ -126,7 +136,7 @@ class RunCallback(keras.callbacks.CallbackList):
 
 @contextlib.contextmanager
 def skipping_steps(model: keras.Model) -> Iterator[None]:
-    """fit starts every epoch at step 0, so the steps from before a resume must do nothing."""
+    """fit goes through whole epochs, so the steps before a resume or after an exit do nothing."""
     train_function = model.train_function
     model.train_function = lambda batches: {}
     model.get_metrics_result = lambda: {}  # the first real step builds the metrics
