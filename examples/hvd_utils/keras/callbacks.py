@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
 
 import keras
 
@@ -69,6 +70,8 @@ class RunCallback(keras.callbacks.CallbackList):
         self.run = run
         self.evaluate = evaluate
         self.wants_to_stop = False
+        self.exit_code: str | int | None = None
+        self.skipping = contextlib.ExitStack()
 
     def on_train_begin(self, logs: dict | None = None) -> None:
         super().on_train_begin(logs)
@@ -78,22 +81,30 @@ class RunCallback(keras.callbacks.CallbackList):
         with self.run.beginning_epoch():
             super().on_epoch_begin(epoch, logs)
         self.training: dict | None = None
-        self.train_function = self.model.train_function
-        if self.run.first_step:  # fit always counts from step 0, so the finished steps do nothing
-            self.model.train_function = do_nothing
+        if self.run.first_step:
+            self.skipping.enter_context(skipping_steps(self.model))
 
     def on_train_batch_begin(self, batch: int, logs: dict | None = None) -> None:
-        if batch >= self.run.first_step:
+        if batch >= self.run.first_step and not self.exit_code:
+            self.skipping.close()
             super().on_train_batch_begin(batch, logs)
             self.run.begin_step()
 
     def on_train_batch_end(self, batch: int, logs: dict) -> None:
-        if batch >= self.run.first_step:
-            self.end_step(batch, logs)
-        elif batch + 1 == self.run.first_step:
-            self.model.train_function = self.train_function
-        if batch + 1 == self.run.steps_per_epoch:
-            self.training = self.run.end_training()
+        if self.exit_code:
+            return
+        try:
+            if batch >= self.run.first_step:
+                self.end_step(batch, logs)
+            if batch + 1 == self.run.steps_per_epoch:
+                self.training = self.run.end_training()
+        except SystemExit as stop:
+            if not stop.code:
+                raise
+            # After an exit in mid-epoch, TensorFlow would print errors about the data set.
+            self.exit_code = stop.code
+            self.skipping.close()
+            self.skipping.enter_context(skipping_steps(self.model))
 
     def end_step(self, batch: int, logs: dict) -> None:
         self.run.schedule.after_step()
@@ -106,6 +117,9 @@ class RunCallback(keras.callbacks.CallbackList):
         self.run.end_step()
 
     def on_epoch_end(self, epoch: int, logs: dict) -> None:
+        self.skipping.close()
+        if self.exit_code:
+            sys.exit(self.exit_code)
         if self.training is None:
             sys.exit(f"The data ran out after step {self.run.step} of epoch {epoch + 1}.")
         speed = {"images_per_second": self.training.pop("images_per_second")}
@@ -120,5 +134,14 @@ class RunCallback(keras.callbacks.CallbackList):
         self.run.end_epoch(values)
 
 
-def do_nothing(batches: Any) -> dict:
-    return {}
+@contextlib.contextmanager
+def skipping_steps(model: keras.Model) -> Iterator[None]:
+    """fit goes through whole epochs, so the steps before a resume or after an exit do nothing."""
+    train_function = model.train_function
+    model.train_function = lambda batches: {}
+    model.get_metrics_result = lambda: {}  # the first real step builds the metrics
+    try:
+        yield
+    finally:
+        model.train_function = train_function
+        del model.get_metrics_result
