@@ -1,8 +1,9 @@
-"""A run for Gluon, and clipping in a form that is right on any build of Horovod."""
+"""A run for Gluon, and small steps of its training loop that are right on any build of Horovod."""
 
 from __future__ import annotations
 
 import mxnet as mx
+from mxnet.contrib import amp
 from mxnet.gluon import Block, Trainer
 from mxnet.ndarray import NDArray
 
@@ -39,3 +40,9 @@ def clip_norm(trainer: Trainer, samples: int, limit: float) -> None:
     gradients = [weight.grad() for weight in trainer._params if weight.grad_req != "null"]
     sum_to_mean = trainer._scale / samples
     mx.gluon.utils.clip_global_norm(gradients, limit / sum_to_mean)
+
+
+def start_loss_scaling(trainer: Trainer) -> dict:
+    """Give the trainer a loss scaler. Return the scaler's attributes, for a Run's `state`."""
+    amp.init_trainer(trainer)
+    return vars(trainer._amp_loss_scaler)

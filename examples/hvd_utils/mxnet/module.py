@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 
 import mxnet as mx
 from mxnet.io import DataBatch, DataIter
+from mxnet.module import Module
 from mxnet.ndarray import NDArray
 
 from hvd_utils.mxnet.run import MXNetRun
@@ -90,7 +91,22 @@ class Remaining(DataIter):
             yield from itertools.islice(batches, self.run.batches_per_step)
 
 
-def device_of(model: mx.module.Module) -> mx.Context:
+class AccumulatingModule(Module):
+    """Accumulates several batches for each step and allreduce. Bind it with grad_req="add"."""
+
+    batches = 0
+    batches_per_step = 1
+
+    def update(self) -> None:
+        self.batches += 1
+        if self.batches % self.batches_per_step == 0:
+            super().update()
+            for (gradient,) in self._exec_group.grad_arrays:
+                if gradient is not None:
+                    gradient[:] = 0
+
+
+def device_of(model: Module) -> mx.Context:
     return model._context[0]
 
 

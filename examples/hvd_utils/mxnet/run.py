@@ -8,7 +8,6 @@ from abc import abstractmethod
 from argparse import Namespace
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
 
 import horovod.mxnet as hvd
 import mxnet as mx
@@ -19,7 +18,7 @@ from hvd_utils import ranks
 from hvd_utils.formats import check_same_optimizer
 from hvd_utils.mxnet.files import on_cpu, plain_values, read_checkpoint, shapes, write_checkpoint
 from hvd_utils.mxnet.schedule import Schedule
-from hvd_utils.mxnet.state import average_statistics, entries_of, load_entries
+from hvd_utils.mxnet.state import average_statistics, entries_of, load_entries, weights_of
 from hvd_utils.run import BaseRun
 
 RESERVED = {"format", "about", "metrics", "best", "position", "rates", "symbol", "objects"}
@@ -100,7 +99,7 @@ class MXNetRun(BaseRun):
             load_entries(other, entries, self.device())
 
     def weights(self) -> Iterable[np.ndarray]:
-        return (array.asnumpy() for _, array in sorted(entries_of(self.model).items()))
+        return weights_of(self.model)
 
     def average_statistics(self) -> None:
         for name, holder in {"model": self.model, **self.others}.items():
@@ -118,12 +117,12 @@ class MXNetRun(BaseRun):
         self.schedule.move_to(self.progress)
         super().begin_step()
 
-    def add(self, **values: Any) -> None:
-        super().add(**values)
-        self.sums.local()  # this waits for the values, or Python would queue steps without end
+    def end_step(self) -> None:
+        self.sums.local()  # this waits for the loss, or Python would queue steps without end
+        super().end_step()
 
 
-def first_entries(holder: Any) -> dict:
+def first_entries(holder: object) -> dict:
     return on_cpu(entries_of(holder))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import horovod.mxnet as hvd
 import mxnet as mx
+import numpy as np
 from mxnet.gluon import Block, Parameter, ParameterDict
 from mxnet.module import Module
 from mxnet.ndarray import NDArray
@@ -26,6 +27,11 @@ def entries_of(holder: Any) -> dict:
     return {
         key: each.data() if isinstance(each, Parameter) else each for key, each in holder.items()
     }
+
+
+def weights_of(model: Block | Module) -> Iterator[np.ndarray]:
+    for _, array in sorted(entries_of(model).items()):
+        yield array.asnumpy()
 
 
 def load_entries(holder: Any, entries: dict, device: mx.Context) -> None:
