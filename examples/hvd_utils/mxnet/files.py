@@ -59,7 +59,7 @@ def read_checkpoint(path: Path) -> dict:
     if not isinstance(arrays, dict):
         raise ValueError("its arrays have no names")
     record = json.loads(arrays.pop("run").asnumpy().tobytes()) if "run" in arrays else {}
-    saved = check_format(record) | {"model": {}, "optimizer": {}}
+    saved: dict = check_format(record) | {"model": {}, "optimizer": {}}
     for name, array in on_cpu(arrays).items():
         owner, _, key = name.partition("/")
         if key and owner in saved.get("objects", []):

@@ -16,7 +16,7 @@ class Run(MXNetRun):
 
     def optimizer_arrays(self) -> dict[str, NDArray]:
         updater = self.optimizer._updaters[0]
-        arrays = {}
+        arrays: dict[str, NDArray] = {}
         for index, weight in enumerate(self.optimizer._params):
             if weight.grad_req != "null":
                 arrays |= optimizer_state(updater, index, weight.name, weight.data())

@@ -24,7 +24,7 @@ class Run(MXNetRun):
 
     def optimizer_arrays(self) -> dict[str, NDArray]:
         weights, _ = self.model.get_params()
-        arrays = {}
+        arrays: dict[str, NDArray] = {}
         for index, name in enumerate(self.model._param_names):
             if name not in self.model._fixed_param_names:
                 weight = weights[name].as_in_context(self.device())
