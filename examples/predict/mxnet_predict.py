@@ -48,7 +48,7 @@ def build_model(saved: dict) -> Block:
     inputs = [name for name in output.list_inputs() if name not in saved["model"]]
     if len(inputs) != 1:
         raise ValueError(f"its model takes {' and '.join(inputs)}, and not one image")
-    model = SymbolBlock(output, mx.sym.Variable(inputs[0]))
+    model = SymbolBlock(output, mx.sym.Variable(inputs[0], dtype="float32"))
     model.collect_params().load_dict(saved["model"], mx.cpu(), ignore_extra=True)
     return model
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import random
 from abc import abstractmethod
@@ -123,7 +124,8 @@ class MXNetRun(BaseRun):
 
 
 def first_entries(holder: object) -> dict:
-    return on_cpu(entries_of(holder))
+    """A copy, because MXNet warns when an array is loaded into itself."""
+    return copy.deepcopy(on_cpu(entries_of(holder)))
 
 
 def check_can_be_saved(name: str, entries: dict) -> None:

@@ -38,7 +38,7 @@ def mnist(example):
 
 @pytest.fixture
 def train_digits(mnist, call, tmp_path):
-    """On a few digits, with one to validate. That one is also digit.png, and its label is returned."""
+    """On a few digits. The one to validate is also digit.png, and its label is returned."""
     arrays = idx.sample(128)
     for name, array in arrays.items():
         (tmp_path / name).write_bytes(idx.encode(array[:1] if "t10k" in name else array))
