@@ -16,7 +16,6 @@ import horovod.torch as hvd
 import numpy as np
 import torch
 from horovod.common.exceptions import HostsUpdatedInterrupt
-from horovod.torch.elastic import TorchState
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.optim import SGD, Optimizer
@@ -43,7 +42,7 @@ def main() -> None:
     # Horovod: the state holds the optimizer's momentum, not the optimizer itself. To sync an
     # optimizer, stock Horovod takes an extra step on each new worker, and with weight decay that
     # step changes the weights.
-    state = TorchState(
+    state = hvd.elastic.TorchState(
         model,
         momentum={},
         history=[],  # the metrics of each finished epoch
@@ -60,7 +59,7 @@ def build_model() -> nn.Module:
     return nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
 
 
-def save_model(state: TorchState) -> None:
+def save_model(state: hvd.elastic.TorchState) -> None:
     """Any worker may become rank 0, so everything that is written comes from the state."""
     save_torch(state.model.state_dict(), state.folder / "model.pt")
 
@@ -76,7 +75,11 @@ def next_batch(count: int, batch_size: int, epoch: int, done: int) -> tuple[np.n
 # ---- Training ----
 @hvd.elastic.run  # Horovod 5/5: broadcast. This restarts from rank 0's state if workers change.
 def train(
-    state: TorchState, optimizer: Optimizer, training: list, validation: list, args: Namespace
+    state: hvd.elastic.TorchState,
+    optimizer: Optimizer,
+    training: list,
+    validation: list,
+    args: Namespace,
 ) -> None:
     state.save()  # Horovod: or a stock build's new worker can roll back to its random weights
     optimizer.load_state_dict(optimizer.state_dict() | {"state": copy.deepcopy(state.momentum)})
@@ -118,7 +121,7 @@ def take_step(model: nn.Module, optimizer: Optimizer, batch: list, batch_size: i
     return loss.item()
 
 
-def commit(state: TorchState) -> None:
+def commit(state: hvd.elastic.TorchState) -> None:
     """Horovod: a failure rolls back to the last commit, and new workers join at a commit."""
     try:
         state.commit()
@@ -126,7 +129,7 @@ def commit(state: TorchState) -> None:
         raise HostsUpdatedInterrupt(skip_sync=False) from None
 
 
-def end_epoch(state: TorchState, validation: list) -> None:
+def end_epoch(state: hvd.elastic.TorchState, validation: list) -> None:
     metrics = {
         "epoch": len(state.history) + 1,
         "world_size": hvd.size(),
