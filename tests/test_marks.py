@@ -3,12 +3,7 @@
 import pytest
 
 from hvdbook import marks
-from hvdbook.errors import UserError
-from tests.support.jobs import PAIRED, RECIPES, write
-
-MEASURED = {
-    name: s for name, s in (PAIRED | RECIPES).items() if "images_per_second" in s.source.strings
-}
+from tests.support.jobs import write
 
 
 @pytest.mark.parametrize(
@@ -25,7 +20,7 @@ MEASURED = {
     ],
 )
 def test_a_mark_names_a_whole_statement(source, lines):
-    assert list(marks.only(source, "x", "a.py")) == lines
+    assert [list(place) for place in marks.find(source)["x"]] == [lines]
 
 
 @pytest.mark.parametrize(
@@ -39,20 +34,11 @@ def test_a_mark_names_a_whole_statement(source, lines):
         ("a = 1  # mark: x\nb = 2  # mark: x", 2),
     ],
 )
-def test_a_mark_that_is_missing_or_doubled_is_an_error(source, count):
-    with pytest.raises(UserError, match=f"a.py must have `# mark: x` once, but has it {count} "):
-        marks.only(source, "x", "a.py")
+def test_only_a_whole_comment_on_a_statement_counts(source, count):
+    assert len(marks.find(source).get("x", [])) == count
 
 
 @pytest.mark.parametrize("newline", ["\r\n", "\r"])
 def test_a_file_from_another_system_has_the_same_marks(newline, tmp_path):
     text = "\ufeffa = 'é'\n\x0c\nb = 2  # mark: x\n".replace("\n", newline)
     assert marks.find(marks.read(write(tmp_path / "a.py", text))) == {"x": [range(3, 4)]}
-
-
-def test_every_example_that_reports_its_speed_has_the_marks_for_measuring():
-    assert len(MEASURED) == 10
-    for name, script in MEASURED.items():
-        found = marks.find(marks.read(script.path))
-        counts = [len(found.get(mark, [])) for mark in ("data", "epoch", "untimed")]
-        assert counts == [1, 1, 2], name

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from hvdbook.findings import Finding, errors_first, finding, render_findings, wrapped
+from hvdbook.findings import Finding, errors_first, render_findings, wrapped
 
 # These errors mean that the training could not be observed, not that it is wrong.
 NO_EVIDENCE = ("crashed", "no-step", "timeout", "failed", "write-refused")
@@ -17,15 +17,15 @@ class Verdict:
     summary: str = ""  # how long the script was watched, and why the watch ended
     protection: list[str] | None = None  # of the user's files. None if the script was not run
     findings: list[Finding] = field(default_factory=list)
-    held: dict[str, str] = field(default_factory=dict)  # for each finding's name, the evidence
+    passed: dict[str, str] = field(default_factory=dict)  # for each finding's name, the evidence
     not_checked: dict[str, str] = field(default_factory=dict)  # for each name, the reason
 
-    def add(self, level: str, name: str, cause: str, cure: str) -> None:
-        self.findings.append(finding(level, name, cause, cure))
+    def add(self, level: str, name: str, cause: str, fix: str) -> None:
+        self.findings.append(Finding(level, name, cause, fix))
 
     @property
     def errors(self) -> list[str]:
-        return [found["name"] for found in self.findings if found["level"] == "error"]
+        return [found.name for found in self.findings if found.level == "error"]
 
     @property
     def status(self) -> int:
@@ -35,11 +35,11 @@ class Verdict:
         return 2 if self.errors else 0
 
     def as_json(self) -> dict:
-        checked = [{"name": name, "evidence": text} for name, text in self.held.items()]
+        checked = [{"name": name, "evidence": text} for name, text in self.passed.items()]
         not_checked = [{"name": name, "reason": text} for name, text in self.not_checked.items()]
         return {
             "ok": not self.errors,
-            "findings": errors_first(self.findings),
+            "findings": [found.as_json() for found in errors_first(self.findings)],
             "checked": checked,
             "not_checked": not_checked,
             "ranks": self.ranks,
@@ -56,7 +56,7 @@ class Verdict:
     def render(self) -> str:
         lines = [*wrapped("", self.summary), self.about_the_files(), ""] if self.summary else []
         for title, entries in (
-            ("Checks that passed", self.held),
+            ("Checks that passed", self.passed),
             ("Not checked", self.not_checked),
         ):
             if entries:

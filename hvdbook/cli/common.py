@@ -20,6 +20,7 @@ class Command:
     action: Callable[[argparse.Namespace], int]  # its docstring is the command's help
     add_flags: Callable[[argparse.ArgumentParser], None] | None = None
     usage: str | None = None
+    passes_on: bool = False  # whether a flag that it lacks goes to a script, or is an error
     has_own_help: bool = False
 
 
@@ -27,7 +28,7 @@ def program_name() -> str:
     return "python3 -m hvdbook" if sys.argv[0].endswith("__main__.py") else "hvdbook"
 
 
-def become(command: list[str], environment: Environment) -> NoReturn:
+def exec_in_place(command: list[str], environment: Environment) -> NoReturn:
     """Replaces this process, so the command itself gets the terminal, signals and exit status."""
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)

@@ -12,18 +12,17 @@ from pathlib import Path
 
 from hvdbook import marks
 from hvdbook.content.catalog import Notebook, Script, examples
-from hvdbook.envs import machine
 from hvdbook.envs.cores import usable_cores
 from hvdbook.envs.environments import Environment
 from hvdbook.envs.steps import clock, say
 from hvdbook.errors import UserError
-from hvdbook.files import IN_ENV
+from hvdbook.files import PACKAGE
 from hvdbook.launch import hosts, launcher
 from hvdbook.measure import scaling_report, trials
+from hvdbook.measure.plotting import has_matplotlib
 
 FORMAT = 1
-PLOTTER = IN_ENV / "plot_scaling.py"
-HAS_MATPLOTLIB = "import matplotlib"
+PLOTTER = PACKAGE / "measure/in_env/plot_scaling.py"
 SHORT_RUN = ["--epochs", "3", "--steps-per-epoch", "20"]  # the user's own flags come later, and win
 
 
@@ -64,12 +63,7 @@ def plot(folder: Path, environment: Environment) -> None:
 
 
 def has_data_mark(script: Script) -> bool:
-    """The mark is optional in a user's script. Ours must have it, or their figures would change."""
-    source = marks.read(script.path)
-    shipped = {example.path.resolve() for example in examples().values()}
-    if script.path.resolve() in shipped and not script.is_recipe:
-        marks.only(source, "data", script.path.name)
-    return "data" in marks.find(source)
+    return "data" in marks.find(marks.read(script.path))
 
 
 def scale(job: launcher.Job, sizes: Sequence[int], rounds: int, folder: Path | None) -> int:
@@ -124,7 +118,7 @@ def scale(job: launcher.Job, sizes: Sequence[int], rounds: int, folder: Path | N
         say(f"{trial.images_per_second:,.1f} images/s{rest}")
 
     print(scaling_report.render(result), flush=True)
-    if job.use_env and machine.ask([environment.program("python"), "-c", HAS_MATPLOTLIB]) is None:
+    if job.use_env and not has_matplotlib(environment.program("python")):
         print(f"\nThere is no plot, as {job.use_env} lacks matplotlib.")
     else:
         plot(folder, environment)

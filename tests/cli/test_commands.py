@@ -1,12 +1,13 @@
 """list, help, exec, new, and bad words."""
 
+import contextlib
 import shlex
 import sys
 
 import pytest
 
-from hvdbook.cli import COMMANDS
-from hvdbook.cli.words import split
+from hvdbook.cli import COMMANDS, build_parser
+from hvdbook.cli.passthrough import split
 from hvdbook.content import catalog
 from hvdbook.errors import UserError
 from tests.support.jobs import (
@@ -38,10 +39,12 @@ def test_list_gives_a_line_an_example():
 
 
 @pytest.mark.parametrize("command", [command.name for command in COMMANDS])
-def test_help(command):
-    usage, description = hvdbook(command, "--help").ok().output.split("\n\n")[:2]
-    assert f"hvdbook {command}" in usage
-    assert description in " ".join(hvdbook().ok().output.split())
+def test_every_command_has_help(command, capsys):
+    """argparse formats a help text only when it is asked for, and fails on a stray %."""
+    with contextlib.suppress(SystemExit):
+        args = build_parser().parse_args([command, "--help"])
+        args.action(args)
+    assert f"hvdbook {command}" in capsys.readouterr().out
 
 
 def test_help_with_a_name_shows_the_scripts_flags_once(any_framework, tmp_path):
@@ -84,6 +87,7 @@ def test_the_command_needs_only_the_standard_library():
         ("doctor", "give a FRAMEWORK"),
         ("doctor pytorch -H 'a;id:2'", "HOST:SLOTS"),
         ("doctor pytorch --timeout 0", "positive whole number"),
+        ("doctor pytorch --timeout 86401", "at most 86400"),
         ("setup pytorch --gpu --cpu", "not allowed with"),
         ("new pytorch_gan here --slurm", "scripts that take --resume"),
         ("new collectives here --slurm gpu", "scripts that take --resume"),
@@ -104,13 +108,16 @@ def test_bad_words_are_refused_before_any_set_up(words, message, tmp_path):
         ("run x --lr 1 -np 3 --mpi -n 5", "run x -np 3 --mpi", "--lr 1 -n 5"),
         ("run -np=3 --no-cuda x y", "run x -np=3", "--no-cuda y"),
         ("run x -Hello --mp -- -np 9 -- --help", "run x", "-Hello --mp -np 9 -- --help"),
+        ("check x --steps 5 --epochs 2 --json -h", "check x --steps 5 --json -h", "--epochs 2"),
+        ("scale x --output-dir a --ranks=1,2 b", "scale x --output-dir a --ranks=1,2", "b"),
+        ("plot a --unknown b", "plot a --unknown b", ""),
         ("exec mxnet -- git log -- a", "exec mxnet", "git log -- a"),
         ("lab mxnet --notebook-dir mxnet", "lab mxnet", "--notebook-dir mxnet"),
         ("exec mxnet python --help", "exec mxnet", "python --help"),
     ],
 )
 def test_whose_words_are_whose(words, ours, passed_on):
-    assert split(words.split()) == (ours.split(), passed_on.split())
+    assert split(words.split(), COMMANDS) == (ours.split(), passed_on.split())
 
 
 @pytest.mark.parametrize(
@@ -147,13 +154,16 @@ def test_new_makes_a_folder_that_trains_by_the_line_it_prints(any_framework, tmp
     _, line, _, next_line = hvdbook("new", name, folder).ok().output.splitlines()
     assert next_line == line.replace(" run ", " check ")
     run = hvdbook(*shlex.split(line)[3:], "--epochs", 1, cwd=tmp_path).ok()
-    assert run.lines(0)[0].startswith(f"{folder}/data/mnist-sample: 6001 training")
+    assert f"{folder}/data/mnist-sample: 6001 training" in run.output
     assert (folder / "data/mnist-sample/README.md").exists(), "the data keeps its credit"
 
 
 def test_new_gives_imagenet_no_digits_and_a_line_that_needs_no_photos(tmp_path):
     assert "--synthetic" in hvdbook("new", "keras_imagenet", tmp_path).ok().output
-    assert list(tmp_path.iterdir()) == [tmp_path / "keras_imagenet.py"]
+    names = sorted(path.name for path in tmp_path.iterdir())
+    assert names == ["hvd_utils", "keras_imagenet.py", "keras_predict.py"]
+    support = {path.name for path in (tmp_path / "hvd_utils").iterdir()}
+    assert {"keras", "images"} <= support and not {"pytorch", "mxnet", "mnist.py"} & support
 
 
 def test_new_puts_a_notebook_where_it_finds_the_sample(tmp_path):
@@ -166,10 +176,7 @@ def test_new_puts_a_notebook_where_it_finds_the_sample(tmp_path):
 @pytest.mark.parametrize(("flags", "kind"), [(["--slurm"], "cpu"), (["--slurm", "gpu"], "gpu")])
 def test_new_puts_a_batch_script_beside_the_skeleton(tmp_path, flags, kind):
     output = hvdbook("new", "keras_imagenet", tmp_path, *flags).ok().output
-    assert sorted(path.name for path in tmp_path.iterdir()) == [
-        f"{kind}.sbatch",
-        "keras_imagenet.py",
-    ]
+    assert (tmp_path / f"{kind}.sbatch").is_file()
     assert (
         f"exec tensorflow -- sbatch {tmp_path}/{kind}.sbatch {tmp_path}/keras_imagenet.py" in output
     )
@@ -178,9 +185,11 @@ def test_new_puts_a_batch_script_beside_the_skeleton(tmp_path, flags, kind):
 def test_new_overwrites_nothing(tmp_path):
     hvdbook("new", "pytorch_mnist", tmp_path).ok()
     hvdbook("new", "keras_mnist", tmp_path).ok()
+    predictor = write(tmp_path / "pytorch_predict.py", "mine")
+    hvdbook("new", "pytorch_imagenet", tmp_path).ok()
     mine = write(tmp_path / "pytorch_mnist.py", "mine")
     hvdbook("new", "pytorch_mnist", tmp_path).fails_with(f"{mine} exists")
     labels = write(tmp_path / "data" / SAMPLE.name / "t10k-labels-idx1-ubyte.gz", "mine")
     hvdbook("new", "gluon_mnist", tmp_path).fails_with(f"{labels} exists")
-    assert mine.read_text() == labels.read_text() == "mine"
+    assert mine.read_text() == predictor.read_text() == labels.read_text() == "mine"
     assert not (tmp_path / "gluon_mnist.py").exists()
