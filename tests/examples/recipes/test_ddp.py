@@ -1,37 +1,56 @@
 """pytorch_ddp_mnist against its twin."""
 
+import ast
 import shutil
+import signal
 
 import pytest
 
-from scripts.write_examples import DDP_WORDS
+from benchmarks.edits import Copy
 from tests.support.equivalence import assert_same_training, train_exactly
-from tests.support.jobs import ALL_SCRIPTS, RECIPES, hvdbook, train
+from tests.support.jobs import ALL_SCRIPTS, RECIPES, SAMPLE, hvdbook, train
 from tests.support.sources import definitions
 
 RECIPE, TWIN = "pytorch_ddp_mnist", ALL_SCRIPTS["pytorch_mnist"]
+DDP_WORDS = {"hvd.rank()": "dist.get_rank()", "hvd.size()": "dist.get_world_size()"}
+# torchrun passes a SIGTERM on to its ranks. Rank 0 waits for it to arrive.
+SIGNAL_TORCHRUN = f"""
+if run.step == 3 and dist.get_rank() == 0:
+    assert "horovod" not in sys.modules
+    os.kill(os.getppid(), {signal.SIGTERM:d})
+    while not run.stop_vote.signalled:
+        os.sched_yield()
+"""
 
 
 def test_it_differs_from_its_twin_only_where_the_libraries_do():
     source = TWIN.path.read_text()
     for theirs, ours in DDP_WORDS.items():
         source = source.replace(theirs, ours)
-    ours, theirs = definitions(RECIPES[RECIPE].path.read_text()), definitions(source)
-    differ = {name for name in ours.keys() & theirs if ours[name] != theirs[name]}
-    of_the_library = {"sum_over_ranks", "average_statistics", "log_devices", "check_size"}
-    assert differ == {"main", "train", *of_the_library}
+    sources = RECIPES[RECIPE].path.read_text(), source
+    ours, theirs = (definitions(ast.unparse(ast.parse(each))) for each in sources)
+    differ = {name for name in ours | theirs if ours.get(name) != theirs.get(name)}
+    assert differ == {"main", "train"}
 
 
-def test_it_has_its_twins_losses_and_resumes_its_checkpoint(recipe, exact_run, tmp_path):
+def test_it_has_its_twins_losses_over_a_sigterm_and_a_resume(recipe, exact_run, tmp_path):
+    copy = Copy(recipe.path).after("train: optimizer.step", SIGNAL_TORCHRUN)
+    folder = tmp_path / "run"
+    stopped = train_exactly(copy.save(tmp_path / "mine.py"), folder, "--data-dir", SAMPLE, epochs=2)
+    assert "/torchrun.py " in stopped.output.splitlines()[0]
+    assert stopped.status and "Saved after " in stopped.output, stopped.output
+
+    resumed = train_exactly(recipe.path, folder, "--resume", ranks=3, epochs=2).ok()
     twin = exact_run(TWIN, 2, 2)
-    fresh = train_exactly(recipe.path, tmp_path / "fresh").ok()
-    assert "/torchrun.py " in fresh.output.splitlines()[0]
-    assert_same_training(fresh.metrics, twin.metrics[:1])
-    assert list(fresh.metrics[0]) == list(twin.metrics[0]) and fresh.metrics[0]["world_size"] == 2
+    assert_same_training(resumed.metrics, twin.metrics)
+    assert list(resumed.metrics[0]) == list(twin.metrics[0])
 
+
+@pytest.mark.full
+def test_it_resumes_its_twins_checkpoint(recipe, exact_run, tmp_path):
     folder = shutil.copytree(exact_run(TWIN, 2, 1).folder, tmp_path / "resumed")
     resumed = train_exactly(recipe.path, folder, "--resume", ranks=3, epochs=2).ok()
-    assert_same_training(resumed.metrics, twin.metrics)
+    assert_same_training(resumed.metrics, exact_run(TWIN, 2, 2).metrics)
 
 
 @pytest.mark.full
