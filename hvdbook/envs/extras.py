@@ -46,6 +46,7 @@ EXTRAS = {
     extra.name: extra
     for extra in (
         Extra("transformers", "transformers", megabytes=200),
+        Extra("timm", "timm", megabytes=60),
         Extra("ray", "ray", megabytes=250, horovods_module="horovod.ray"),
         Extra("spark", "pyspark", megabytes=500, horovods_module="horovod.spark"),
     )

@@ -5,40 +5,33 @@
 Expect about 78% at telling three authors apart, by their words and pairs of words. For your own
 texts, pass --data FILE.csv. It needs Python 3.10 and chardet 7. The pattern is in ShardedEmbedding
 and main.
-The `# mark:` comments label lines for tools such as `hvdbook scale`. They do not affect training.
 """
 
 from __future__ import annotations
 
-import atexit
-import contextlib
-import csv
-import ctypes
-import fcntl
-import io
-import json
 import math
-import os
 import re
 import sys
-import time
-import unicodedata
 import zlib
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
-from collections.abc import Callable, Iterable
-from decimal import Decimal
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import chardet
 import horovod.torch as hvd
 import numpy as np
 import torch
-from horovod.common.exceptions import HorovodInternalError
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.optim import SGD, Optimizer
+
+from hvd_utils import flags, guards, ranks, recipes
+from hvd_utils.files import using
+from hvd_utils.metrics import Sums, means
+from hvd_utils.pytorch.files import save_torch
+from hvd_utils.pytorch.recipes import pin_device
+from hvd_utils.pytorch.training import weights_of
+from hvd_utils.texts.tables import TABLE_ADVICE, hold_out, read_table
 
 WIDTH = 16  # the embedding dimension
 FEATURES = 128  # the maximum number of ids per text
@@ -48,22 +41,24 @@ MOST_TEXTS = 1_000_000  # their ids are sent as one object, which must stay belo
 
 def main() -> None:
     args = parse_args()
-    device = start(args.no_cuda)
-    folder = open_folder(args.output_dir)
-    path = args.data or find_text("authors.csv")
-    advice = "--data takes a CSV file, with the columns text and label."
-    data = on_rank_0("table", path, partial(load_data, path, args.rows), advice)
+    hvd.init()  # Horovod 1/5: init.
+    device = pin_device(hvd.local_rank(), args.no_cuda)  # Horovod 2/5: pin the device.
+    folder = recipes.open_folder(args.output_dir)
+    path = args.data or flags.find_sample(__file__, "text-sample") / "authors.csv"
+    data = ranks.on_rank_0(partial(load_data, path, args.rows), "table")
     training, validation = hold_out(len(data.targets))
+    torch.manual_seed(hvd.rank())
     model = Classifier(args.rows, len(data.classes)).to(device)
 
-    # Horovod: only the dense layers are replicated. Broadcasting or averaging the table would mix
-    # unrelated rows.
-    hvd.broadcast_parameters(model.dense.state_dict(), root_rank=0)
+    # Horovod 3/5: scale the learning rate.
     dense_optimizer = SGD(model.dense.parameters(), lr=args.lr * hvd.size(), momentum=0.9)
-    # mark: averaging
-    dense_optimizer = hvd.DistributedOptimizer(dense_optimizer, model.dense.named_parameters())
     table_optimizer = SGD(model.table.parameters(), lr=args.table_lr * hvd.size())
+    # Horovod 4/5: average gradients. Only the dense layers are replicated. Averaging or
+    # broadcasting the table would mix unrelated rows.
+    dense_optimizer = hvd.DistributedOptimizer(dense_optimizer, model.dense.named_parameters())
     optimizers = [dense_optimizer, table_optimizer]
+    # Horovod 5/5: broadcast.
+    hvd.broadcast_parameters(model.dense.state_dict(), root_rank=0)
 
     for epoch in range(args.epochs):
         losses = []
@@ -74,11 +69,12 @@ def main() -> None:
         if hvd.rank() == 0:
             metrics = {"epoch": epoch + 1, "world_size": hvd.size(), "train_loss": train_loss}
             megabytes = model.table.shard.weight.nbytes / 1e6
-            log_epoch(folder, metrics | scores | {"table_megabytes": megabytes})
-    check_replicas(weights_of(model.dense))
+            recipes.log_epoch(folder, metrics | scores | {"table_megabytes": megabytes})
+    guards.check_replicas(weights_of(model.dense))
     save_shards(model, data.classes, folder)
 
 
+# ---- Model ----
 class ShardedEmbedding(nn.Module):
     """With N ranks, rank i % N holds row i, so neighbouring ids go to different ranks."""
 
@@ -103,7 +99,7 @@ class ShardedEmbedding(nn.Module):
 
         # Horovod: a row receives the sum of all ranks' gradients. Divide, to get their mean.
         if rows.requires_grad:
-            rows.register_hook(lambda gradient: gradient / hvd.size())  # mark: mean
+            rows.register_hook(lambda gradient: gradient / hvd.size())
         in_order = answers[by_owner.argsort()]
         return in_order[places]
 
@@ -123,6 +119,43 @@ class Classifier(nn.Module):
         return self.dense(sums)
 
 
+# ---- Data ----
+class Data(NamedTuple):
+    ids: np.ndarray  # a row for each text
+    targets: np.ndarray
+    classes: list[str]
+
+    def batch(self, texts: np.ndarray, device: torch.device) -> list[Tensor]:
+        return [torch.from_numpy(array[texts]).to(device) for array in (self.ids, self.targets)]
+
+
+def load_data(path: Path, rows: int) -> Data:
+    with using(path, TABLE_ADVICE):
+        texts, labels = read_table(path)
+        if len(texts) > MOST_TEXTS:
+            raise ValueError(f"it has more than {MOST_TEXTS:,} rows")
+    ids = np.full((len(texts), FEATURES), NO_ID)
+    for number, text in enumerate(texts):
+        words = re.findall(r"\w+", text.lower())[: FEATURES // 2]
+        features = words + [f"{first} {second}" for first, second in zip(words, words[1:])]
+        # Horovod: do not use hash(), whose result differs between processes.
+        ids[number, : len(features)] = [zlib.crc32(each.encode()) % rows for each in features]
+    classes, targets = np.unique(labels, return_inverse=True)
+    return Data(ids, targets, classes.tolist())
+
+
+def shard(count: int, batch_size: int, epoch: int) -> np.ndarray:
+    """The indices of this rank's samples in one epoch, with a row for each step."""
+    whole = hvd.size() * batch_size
+    steps = count // whole
+    if steps == 0:
+        sys.exit(f"A global batch of {whole} is more than all {count} samples. Lower --batch-size.")
+    order = np.random.default_rng(epoch).permutation(count)  # Horovod: same on all ranks
+    global_batches = order[: steps * whole].reshape(steps, hvd.size(), batch_size)
+    return global_batches[:, hvd.rank()]
+
+
+# ---- Training ----
 def take_step(
     model: nn.Module, optimizers: list[Optimizer], ids: Tensor, targets: Tensor
 ) -> Tensor:
@@ -140,51 +173,32 @@ def evaluate(model: nn.Module, data: Data, validation: np.ndarray, batch_size: i
     """Horovod: a lookup is a collective, so all ranks run equally many batches, even empty ones."""
     device = next(model.parameters()).device
     batches = math.ceil(len(validation) / (hvd.size() * batch_size))
-    sums = np.zeros(2)
+    sums = Sums()
     for batch in np.array_split(validation[hvd.rank() :: hvd.size()], batches):
         ids, targets = data.batch(batch, device)
         logits = model(ids)
-        correct = (logits.argmax(1) == targets).sum()
-        sums += cross_entropy(logits, targets, reduction="sum").item(), correct.item()
-    loss, correct = sum_over_ranks(sums)
-    return {"val_loss": loss / len(validation), "val_accuracy": correct / len(validation)}
+        sums.add(
+            val_loss=cross_entropy(logits, targets, reduction="sum"),
+            val_accuracy=(logits.argmax(1) == targets).sum(),
+            texts=len(targets),
+        )
+    return means(sums.over_ranks(), "texts")
 
 
 def save_shards(model: Classifier, classes: list[str], folder: Path) -> None:
     """Horovod: the table may not fit on one rank, so each rank saves its shard to its own file."""
-    folder.mkdir(parents=True, exist_ok=True)  # on each host
-    save_model(model.table.shard, folder / f"table-{hvd.rank()}-of-{hvd.size()}.pt")
+    with using(folder, "Check --output-dir."):
+        folder.mkdir(parents=True, exist_ok=True)  # on each host
+    save_torch(model.table.shard.state_dict(), folder / f"table-{hvd.rank()}-of-{hvd.size()}.pt")
     hvd.barrier()  # model.pt is written last, so it shows that all shards are saved
     if hvd.rank() == 0:
         content = {"dense": model.dense.state_dict(), "classes": classes, "shards": hvd.size()}
-        write_safely(folder / "model.pt", partial(write_torch, content))
+        save_torch(content, folder / "model.pt")
 
 
-class Data(NamedTuple):
-    ids: np.ndarray  # a row for each text
-    targets: np.ndarray
-    classes: list[str]
-
-    def batch(self, texts: np.ndarray, device: torch.device) -> list[Tensor]:
-        return [torch.from_numpy(array[texts]).to(device) for array in (self.ids, self.targets)]
-
-
-def load_data(path: Path, rows: int) -> Data:
-    texts, labels = read_table(path)
-    if len(texts) > MOST_TEXTS:
-        raise ValueError(f"it has more than {MOST_TEXTS:,} rows")
-    ids = np.full((len(texts), FEATURES), NO_ID)
-    for number, text in enumerate(texts):
-        words = re.findall(r"\w+", text.lower())[: FEATURES // 2]
-        features = words + [f"{first} {second}" for first, second in zip(words, words[1:])]
-        # Horovod: do not use hash(), whose result differs between processes.
-        ids[number, : len(features)] = [zlib.crc32(each.encode()) % rows for each in features]
-    classes, targets = np.unique(labels, return_inverse=True)
-    return Data(ids, targets, classes.tolist())
-
-
+# ---- Flags ----
 def parse_args() -> Namespace:
-    run = new_run_folder()
+    run = flags.new_run_folder()
     parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
     add("--data", type=Path, help="a CSV file with text and label columns; None uses the sample")
@@ -196,460 +210,11 @@ def parse_args() -> Namespace:
     add("--lr", type=float, default=0.005, help="the dense layers' learning rate for one process")
     add("--no-cuda", action="store_true", help="train on the CPU")
     args = parser.parse_args()
-    require_positive(parser, args, "epochs", "batch_size", "lr", "table_lr", "rows")
-    require_new_folder(parser, args, "model.pt", "table-*-of-*.pt")
+    flags.check_flags(parser, args)
+    flags.require_positive(parser, args, "table_lr", "rows")
+    recipes.require_new_folder(parser, args, "model.pt", "table-*-of-*.pt")
     return args
 
 
-# ---- Support: you need not read on ----
-# In the cookbook, `make examples` writes this block from scripts/support. A copy is yours to edit.
-
-LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-CHECKSUM_LINE = b"\ncrc32 %08x\n"  # appended to a checkpoint; the frameworks' loaders ignore it
-LARGEST_FILE = 2**28  # in bytes. Every rank holds the whole text in memory
-# Unicode, and the code pages in which Excel saves a plain CSV file in each part of the world.
-ENCODINGS = [
-    *("utf-8", "utf-8-sig", "utf-16"),
-    *(f"cp{number}" for number in range(1250, 1259)),
-    *("cp874", "cp932", "cp949", "gb18030", "big5hkscs"),
-]
-MISSING = (
-    "na",
-    "n/a",
-    "#n/a",
-    "<na>",
-    "nan",
-    "null",
-    "\\n",
-)  # as R, Excel, pandas and SQL write it
-QUOTING_ADVICE = "Put the whole cell in quotation marks, and double those inside it"
-Rows = dict[int, list[str]]  # by the number of the line on which each starts
-
-
-def shard(count: int, batch_size: int, epoch: int) -> np.ndarray:
-    """The indices of this rank's samples in one epoch, with a row for each step."""
-    whole = hvd.size() * batch_size
-    steps = count // whole
-    if steps == 0:
-        sys.exit(f"A global batch of {whole} is more than all {count} samples. Lower --batch-size.")
-    order = np.random.default_rng(epoch).permutation(count)  # Horovod: same on all ranks
-    global_batches = order[: steps * whole].reshape(steps, hvd.size(), batch_size)
-    return global_batches[:, hvd.rank()]
-
-
-def new_run_folder() -> str:
-    now = time.strftime("%Y%m%d-%H%M%S")
-    return f"runs/{Path(__file__).stem}-{now}-{os.getpid()}"
-
-
-def require_positive(parser: ArgumentParser, args: Namespace, *names: str) -> None:
-    for name in names:
-        if not getattr(args, name) > 0:
-            parser.error(f"--{name.replace('_', '-')} must be above 0")
-
-
-def cpu_quota() -> float:
-    """The CPU limit in cores, as `docker run --cpus` sets it, here or in any parent cgroup."""
-    ours = Path(Path("/proc/self/cgroup").read_text().rpartition(":/")[2].strip())
-    quotas = []
-    for group in [ours, *ours.parents]:
-        with contextlib.suppress(OSError, ValueError):  # the file says "max" if there is no limit
-            quota, period = Path("/sys/fs/cgroup", group, "cpu.max").read_text().split()
-            quotas.append(int(quota) / int(period))
-    return min(quotas, default=math.inf)
-
-
-def share_of_cores(local_ranks: int) -> int:
-    """Divide the host's cores among its ranks. A rank that is bound to cores gets at most those."""
-    share = int(min(os.cpu_count() or 1, cpu_quota())) // local_ranks
-    allowed = len(os.sched_getaffinity(0))
-    return max(min(share, allowed), 1)
-
-
-def thread_count(local_ranks: int) -> int:
-    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
-    return int(chosen) if chosen else share_of_cores(local_ranks)
-
-
-def choose_gpu(gpus: int, local_rank: int) -> int | None:
-    """This rank's GPU. A scheduler may show each rank only one GPU, which is then number 0."""
-    return local_rank % gpus if gpus else None
-
-
-def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") -> Any:
-    """Horovod: run the task on rank 0, and send its result or its error to all ranks.
-
-    Each call needs its own `name`.
-    """
-    result = None
-    message = ""
-    if hvd.rank() == 0:
-        try:
-            result = task()
-        except SystemExit as stop:
-            message = str(stop)
-        except Exception as error:  # a corrupt file can raise any exception
-            message = f"Cannot use {path}: {str(error).rstrip('.')}. {advice}".strip()
-    result, message = hvd.broadcast_object((result, message), root_rank=0, name=name)
-    if message:
-        sys.exit(message)
-    return result
-
-
-def check_launch(gpu: int | None) -> None:
-    check_size()
-    placement = (os.uname().nodename, None if gpu is None else gpu_uuid(gpu))
-    check_gpus(hvd.allgather_object(placement))
-
-
-def gpu_uuid(gpu: int) -> str:
-    """Identify a GPU by its UUID. Its index depends on which GPUs the rank can see."""
-    driver = ctypes.CDLL("libcuda.so.1")
-    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)  # v2 supports MIG
-    device = ctypes.c_int()
-    uuid = ctypes.create_string_buffer(16)
-    error = driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), gpu)
-    error = error or get_uuid(uuid, device)
-    if error:
-        sys.exit(f"NVIDIA's driver gives error {error} for GPU {gpu}. Check it, or pass --no-cuda.")
-    return uuid.raw.hex()
-
-
-def check_size() -> None:
-    started = max(int(os.getenv(name) or 1) for name in LAUNCHER_SIZES)
-    if started > 1 and hvd.size() == 1:
-        sys.exit(f"{started} processes were started, but Horovod sees 1. Launch with horovodrun.")
-
-
-def check_gpus(seats: list[tuple]) -> None:
-    """Exit if ranks share a GPU. `seats` has each rank's host and GPU (None on the CPU)."""
-    for placement in seats:
-        host, *_, gpu = placement
-        if gpu is not None and seats.count(placement) > 1:
-            sys.exit(f"{host} has more ranks than GPUs. Lower -np, or pass --no-cuda.")
-
-
-def check_replicas(weights: Iterable[np.ndarray]) -> None:
-    compare_weights(weights)
-
-
-def compare_weights(weights: Iterable[np.ndarray]) -> None:
-    checksum = 0
-    for array in weights:
-        checksum = zlib.crc32(array.tobytes(), checksum)
-    checksums = hvd.allgather_object(checksum)
-    if len(set(checksums)) > 1:
-        sys.exit("The ranks' weights differ. Check the broadcast and the averaging of gradients.")
-
-
-def lock_folder(folder: Path) -> None:
-    """Keep other jobs out. The lock is freed when this process ends, even if it is killed."""
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder.resolve() / "metrics.jsonl"
-    held = vars(sys).setdefault("locked_metrics", {})  # a notebook may run this file twice
-    if path in held:
-        held[path].close()
-    file = path.open("ab")
-    held[path] = file
-    atexit.register(file.close)  # if left open, the file would crash Python 3.9 at exit
-    os.register_at_fork(after_in_child=file.close)  # or a forked worker could keep the lock
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        sys.exit(f"Another job is writing to {folder}. Wait for it, or change --output-dir.")
-    except OSError as error:  # some cluster file systems have no locks
-        print(f"Cannot lock {folder} ({error.strerror}). Start no other job there.", flush=True)
-
-
-def has_epochs(folder: Path) -> bool:
-    """Whether metrics.jsonl holds anything but the lines that --evaluate writes."""
-    path = folder / "metrics.jsonl"
-    lines = path.read_bytes().splitlines(keepends=True) if path.is_file() else []
-    return not all(line.startswith(b'{"val_loss"') and line.endswith(b"\n") for line in lines)
-
-
-def append_metrics(folder: Path, metrics: dict) -> bool:
-    """Append a line to metrics.jsonl unless it is already there. Return whether it was new."""
-    path = folder / "metrics.jsonl"
-    line = json.dumps(metrics).encode() + b"\n"
-    text = path.read_bytes() if path.exists() else b""
-    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have truncated the last line
-    is_new = line not in whole_lines.splitlines(keepends=True)
-    try:
-        with path.open("ab") as file:
-            file.truncate(len(whole_lines))
-            if is_new:
-                file.write(line)
-    except OSError as error:
-        with contextlib.suppress(OSError):
-            os.truncate(path, len(whole_lines))
-        sys.exit(f"Cannot write {path}: {first_cause(error)}. Its earlier lines are kept.")
-    return is_new
-
-
-def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = False) -> None:
-    """Write a temporary file, then rename it, so a crash or a kill leaves the old file intact."""
-    draft = path.with_name(f"partial-{path.name}")
-    try:
-        write(draft)
-        with draft.open("ab") as file:
-            if checksum:
-                file.write(checksum_line(draft, draft.stat().st_size))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except Exception as error:  # each framework raises a different error when the disk is full
-        with contextlib.suppress(OSError):
-            draft.unlink()
-        sys.exit(f"Cannot write {path}: {first_cause(error)}. Any earlier one is kept.")
-
-
-def first_cause(error: BaseException) -> str:
-    """The original error, in one line. Frameworks often raise a second one on closing the file."""
-    while error.__context__ is not None:
-        error = error.__context__
-    if isinstance(error, OSError) and error.errno:
-        return os.strerror(error.errno)
-    return str(error).strip().rpartition("\n")[2]
-
-
-def checksum_line(path: Path, length: int) -> bytes:
-    """The checksum line for the first `length` bytes of the file."""
-    checksum = 0
-    with path.open("rb") as file:
-        for start in range(0, length, 2**20):
-            block = file.read(min(2**20, length - start))
-            checksum = zlib.crc32(block, checksum)
-    return CHECKSUM_LINE % checksum
-
-
-def check_not_placeholder(path: Path) -> None:
-    with path.open("rb") as file:
-        start = file.read(64)
-    if not start:
-        raise ValueError("it is empty")
-    if b"version https://git-lfs" in start:
-        raise ValueError("it is only a Git LFS pointer. Run `git lfs pull` to get the file")
-
-
-def log_epoch(folder: Path, metrics: dict) -> None:
-    """Print the metrics, and append them to metrics.jsonl unless it already has them."""
-    if not all(map(math.isfinite, metrics.values())):
-        sys.exit(f"The loss is not finite in epoch {metrics['epoch']}. Lower --lr.")
-    folder.mkdir(parents=True, exist_ok=True)
-    if append_metrics(folder, metrics):
-        print(in_words(metrics), flush=True)
-
-
-def sum_over_ranks(values: np.ndarray) -> list[float]:
-    return hvd.allreduce(torch.from_numpy(values), op=hvd.Sum, name="metrics").tolist()
-
-
-def write_torch(content: dict, path: Path) -> None:
-    with path.open("wb") as file:  # given a path, torch.save hides why a write failed
-        torch.save(content, file)
-
-
-def files_in_the_way(folder: Path, *outputs: str) -> str:
-    """The names of the files that a new run would spoil. `outputs` are names or patterns."""
-    names = [path.name for pattern in outputs for path in sorted(folder.glob(pattern))]
-    if has_epochs(folder):
-        names.append("metrics.jsonl")
-    return ", ".join(names)
-
-
-def require_new_folder(parser: ArgumentParser, args: Namespace, *outputs: str) -> None:
-    """`outputs` names the files that this script writes. If you add a file, add its name."""
-    names = files_in_the_way(args.output_dir, *outputs)
-    if names:
-        parser.error(f"{args.output_dir} holds a run already ({names}). Change --output-dir.")
-
-
-def open_folder(folder: Path) -> Path:
-    """Rank 0 creates and locks its folder. All ranks get that path, as their defaults differ."""
-
-    def lock() -> Path:
-        lock_folder(folder)
-        return folder
-
-    return on_rank_0("folder", folder, lock, advice="Check --output-dir.")
-
-
-def in_words(metrics: dict) -> str:
-    return "  ".join(f"{name} {round(value, 4)}" for name, value in metrics.items())
-
-
-def start(no_cuda: bool, guard: Callable[[int | None], None] = check_launch) -> torch.device:
-    """Initialise Horovod, divide the host's cores among its ranks, and pin the device."""
-    hvd.init()
-    torch.set_num_threads(thread_count(hvd.local_size()))
-    torch.manual_seed(hvd.rank())  # ranks start different, until the broadcast
-    gpus = torch.cuda.device_count() if hvd.cuda_built() and not no_cuda else 0
-    gpu = choose_gpu(gpus, hvd.local_rank())
-    guard(gpu)  # exits if the ranks are not connected, or share a GPU
-    if gpu is None:
-        return torch.device("cpu")
-    torch.cuda.set_device(gpu)
-    return torch.device("cuda", gpu)
-
-
-def save_model(model: nn.Module, path: Path) -> None:
-    write_safely(path, partial(write_torch, model.state_dict()))
-
-
-def weights_of(model: nn.Module) -> list[np.ndarray]:
-    return [weight.detach().cpu().numpy() for weight in model.parameters()]
-
-
-def find_text(name: str) -> Path:
-    """Find a file of the shipped text sample, next to this script or in a parent folder."""
-    for folder in Path(__file__).resolve().parents:
-        if (folder / "data/text-sample" / name).exists():
-            return folder / "data/text-sample" / name
-    return Path("data/text-sample", name)
-
-
-def read_text(path: Path) -> str:
-    if path.stat().st_size > LARGEST_FILE:
-        raise ValueError(f"it is larger than {LARGEST_FILE // 2**20} MiB")
-    check_not_placeholder(path)
-    content = path.read_bytes()
-    guess = chardet.detect(content, max_bytes=LARGEST_FILE, include_encodings=ENCODINGS)
-    if not guess["encoding"]:
-        raise ValueError("it is not text. Save it as UTF-8")
-    if not guess["encoding"].lower().startswith("utf"):
-        check_not_partly_utf8(content)
-    return path.read_text(guess["encoding"])
-
-
-def check_not_partly_utf8(content: bytes) -> None:
-    """Joined exports may differ in encoding. Any one encoding would then garble a part."""
-    for number, line in enumerate(content.splitlines(), start=1):
-        is_utf8 = line.decode(errors="ignore").encode() == line
-        if is_utf8 and not line.isascii():
-            raise ValueError(f"line {number} is UTF-8, but others are not. Save it all as UTF-8")
-
-
-def is_header(cells: list[str]) -> bool:
-    return {"text", "label"} <= {cell.strip().lower() for cell in cells}
-
-
-def find_header(lines: list[str]) -> tuple[int, str]:
-    """The number of lines above the header, and the delimiter that divides the header."""
-    for number, line in enumerate(lines):
-        for delimiter in ",;\t|":
-            if is_header(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))):
-                return number, delimiter
-    raise ValueError("no line of it names the columns `text` and `label`")
-
-
-def parse_rows(lines: list[str], first_line: int, delimiter: str, quoting: Any) -> Rows:
-    # Without strict=True, an unclosed quotation mark would swallow the rows after it.
-    reader = csv.reader(
-        lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True
-    )
-    rows = {}
-    line = first_line
-    try:
-        for row in reader:
-            rows[line] = [cell.strip() for cell in row]
-            line = first_line + reader.line_num
-    except csv.Error:
-        raise ValueError(
-            f"in line {line}, a quotation mark starts a cell and does not end it. {QUOTING_ADVICE}"
-        ) from None
-    return {line: row for line, row in rows.items() if any(row)}
-
-
-def read_rows(path: Path) -> Rows:
-    """A table's rows from the header on."""
-    text = read_text(path).replace("\ufeff", "")  # joined exports have this mark in the middle
-    text = unicodedata.normalize("NFC", text)  # an accent can be spelt in two ways
-    lines = io.StringIO(text).readlines()
-    csv.field_size_limit(LARGEST_FILE)
-    title_lines, delimiter = find_header(lines)
-    parse = partial(parse_rows, lines[title_lines:], title_lines + 1, delimiter)
-    if delimiter in ",;":
-        return parse(csv.QUOTE_MINIMAL)
-
-    # With tabs or bars, many programs quote nothing, so a quotation mark may belong to the text.
-    unquoted = parse(csv.QUOTE_NONE)
-    header = [name.lower() for name in unquoted[title_lines + 1]]
-    shortest = min(map(len, unquoted.values()))
-    if not is_header(header[:shortest]):  # some line is not a row, so cells are quoted
-        return parse(csv.QUOTE_MINIMAL)
-    try:
-        quoted = parse(csv.QUOTE_MINIMAL)
-    except ValueError:
-        return unquoted
-    swallowed = [line for line in unquoted.keys() - quoted.keys() if set(unquoted[line]) != {'""'}]
-    if swallowed:
-        raise ValueError(
-            f"line {min(swallowed)} may be a row, or may continue a quotation from line "
-            f"{min(swallowed) - 1}. {QUOTING_ADVICE}"
-        )
-    return quoted
-
-
-def read_table(path: Path) -> tuple[list[str], list[str]]:
-    """The texts and the labels of a table."""
-    rows = read_rows(path)
-    lengths = {len(row) for row in rows.values() if not is_header(row)}
-    texts = []
-    labels = {}
-    for line, row in rows.items():
-        if is_header(row):  # joined exports have one each
-            header = [name.lower() for name in row]
-            if header.count("text") != 1 or header.count("label") != 1:
-                raise ValueError(f"line {line} must name one column `text` and one column `label`")
-            continue
-        surplus = row[len(header) :]
-        if any(surplus) or (surplus and len(lengths) > 1):  # all rows may have a trailing comma
-            raise ValueError(f"line {line} has {len(row)} cells, not {len(header)}")
-        cells = dict(zip(header, row))
-        if "text" not in cells or not cells.get("label"):
-            raise ValueError(f"line {line} lacks its text or its label")
-        texts.append(cells["text"])
-        labels[line] = re.sub(r"^(-?\d+)[.,]00?$", r"\1", cells["label"])  # 1.0 is the class 1
-    check_labels(labels)
-    if not any(texts):
-        raise ValueError("its column `text` is empty")
-    return texts, list(labels.values())
-
-
-def check_labels(labels: dict[int, str]) -> None:
-    """`labels` has each line's label."""
-    spellings: dict[str | Decimal, str] = {}
-    for line, label in labels.items():
-        if label.casefold() in MISSING:
-            raise ValueError(
-                f"line {line} has the label {label!r}, which marks a missing value. "
-                "Remove such rows, or rename the class"
-            )
-        is_number = re.fullmatch(r"[-+]?\d*\.?\d+", label)
-        word = unicodedata.normalize("NFKC", label).casefold()  # without case or full-width letters
-        first = spellings.setdefault(Decimal(label) if is_number else word, label)
-        if label != first:
-            raise ValueError(
-                f"it has both {first!r} and {label!r}, in line {line}. Spell each label in one way"
-            )
-    if not 2 <= len(spellings) <= len(labels) / 2:
-        raise ValueError(
-            f"its {len(labels)} rows have {len(spellings)} different label(s). "
-            "It needs two or more, and at least twice as many rows"
-        )
-
-
-def hold_out(count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Split the rows 80/20 into training and validation. Shuffle, as a file may be sorted."""
-    order = np.random.default_rng(0).permutation(count)
-    return order[count // 5 + 1 :], order[: count // 5 + 1]
-
-
 if __name__ == "__main__":
-    try:
-        main()
-    except OSError as error:
-        sys.exit(f"{error}. Check --output-dir.")
-    except HorovodInternalError as error:  # a traceback from every rank would hide the cause
-        sys.exit(f"Look for another rank's message. {error}")
+    main()

@@ -4,59 +4,64 @@
 
 Expect about 94% on the shipped sample, and optimizer_megabytes to fall as -np grows. With --resume,
 a run continues on any number of ranks. The pattern is in ShardedAdamW.
-The `# mark:` comments label lines for tools such as `hvdbook scale`. They do not affect training.
 """
 
 from __future__ import annotations
 
-import atexit
-import contextlib
-import ctypes
-import fcntl
-import gzip
-import json
 import math
-import os
-import pickle
 import sys
-import time
-import zlib
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
-from collections.abc import Callable, Iterable
-from functools import partial
-from pathlib import Path, PosixPath
-from typing import Any, NamedTuple
+from pathlib import Path
 
 import horovod.torch as hvd
 import numpy as np
 import torch
-from horovod.common.exceptions import HorovodInternalError
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
-from torch.optim import AdamW, Optimizer
+from torch.optim import AdamW
 
+from hvd_utils import flags, formats, guards, ranks, recipes
+from hvd_utils.files import using
+from hvd_utils.pytorch.files import read_torch, save_torch
+from hvd_utils.pytorch.recipes import load_tensors, pin_device, score_on
+from hvd_utils.pytorch.training import restore_optimizer, weights_of
+
+CHECKPOINT = "checkpoint.pt"
 MOMENTS = ("exp_avg", "exp_avg_sq")  # what AdamW keeps for each weight
 BUCKET = 2**21  # the maximum number of weights in one collective
 
 
 def main() -> None:
     args = parse_args()
-    device = start(args.no_cuda)
-    folder = open_folder(args.output_dir)
-    data = load_tensors("train", device)
+    hvd.init()  # Horovod 1/5: init.
+    device = pin_device(hvd.local_rank(), args.no_cuda)  # Horovod 2/5: pin the device.
+    folder = recipes.open_folder(args.output_dir)
+    training = load_tensors("train", device)
+    validation = load_tensors("t10k", device)
+    torch.manual_seed(hvd.rank())
     model = build_model(args.width).to(device)
+
+    # Horovod 4/5: average gradients. This optimizer does it in its step.
     optimizer = ShardedAdamW(model, args.lr, args.clip)
     epochs_done = resume(folder, model, optimizer)
+    # Horovod 5/5: broadcast.
     hvd.broadcast_parameters(model.state_dict(), root_rank=0)
 
     for epoch in range(epochs_done, args.epochs):
-        train_loss = train_on_shard(model, optimizer, data, args.batch_size, epoch)
+        train_loss = train(model, optimizer, training, args.batch_size, epoch)
         metrics = {"epoch": epoch + 1, "world_size": hvd.size(), "train_loss": train_loss}
-        metrics |= score(model, device)
+        metrics |= score_on(model, *validation)
         metrics["optimizer_megabytes"] = optimizer.megabytes()
         save_checkpoint(folder, model, optimizer, metrics)
-    check_replicas(weights_of(model))
+    guards.check_replicas(weights_of(model))
+
+
+# ---- Model ----
+def build_model(width: int) -> nn.Module:
+    return nn.Sequential(
+        nn.Linear(784, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 10)
+    )
 
 
 class ShardedAdamW:
@@ -92,7 +97,7 @@ class ShardedAdamW:
 
         # Horovod: clip by the norm of the whole gradient, which no rank has.
         squares = sum(mine.grad.square().sum() for mine in self.mine)
-        squares = hvd.allreduce(squares, op=hvd.Sum, name="norm")  # mark: norm
+        squares = hvd.allreduce(squares, op=hvd.Sum, name="norm")
         factor = (self.clip / squares.sqrt()).clamp(max=1)
         for mine in self.mine:
             mine.grad.mul_(factor)
@@ -100,7 +105,6 @@ class ShardedAdamW:
 
         # Horovod: the second half of an allreduce, but on the updated weights, not the gradients.
         for number, bucket in enumerate(buckets(self.weights)):
-            # mark: allgather
             bucket.copy_(hvd.allgather(self.mine[number], name=f"weights.{number}"))
 
     def moments(self, name: str) -> list[Tensor]:
@@ -122,6 +126,35 @@ def slices(bucket: Tensor) -> tuple[Tensor, ...]:
     return bucket.tensor_split(hvd.size())
 
 
+# ---- Data ----
+def shard(count: int, batch_size: int, epoch: int) -> np.ndarray:
+    """The indices of this rank's samples in one epoch, with a row for each step."""
+    whole = hvd.size() * batch_size
+    steps = count // whole
+    if steps == 0:
+        sys.exit(f"A global batch of {whole} is more than all {count} samples. Lower --batch-size.")
+    order = np.random.default_rng(epoch).permutation(count)  # Horovod: same on all ranks
+    global_batches = order[: steps * whole].reshape(steps, hvd.size(), batch_size)
+    return global_batches[:, hvd.rank()]
+
+
+# ---- Training ----
+def train(
+    model: nn.Module, optimizer: ShardedAdamW, data: list[Tensor], batch_size: int, epoch: int
+) -> float:
+    """Train for one epoch. Return the mean loss over all ranks."""
+    images, labels = data
+    losses = []
+    for batch in shard(len(labels), batch_size, epoch):
+        optimizer.zero_grad()
+        loss = cross_entropy(model(images[batch]), labels[batch])
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.detach())
+    return hvd.allreduce(torch.stack(losses).mean(), name="loss").item()
+
+
+# ---- Checkpoints ----
 def gather_state(optimizer: ShardedAdamW) -> dict:
     """Collect the unsharded optimizer state on rank 0. All ranks must call this."""
     whole = {"step": optimizer.adamw.state[optimizer.mine[0]]["step"]}
@@ -154,10 +187,10 @@ def save_checkpoint(folder: Path, model: nn.Module, optimizer: ShardedAdamW, met
         sys.exit("The loss is not finite. The last checkpoint is kept. Lower --lr.")
     state = gather_state(optimizer)  # Horovod: a collective, so it comes before the `if`
     if hvd.rank() == 0:
-        content = {"format": FORMAT, "model": model.state_dict(), "optimizer": state}
+        content = {"format": formats.FORMAT, "model": model.state_dict(), "optimizer": state}
         content["metrics"] = metrics
-        write_safely(folder / CHECKPOINT, partial(write_torch, content), checksum=True)
-        log_epoch(folder, metrics)
+        save_torch(content, folder / CHECKPOINT, checksum=True)
+        recipes.log_epoch(folder, metrics)
 
 
 def resume(folder: Path, model: nn.Module, optimizer: ShardedAdamW) -> int:
@@ -167,30 +200,26 @@ def resume(folder: Path, model: nn.Module, optimizer: ShardedAdamW) -> int:
 
     def load() -> int:
         if not path.exists():
-            log(f"No checkpoint in {folder}, so starting afresh.")
+            ranks.log(f"No checkpoint in {folder}, so starting afresh.")
             return 0
-        saved = read_torch(path)
-        check_resumable(path, saved)
-        model.load_state_dict(saved["model"])
-        whole.update(saved["optimizer"])
-        log_epoch(folder, saved["metrics"])  # the job may have died before logging these
+        with using(path, "Resume the same model, or change --output-dir."):
+            saved = read_torch(path)
+            formats.check_resumable(path, saved)
+            model.load_state_dict(saved["model"])
+            whole.update(saved["optimizer"])
+        recipes.log_epoch(folder, saved["metrics"])  # the job may have died before logging these
         return saved["metrics"]["epoch"]
 
-    epochs_done = on_rank_0("saved", path, load, "Resume the same model, or change --output-dir.")
+    epochs_done = ranks.on_rank_0(load, "saved")
     if epochs_done:
-        scatter_state(optimizer, whole)  # mark: scatter
-        log(f"Resuming after epoch {epochs_done}.")
+        scatter_state(optimizer, whole)
+        ranks.log(f"Resuming after epoch {epochs_done}.")
     return epochs_done
 
 
-def build_model(width: int) -> nn.Module:
-    return nn.Sequential(
-        nn.Linear(784, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 10)
-    )
-
-
+# ---- Flags ----
 def parse_args() -> Namespace:
-    run = new_run_folder()
+    run = flags.new_run_folder()
     parser = ArgumentParser(formatter_class=ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
     add("--width", type=int, default=1024, help="size of the two hidden layers")
@@ -202,436 +231,11 @@ def parse_args() -> Namespace:
     add("--lr", type=float, default=0.001, help="the learning rate, at any number of processes")
     add("--no-cuda", action="store_true", help="train on the CPU")
     args = parser.parse_args()
-    require_positive(parser, args, "epochs", "batch_size", "lr", "width", "clip")
-    require_new_folder_or_resume(parser, args)
+    flags.check_flags(parser, args)
+    flags.require_positive(parser, args, "width", "clip")
+    recipes.require_new_folder_or_resume(parser, args, CHECKPOINT)
     return args
 
 
-# ---- Support: you need not read on ----
-# In the cookbook, `make examples` writes this block from scripts/support. A copy is yours to edit.
-
-LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-FORMAT = 2  # the checkpoint format. Format 1 (no checksum or learning rates) still loads
-CHECKSUM_LINE = b"\ncrc32 %08x\n"  # appended to a checkpoint; the frameworks' loaders ignore it
-CHECKPOINT = "checkpoint.pt"
-
-
-def shard(count: int, batch_size: int, epoch: int) -> np.ndarray:
-    """The indices of this rank's samples in one epoch, with a row for each step."""
-    whole = hvd.size() * batch_size
-    steps = count // whole
-    if steps == 0:
-        sys.exit(f"A global batch of {whole} is more than all {count} samples. Lower --batch-size.")
-    order = np.random.default_rng(epoch).permutation(count)  # Horovod: same on all ranks
-    global_batches = order[: steps * whole].reshape(steps, hvd.size(), batch_size)
-    return global_batches[:, hvd.rank()]
-
-
-def new_run_folder() -> str:
-    now = time.strftime("%Y%m%d-%H%M%S")
-    return f"runs/{Path(__file__).stem}-{now}-{os.getpid()}"
-
-
-def require_positive(parser: ArgumentParser, args: Namespace, *names: str) -> None:
-    for name in names:
-        if not getattr(args, name) > 0:
-            parser.error(f"--{name.replace('_', '-')} must be above 0")
-
-
-def require_folder_to_resume(parser: ArgumentParser, args: Namespace) -> None:
-    """The default --output-dir is a new folder, so --resume alone would start from epoch 1."""
-    if not args.resume or args.output_dir != Path(parser.get_default("output_dir")):
-        return
-    checkpoints = Path("runs").glob(f"*/{CHECKPOINT}")
-    ours = [path for path in checkpoints if path.parent.name.startswith(f"{Path(__file__).stem}-")]
-    if not ours:
-        parser.error("--resume needs --output-dir, the folder of the run to continue")
-    newest = max(ours, key=os.path.getmtime).parent
-    parser.error(f"--resume needs --output-dir. For the newest run, add: --output-dir {newest}")
-
-
-def cpu_quota() -> float:
-    """The CPU limit in cores, as `docker run --cpus` sets it, here or in any parent cgroup."""
-    ours = Path(Path("/proc/self/cgroup").read_text().rpartition(":/")[2].strip())
-    quotas = []
-    for group in [ours, *ours.parents]:
-        with contextlib.suppress(OSError, ValueError):  # the file says "max" if there is no limit
-            quota, period = Path("/sys/fs/cgroup", group, "cpu.max").read_text().split()
-            quotas.append(int(quota) / int(period))
-    return min(quotas, default=math.inf)
-
-
-def share_of_cores(local_ranks: int) -> int:
-    """Divide the host's cores among its ranks. A rank that is bound to cores gets at most those."""
-    share = int(min(os.cpu_count() or 1, cpu_quota())) // local_ranks
-    allowed = len(os.sched_getaffinity(0))
-    return max(min(share, allowed), 1)
-
-
-def thread_count(local_ranks: int) -> int:
-    chosen = os.getenv("OMP_NUM_THREADS", "").partition(",")[0]
-    return int(chosen) if chosen else share_of_cores(local_ranks)
-
-
-def choose_gpu(gpus: int, local_rank: int) -> int | None:
-    """This rank's GPU. A scheduler may show each rank only one GPU, which is then number 0."""
-    return local_rank % gpus if gpus else None
-
-
-def on_rank_0(name: str, path: Path, task: Callable[[], Any], advice: str = "") -> Any:
-    """Horovod: run the task on rank 0, and send its result or its error to all ranks.
-
-    Each call needs its own `name`.
-    """
-    result = None
-    message = ""
-    if hvd.rank() == 0:
-        try:
-            result = task()
-        except SystemExit as stop:
-            message = str(stop)
-        except Exception as error:  # a corrupt file can raise any exception
-            message = f"Cannot use {path}: {str(error).rstrip('.')}. {advice}".strip()
-    result, message = hvd.broadcast_object((result, message), root_rank=0, name=name)
-    if message:
-        sys.exit(message)
-    return result
-
-
-def log(text: str, end: str = "\n") -> None:
-    if hvd.rank() == 0:  # Horovod: only one rank prints
-        print(text + end, end="", flush=True)  # a single write, because mpirun tags each one
-
-
-def check_launch(gpu: int | None) -> None:
-    check_size()
-    placement = (os.uname().nodename, None if gpu is None else gpu_uuid(gpu))
-    check_gpus(hvd.allgather_object(placement))
-
-
-def gpu_uuid(gpu: int) -> str:
-    """Identify a GPU by its UUID. Its index depends on which GPUs the rank can see."""
-    driver = ctypes.CDLL("libcuda.so.1")
-    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)  # v2 supports MIG
-    device = ctypes.c_int()
-    uuid = ctypes.create_string_buffer(16)
-    error = driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), gpu)
-    error = error or get_uuid(uuid, device)
-    if error:
-        sys.exit(f"NVIDIA's driver gives error {error} for GPU {gpu}. Check it, or pass --no-cuda.")
-    return uuid.raw.hex()
-
-
-def check_size() -> None:
-    started = max(int(os.getenv(name) or 1) for name in LAUNCHER_SIZES)
-    if started > 1 and hvd.size() == 1:
-        sys.exit(f"{started} processes were started, but Horovod sees 1. Launch with horovodrun.")
-
-
-def check_gpus(seats: list[tuple]) -> None:
-    """Exit if ranks share a GPU. `seats` has each rank's host and GPU (None on the CPU)."""
-    for placement in seats:
-        host, *_, gpu = placement
-        if gpu is not None and seats.count(placement) > 1:
-            sys.exit(f"{host} has more ranks than GPUs. Lower -np, or pass --no-cuda.")
-
-
-def check_replicas(weights: Iterable[np.ndarray]) -> None:
-    compare_weights(weights)
-
-
-def compare_weights(weights: Iterable[np.ndarray]) -> None:
-    checksum = 0
-    for array in weights:
-        checksum = zlib.crc32(array.tobytes(), checksum)
-    checksums = hvd.allgather_object(checksum)
-    if len(set(checksums)) > 1:
-        sys.exit("The ranks' weights differ. Check the broadcast and the averaging of gradients.")
-
-
-def lock_folder(folder: Path) -> None:
-    """Keep other jobs out. The lock is freed when this process ends, even if it is killed."""
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder.resolve() / "metrics.jsonl"
-    held = vars(sys).setdefault("locked_metrics", {})  # a notebook may run this file twice
-    if path in held:
-        held[path].close()
-    file = path.open("ab")
-    held[path] = file
-    atexit.register(file.close)  # if left open, the file would crash Python 3.9 at exit
-    os.register_at_fork(after_in_child=file.close)  # or a forked worker could keep the lock
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        sys.exit(f"Another job is writing to {folder}. Wait for it, or change --output-dir.")
-    except OSError as error:  # some cluster file systems have no locks
-        print(f"Cannot lock {folder} ({error.strerror}). Start no other job there.", flush=True)
-
-
-def has_epochs(folder: Path) -> bool:
-    """Whether metrics.jsonl holds anything but the lines that --evaluate writes."""
-    path = folder / "metrics.jsonl"
-    lines = path.read_bytes().splitlines(keepends=True) if path.is_file() else []
-    return not all(line.startswith(b'{"val_loss"') and line.endswith(b"\n") for line in lines)
-
-
-def append_metrics(folder: Path, metrics: dict) -> bool:
-    """Append a line to metrics.jsonl unless it is already there. Return whether it was new."""
-    path = folder / "metrics.jsonl"
-    line = json.dumps(metrics).encode() + b"\n"
-    text = path.read_bytes() if path.exists() else b""
-    whole_lines = text[: text.rfind(b"\n") + 1]  # a kill may have truncated the last line
-    is_new = line not in whole_lines.splitlines(keepends=True)
-    try:
-        with path.open("ab") as file:
-            file.truncate(len(whole_lines))
-            if is_new:
-                file.write(line)
-    except OSError as error:
-        with contextlib.suppress(OSError):
-            os.truncate(path, len(whole_lines))
-        sys.exit(f"Cannot write {path}: {first_cause(error)}. Its earlier lines are kept.")
-    return is_new
-
-
-def write_safely(path: Path, write: Callable[[Path], object], checksum: bool = False) -> None:
-    """Write a temporary file, then rename it, so a crash or a kill leaves the old file intact."""
-    draft = path.with_name(f"partial-{path.name}")
-    try:
-        write(draft)
-        with draft.open("ab") as file:
-            if checksum:
-                file.write(checksum_line(draft, draft.stat().st_size))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except Exception as error:  # each framework raises a different error when the disk is full
-        with contextlib.suppress(OSError):
-            draft.unlink()
-        sys.exit(f"Cannot write {path}: {first_cause(error)}. Any earlier one is kept.")
-
-
-def first_cause(error: BaseException) -> str:
-    """The original error, in one line. Frameworks often raise a second one on closing the file."""
-    while error.__context__ is not None:
-        error = error.__context__
-    if isinstance(error, OSError) and error.errno:
-        return os.strerror(error.errno)
-    return str(error).strip().rpartition("\n")[2]
-
-
-def checksum_line(path: Path, length: int) -> bytes:
-    """The checksum line for the first `length` bytes of the file."""
-    checksum = 0
-    with path.open("rb") as file:
-        for start in range(0, length, 2**20):
-            block = file.read(min(2**20, length - start))
-            checksum = zlib.crc32(block, checksum)
-    return CHECKSUM_LINE % checksum
-
-
-def stored_checksum(path: Path) -> bytes:
-    """The checksum line at the end of the file, or empty bytes if there is none."""
-    start = path.stat().st_size - len(CHECKSUM_LINE % 0)
-    with path.open("rb") as file:
-        file.seek(max(start, 0))
-        line = file.read()
-    return line if line.startswith(b"\ncrc32 ") else b""
-
-
-def check_not_placeholder(path: Path) -> None:
-    with path.open("rb") as file:
-        start = file.read(64)
-    if not start:
-        raise ValueError("it is empty")
-    if b"version https://git-lfs" in start:
-        raise ValueError("it is only a Git LFS pointer. Run `git lfs pull` to get the file")
-
-
-def check_file(path: Path) -> None:
-    """Check a file before loading it, because the frameworks load some corrupt files silently."""
-    check_not_placeholder(path)
-    stored = stored_checksum(path)
-    if stored and stored != checksum_line(path, path.stat().st_size - len(stored)):
-        raise ValueError("it is damaged, as its checksum does not match")
-
-
-def check_format(saved: dict) -> dict:
-    if saved.get("format", FORMAT) not in (1, FORMAT):
-        raise ValueError(f"its format is {saved['format']}, and this script reads 1 and {FORMAT}")
-    return saved
-
-
-def check_resumable(path: Path, saved: dict) -> None:
-    if "format" not in saved:
-        raise ValueError("it is not a checkpoint of this script")
-    check_format(saved)
-    if saved["format"] > 1 and not stored_checksum(path):
-        raise ValueError("its checksum is missing, so it was damaged or saved by another program")
-
-
-class Split(NamedTuple):
-    images: np.ndarray
-    labels: np.ndarray
-
-
-def find_sample() -> Path:
-    """Find the shipped MNIST sample, next to this script or in a parent folder."""
-    for folder in Path(__file__).resolve().parents:
-        if (folder / "data/mnist-sample").is_dir():
-            return folder / "data/mnist-sample"
-    return Path("data/mnist-sample")
-
-
-def log_epoch(folder: Path, metrics: dict) -> None:
-    """Print the metrics, and append them to metrics.jsonl unless it already has them."""
-    if not all(map(math.isfinite, metrics.values())):
-        sys.exit(f"The loss is not finite in epoch {metrics['epoch']}. Lower --lr.")
-    folder.mkdir(parents=True, exist_ok=True)
-    if append_metrics(folder, metrics):
-        print(in_words(metrics), flush=True)
-
-
-def restore_optimizer(optimizer: Optimizer, state: dict | None) -> None:
-    """Load state that was broadcast as an object.
-
-    Stock Horovod's broadcast_optimizer_state is avoided, because it takes an extra optimizer step.
-    """
-    if state:
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-
-
-def write_torch(content: dict, path: Path) -> None:
-    with path.open("wb") as file:  # given a path, torch.save hides why a write failed
-        torch.save(content, file)
-
-
-def read_torch(path: Path) -> Any:
-    """Load safely: allow only tensors, plain values and a few common, harmless types."""
-    check_file(path)
-    if hasattr(torch.serialization, "get_unsafe_globals_in_checkpoint"):  # from PyTorch 2.6
-        make_scalar = np.float64(0).__reduce__()[0]
-        number_types = [type(np.dtype(code)) for code in "?ilefd"]
-        harmless = [Namespace, torch.torch_version.TorchVersion, np.dtype, *number_types]
-        harmless += [(make_scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
-        harmless += [(PosixPath, f"{home}.PosixPath") for home in ("pathlib", "pathlib._local")]
-        torch.serialization.add_safe_globals(harmless)
-    try:
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
-        raise ValueError(
-            "it is not a file of tensors and plain values, and loading it could run code. "
-            "Save model.state_dict() alone"
-        ) from None
-
-
-def load_digits(split: str) -> Split:
-    """Flattened images scaled to [0, 1], and their labels. `split` is "train" or "t10k"."""
-    folder = find_sample()
-    try:
-        images = gzip.decompress((folder / f"{split}-images-idx3-ubyte.gz").read_bytes())
-        labels = gzip.decompress((folder / f"{split}-labels-idx1-ubyte.gz").read_bytes())
-        pixels = np.frombuffer(images, np.uint8, offset=16).reshape(-1, 784)
-        digits = np.frombuffer(labels, np.uint8, offset=8)
-    except (OSError, EOFError, ValueError, zlib.error) as error:
-        sys.exit(f"Cannot read {folder}: {error}. `hvdbook new` copies a recipe with its data.")
-    return Split(pixels / np.float32(255), digits.astype(np.int64))
-
-
-def files_in_the_way(folder: Path, *outputs: str) -> str:
-    """The names of the files that a new run would spoil. `outputs` are names or patterns."""
-    names = [path.name for pattern in outputs for path in sorted(folder.glob(pattern))]
-    if has_epochs(folder):
-        names.append("metrics.jsonl")
-    return ", ".join(names)
-
-
-def require_new_folder(parser: ArgumentParser, args: Namespace, *outputs: str) -> None:
-    """`outputs` names the files that this script writes. If you add a file, add its name."""
-    names = files_in_the_way(args.output_dir, *outputs)
-    if names:
-        parser.error(f"{args.output_dir} holds a run already ({names}). Change --output-dir.")
-
-
-def require_new_folder_or_resume(parser: ArgumentParser, args: Namespace, *outputs: str) -> None:
-    require_folder_to_resume(parser, args)
-    if not os.path.exists(args.output_dir / CHECKPOINT):
-        require_new_folder(parser, args, *outputs)
-    elif not args.resume:
-        parser.error(f"{args.output_dir} holds a run already. Add --resume, or change the folder.")
-
-
-def open_folder(folder: Path) -> Path:
-    """Rank 0 creates and locks its folder. All ranks get that path, as their defaults differ."""
-
-    def lock() -> Path:
-        lock_folder(folder)
-        return folder
-
-    return on_rank_0("folder", folder, lock, advice="Check --output-dir.")
-
-
-def in_words(metrics: dict) -> str:
-    return "  ".join(f"{name} {round(value, 4)}" for name, value in metrics.items())
-
-
-def start(no_cuda: bool, guard: Callable[[int | None], None] = check_launch) -> torch.device:
-    """Initialise Horovod, divide the host's cores among its ranks, and pin the device."""
-    hvd.init()
-    torch.set_num_threads(thread_count(hvd.local_size()))
-    torch.manual_seed(hvd.rank())  # ranks start different, until the broadcast
-    gpus = torch.cuda.device_count() if hvd.cuda_built() and not no_cuda else 0
-    gpu = choose_gpu(gpus, hvd.local_rank())
-    guard(gpu)  # exits if the ranks are not connected, or share a GPU
-    if gpu is None:
-        return torch.device("cpu")
-    torch.cuda.set_device(gpu)
-    return torch.device("cuda", gpu)
-
-
-def load_tensors(split: str, device: torch.device | str) -> list[torch.Tensor]:
-    """The images and the labels."""
-    return [torch.from_numpy(array).to(device) for array in load_digits(split)]
-
-
-def train_on_shard(
-    model: nn.Module, optimizer: Optimizer, data: list, batch_size: int, epoch: int
-) -> float:
-    """Train for one epoch. Return the mean loss over all ranks."""
-    device = next(model.parameters()).device
-    images, labels = data
-    losses = []
-    for batch in shard(len(labels), batch_size, epoch):
-        optimizer.zero_grad()
-        loss = cross_entropy(model(images[batch].to(device)), labels[batch].to(device))
-        loss.backward()
-        optimizer.step()
-        losses.append(loss.detach())
-    return hvd.allreduce(torch.stack(losses).mean(), name="loss").item()
-
-
-def score(model: nn.Module, device: torch.device) -> dict:
-    """Evaluate on the whole validation set, which is small. The MNIST scripts shard it."""
-    return score_on(model, *load_tensors("t10k", device))
-
-
-@torch.no_grad()
-def score_on(model: nn.Module, images: torch.Tensor, labels: torch.Tensor) -> dict:
-    model.eval()
-    logits = model(images)
-    model.train()
-    correct = (logits.argmax(1) == labels).sum().item()
-    return {"val_loss": cross_entropy(logits, labels).item(), "val_accuracy": correct / len(labels)}
-
-
-def weights_of(model: nn.Module) -> list[np.ndarray]:
-    return [weight.detach().cpu().numpy() for weight in model.parameters()]
-
-
 if __name__ == "__main__":
-    try:
-        main()
-    except OSError as error:
-        sys.exit(f"{error}. Check --output-dir.")
-    except HorovodInternalError as error:  # a traceback from every rank would hide the cause
-        sys.exit(f"Look for another rank's message. {error}")
+    main()

@@ -6,9 +6,9 @@ import random
 
 import pytest
 
-from tests.examples.imported.conftest import FRAMEWORK, load
+pytest.importorskip("torch", reason="only PyTorch's environment has chardet 7")
+from hvd_utils.texts import decoding, tables
 
-pytestmark = pytest.mark.skipif(FRAMEWORK != "pytorch", reason="the recipes are PyTorch's")
 TABLE = "text,label\nCafé au lait,drink\nTea,drink\nRye bread,food\nSoup,food\n"
 READ = ["Café au lait", "Tea", "Rye bread", "Soup"], ["drink", "drink", "food", "food"]
 ORDINARY = {
@@ -57,78 +57,73 @@ UNFIT = {
 }
 
 
-@pytest.fixture(scope="module")
-def recipe():
-    return load("pytorch_sharded_embedding")
-
-
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "table.csv"
 
 
 @pytest.mark.parametrize("name", ORDINARY)
-def test_an_ordinary_table_is_read(recipe, path, name):
+def test_an_ordinary_table_is_read(path, name):
     path.write_bytes(ORDINARY[name].encode())
-    assert recipe.read_table(path) == READ
+    assert tables.read_table(path) == READ
 
 
 @pytest.mark.parametrize(("encoding", "separator"), [("cp1252", ","), ("utf-16", "\t")])
-def test_excels_other_formats_are_read(recipe, path, encoding, separator):
+def test_excels_other_formats_are_read(path, encoding, separator):
     path.write_text(TABLE.replace(",", separator), encoding, newline="\r\n")
-    assert recipe.read_table(path) == READ
+    assert tables.read_table(path) == READ
 
 
 @pytest.mark.parametrize("encoding", CODE_PAGES)
-def test_excels_plain_csv_is_read_in_each_code_page(recipe, path, encoding):
+def test_excels_plain_csv_is_read_in_each_code_page(path, encoding):
     text = CODE_PAGES[encoding]
     path.write_text(TABLE.replace("Café au lait", text).replace(text, f'"{text}"'), encoding)
-    assert recipe.read_table(path) == ([text, *READ[0][1:]], READ[1])
+    assert tables.read_table(path) == ([text, *READ[0][1:]], READ[1])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-def test_a_first_accent_that_comes_late_is_read(recipe, path, encoding):
+def test_a_first_accent_that_comes_late_is_read(path, encoding):
     text = "The soup was hot, and the bread was fresh.\n" * 50_000 + "We paid £5 in the café.\n"
     path.write_text(text, encoding)
-    assert recipe.read_text(path) == text
+    assert decoding.read_text(path) == text
 
 
-def test_one_class_in_two_forms_is_one_class(recipe, path):
+def test_one_class_in_two_forms_is_one_class(path):
     path.write_text("text,label\na,0\nb,0.0\nc,caf\u00e9\nd,cafe\u0301\n", "utf-8")
-    assert recipe.read_table(path)[1] == ["0", "0", "caf\u00e9", "caf\u00e9"]
+    assert tables.read_table(path)[1] == ["0", "0", "caf\u00e9", "caf\u00e9"]
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_an_unquoted_table_with_speech_never_loses_a_row(recipe, path, seed):
+def test_an_unquoted_table_with_speech_never_loses_a_row(path, seed):
     texts = random.Random(seed).choices(SPEECH[seed % 2 :], k=18)
     lines = [f"{text}\t{number % 2}" for number, text in enumerate(texts)]
     path.write_text("\n".join(["text\tlabel", *lines]))
     try:
-        assert recipe.read_table(path) == (texts, ["0", "1"] * 9)
+        assert tables.read_table(path) == (texts, ["0", "1"] * 9)
     except ValueError as error:  # it is a valid quoted table too
         assert "may continue a quotation from line" in str(error) and SPEECH[0] not in texts
 
 
 @pytest.mark.parametrize("cause", UNFIT)
-def test_any_other_is_refused_with_the_cause(recipe, path, cause):
+def test_any_other_is_refused_with_the_cause(path, cause):
     path.write_bytes(UNFIT[cause])
     with pytest.raises(ValueError, match=cause):
-        recipe.read_table(path)
+        tables.read_table(path)
 
 
 @pytest.mark.parametrize("separator", ",;\t|")
-def test_any_text_that_was_written_comes_back(recipe, path, separator):
+def test_any_text_that_was_written_comes_back(path, separator):
     rng = random.Random(0)
     texts = ["".join(rng.choices('ab é,;\t|"\n', k=rng.randrange(12))).strip() for _ in range(200)]
     texts.append("long" * 50_000)
     labels = rng.choices("xyz", k=len(texts))
     with path.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file, delimiter=separator).writerows([("label", "text"), *zip(labels, texts)])
-    assert recipe.read_table(path) == (texts, labels)
+    assert tables.read_table(path) == (texts, labels)
 
 
-def test_a_file_past_the_limit_is_refused_unread(recipe, path):
+def test_a_file_past_the_limit_is_refused_unread(path):
     with path.open("wb") as file:
-        file.truncate(recipe.LARGEST_FILE + 1)
+        file.truncate(decoding.LARGEST_FILE + 1)
     with pytest.raises(ValueError, match="larger than 256 MiB"):
-        recipe.read_text(path)
+        decoding.read_text(path)

@@ -34,6 +34,7 @@ def test_a_model_that_is_not_there_is_named_on_every_rank(recipe, tmp_path):
     assert run.fails_with("nothing").output.count("--model takes") == 2
 
 
+@pytest.mark.full
 def test_a_model_without_its_tokenizer_is_refused(recipe, run, tmp_path):
     without = shutil.ignore_patterns("tokenizer*", "vocab*")
     folder = shutil.copytree(run.folder / "pretrained-0", tmp_path / "model", ignore=without)

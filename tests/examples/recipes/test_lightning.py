@@ -93,7 +93,9 @@ def test_without_a_launcher_it_is_plain_lightning(recipe, run, tmp_path):
     )
     code += "; print(type(s['build_trainer'](True).strategy).__name__, s['hvd'].is_initialized())"
     flags = [recipe.path, *ALONE, "--output-dir", tmp_path]
-    alone = hvdbook("exec", "pytorch", "--", "python", "-c", code, *flags, cwd=tmp_path).ok()
+    alone = hvdbook(
+        "exec", "pytorch", "--", "python", "-c", code, *flags, cwd=recipe.path.parent
+    ).ok()
     assert "SingleDeviceStrategy False" in alone.output
     assert_same_losses(tmp_path, run, size=1)
 
@@ -115,5 +117,5 @@ def test_a_damaged_checkpoint_is_named_and_kept(recipe, tmp_path):
 
 @pytest.mark.full
 def test_left_alone_torchmetrics_covers_one_rank(recipe, tmp_path):
-    run = watch("lightning_mnist", without(recipe, tmp_path, "metric-sync"), tmp_path)
+    run = watch("lightning_mnist", without(recipe, tmp_path, "sync_torchmetrics"), tmp_path)
     assert [seen for seen, _ in toys(run, "plain", "gathered")] == [1, [3, 3]]

@@ -25,6 +25,7 @@ def test_a_rank_holds_a_third_of_the_state(run):
     assert megabytes == pytest.approx(2420 * two_moments_in_float64)
 
 
+@pytest.mark.full
 def test_the_checkpoint_of_three_ranks_resumes_on_two(run, recipe):
     moved = watch("sharded_optimizer", recipe, run.folder)
     assert [line["world_size"] for line in metrics(run.folder / "first-epoch")] == [3, 2]

@@ -11,8 +11,8 @@ Model = transformers.AutoModelForSequenceClassification
 PLAIN_BODY = "body_optimizer = AdamW(body.values(), args.lr)"
 EDITS = {
     "right": None,
-    "no-broadcast": lambda copy: copy.remove("broadcast"),
-    "plain-body": lambda copy: copy.replace("body", PLAIN_BODY),
+    "no-broadcast": lambda copy: copy.remove("hvd.broadcast_parameters"),
+    "plain-body": lambda copy: copy.replace("distribute(body", PLAIN_BODY),
 }
 TABLE = FOLDER / "table.csv"
 TEXTS, LABELS = script.read_table(TABLE)
@@ -72,7 +72,7 @@ def one_process(head):
 def run(name, edit):
     load(edit)
     heads = []
-    after("load_pretrained", lambda loaded, *_: heads.append(copy_of(loaded[0].classifier)))
+    after("load_classifier", lambda loaded, *_: heads.append(copy_of(loaded[0].classifier)))
     flags = "--data", TABLE, "--model", FOLDER / f"pretrained-{hvd.rank()}"
     main(name, *flags, "--batch-size", 4, "--lr", 0.003)
 

@@ -9,7 +9,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch.utils.data import DataLoader
 
-from tests.examples.recipes.ranks.common import FOLDER, Torch, after, hvd, main, note, script
+from tests.examples.recipes.ranks.common import FOLDER, Torch, hvd, main, note, script
 
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
 
@@ -91,7 +91,8 @@ note("toys", **toys)
 
 FLAGS = "--batch-size", 250, "--batches-per-allreduce", 2, "--clip", 0.3
 writes = []
-after("log_epoch", lambda *_: writes.append("metrics"))
+log_epoch = script.adapters.log_epoch
+script.adapters.log_epoch = lambda *a: writes.append("metrics") or log_epoch(*a)
 save = TorchCheckpointIO.save_checkpoint
 TorchCheckpointIO.save_checkpoint = lambda *a, **k: writes.append("checkpoint") or save(*a, **k)
 seen = Torch()

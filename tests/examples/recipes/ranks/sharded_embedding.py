@@ -10,7 +10,7 @@ from tests.support.mlp import distance
 
 torch.set_default_dtype(torch.float64)
 ROWS = 1001
-EDITS = {"right": None, "sum": lambda copy: copy.remove("mean")}
+EDITS = {"right": None, "sum": lambda copy: copy.remove("register_hook")}
 
 
 def logits(dense, table, ids):

@@ -14,9 +14,9 @@ WIDTH = 9  # which gives 7,255 weights: neither 2 nor 3 divides that
 IMAGES, LABELS = (torch.tensor(array) for array in mlp.digits())
 EDITS = {
     "right": None,
-    "own-norm": lambda copy: copy.remove("norm"),
-    "no-allgather": lambda copy: copy.remove("allgather"),
-    "no-scatter": lambda copy: copy.remove("scatter"),
+    "own-norm": lambda copy: copy.remove("hvd.allreduce(squares"),
+    "no-allgather": lambda copy: copy.remove("hvd.allgather"),
+    "no-scatter": lambda copy: copy.remove("resume: scatter_state"),
 }
 
 

@@ -86,7 +86,7 @@ def one_process(model, steps, text):
 
 
 def by_own_tokens(copy):
-    return copy.replace("divisor", "divisor = my_tokens")
+    return copy.replace("divisor = tokens", "divisor = my_tokens")
 
 
 for name, edit in {"right": None, "own-tokens": by_own_tokens}.items():
@@ -104,7 +104,10 @@ for name, edit in {"right": None, "own-tokens": by_own_tokens}.items():
     )
 
 DROPOUT = "--dropout", 0.2, "--save-interval", 4
-for name, edit in {"resumed": None, "no-seed": lambda copy: copy.remove("dropout")}.items():
+for name, edit in {
+    "resumed": None,
+    "no-seed": lambda copy: copy.remove("train_epoch: manual_seed"),
+}.items():
     start, (unbroken,), _ = run(f"{name}-unbroken", *DROPOUT, edit=edit)
     run(name, *DROPOUT, edit=edit, stop_at=7)
     _, (resumed,), steps = run(name, *DROPOUT, "--resume", edit=edit)
