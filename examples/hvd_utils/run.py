@@ -128,9 +128,12 @@ class BaseRun(ABC):
         self.seed_step()
 
     def seed_step(self) -> None:
+        self.seed(self.seed_of(self.step))
+
+    def seed_of(self, step: int) -> int:
         """Each rank draws other random numbers, and draws the same ones again after a resume."""
-        place = [self.args.seed, self.epoch, self.step, ranks.rank()]
-        self.seed(int(np.random.SeedSequence(place).generate_state(1)[0] >> 1))
+        place = [self.args.seed, self.epoch, step, ranks.rank()]
+        return int(np.random.SeedSequence(place).generate_state(1)[0] >> 1)
 
     def begin_step(self) -> None:
         self.rates = self.learning_rates()
@@ -139,11 +142,15 @@ class BaseRun(ABC):
         """Note one batch's metrics. The epoch's metrics are their means over batches and ranks."""
         self.sums.add(batches=1, **values)
 
+    def metrics_so_far(self) -> dict:
+        """This rank's, in this epoch."""
+        return metrics.means(self.sums.local(), "batches")
+
     def end_step(self) -> None:
         self.step += 1
         self.updates += 1
         if self.step % self.args.log_interval == 0:
-            so_far = metrics.means(self.sums.local(), "batches")
+            so_far = self.metrics_so_far()
             metrics.check_losses(so_far)
             metrics.show_progress(self.epoch + 1, self.step, self.steps_per_epoch, so_far)
         if self.stop_vote.after_step():
