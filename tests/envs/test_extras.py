@@ -24,6 +24,7 @@ def needed_by(text, folder, environment):
     ("text", "names"),
     [
         ("from transformers.utils import logging", ["transformers"]),
+        ("from timm.data import Mixup", ["timm"]),
         ("from horovod import ray\nimport horovod.spark", ["ray", "spark"]),
         ("import raytracer\nfrom . import ray", []),
         ("try:\n    import ray\nexcept ImportError:\n    pass", []),

@@ -54,7 +54,7 @@ def main() -> None:
     devices.log_devices(gpu, torch.get_num_threads(), args.no_cuda)
 
     data = Data(*load_mnist(args.data_dir))
-    check_data(data)  # exits if the ranks' data differ
+    check_data(data, args.data_dir)  # exits if the ranks' data differ
     train_set = as_dataset(data.training)
     val_set = as_dataset(data.validation)
     sampler = ShardSampler(len(train_set), args.batch_size, args.seed)

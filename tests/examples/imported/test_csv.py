@@ -45,7 +45,7 @@ def read(example, tmp_path):
     def both_files(content):
         for name in ("train.csv", "val.csv"):
             (tmp_path / name).write_bytes(content)
-        return names["load_mnist"](tmp_path)
+        return names["load_mnist"](tmp_path)[:2]
 
     return both_files
 
