@@ -1,10 +1,10 @@
 """Fine-tuning a timm model on images, with mixup, label smoothing, an EMA and TensorBoard.
 
     python3 -m hvdbook run pytorch_finetune_images --no-cuda
-    python3 -m hvdbook run pytorch_finetune_images --train-dir train --val-dir val
 
 Expect about 97% on the shipped digits. The first run installs timm, and downloads a model of 47 MB.
-Your own data is one folder of images per class. It needs Python 3.10. The pattern is in main.
+For your own images, pass --train-dir and --val-dir, each with one folder per class. It needs
+Python 3.10. The pattern is in main.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ import timm
 import torch
 from PIL.Image import Image
 from timm.data import Mixup
+from timm.optim import create_optimizer_v2
 from timm.utils import ModelEmaV3
 from torch import nn
 from torch.nn.functional import cross_entropy
@@ -64,7 +65,7 @@ def main() -> None:
     mixup.mixup_enabled = args.mixup > 0
 
     # The learning rate is not scaled by the ranks: pretrained models rarely tolerate that.
-    optimizer = timm.optim.create_optimizer_v2(model, "adamw", args.lr, weight_decay=args.wd)
+    optimizer = create_optimizer_v2(model, "adamw", args.lr, weight_decay=args.wd)
     # Horovod 4/5: average gradients.
     optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
     schedule = LambdaLR(optimizer, lambda step: lr_factor((step + 0.5) / (steps * args.epochs)))
