@@ -103,7 +103,7 @@ class Edited(Copy):
             return self.callbacks(f"keras.callbacks.{PLATEAU['keras']}")
         owner = "trainer" if self.api == "gluon" else "optimizer"
         halve = f"{owner}.set_learning_rate({owner}.learning_rate / 2)"
-        return self.before("state", f"if epoch in (2, 4):\n    {halve}")
+        return self.before("main: run.end_epoch", f"if epoch in (2, 4):\n    {halve}")
 
     def halving(self):
         if self.api == "pytorch":
@@ -119,7 +119,9 @@ class Edited(Copy):
                 STEP[self.kind], f"nn.utils.clip_grad_norm_(model.parameters(), {limit})"
             )
         if self.api == "gluon":
-            return self.before("rate", f"clip_norm(trainer, args.batch_size, {limit})")
+            self.before("train: trainer.update", "from hvd_utils.mxnet.gluon import clip_norm")
+            clip = f"clip_norm(trainer, run.args.batch_size, {limit})"
+            return self.before("train: trainer.update", clip)
         option = "global_clipnorm" if self.api == "keras" else "clip_gradient"
         return self.optimizer_option(f"{option}={limit}")
 
@@ -129,7 +131,7 @@ class Edited(Copy):
             groups = '[{"params": [model[-1].weight]}, {"params": [model[-1].bias], "lr": 0.0}]'
             return self.within("build_optimizer", r"model.parameters\(\)", groups)
         if self.api == "gluon":
-            return self.before("scaling", "model[-1].bias.lr_mult = 0")
+            return self.before("main: build_optimizer", "model[-1].bias.lr_mult = 0")
         bias = 'bias=mx.sym.Variable("dense_bias", lr_mult=0), name="dense"'
         return self.within("build_model", 'name="dense"', bias)
 

@@ -29,9 +29,7 @@ def arrays_of(model):
 
 
 def watched(script, note, signal_at):
-    (name,) = [name for name in vars(script) if name.endswith("Run")]
-
-    class Watched(getattr(script, name)):
+    class Watched(script.Run):
         def __init__(self, args, state, *more, **options):
             self.watched = state
             super().__init__(args, state, *more, **options)
@@ -51,7 +49,7 @@ def watched(script, note, signal_at):
                 note["ema"] = arrays_of(self.watched["ema"])
             super().finish()
 
-    setattr(script, name, Watched)
+    script.Run = Watched
 
 
 def run(path, flags, signal_at):

@@ -83,9 +83,9 @@ def test_they_resume_exactly_after_sigterm_to_one_rank(two):
 def test_a_regression_with_two_outputs_logs_its_own_metrics(script, launched):
     one, two = launched(script, 1), launched(script, 2)
     lines = two.metrics("regression")
-    assert "val_accuracy" not in lines[0] and lines[-1]["rows"] == 57
-    assert lines[-1]["mae"] < 0.9 * lines[0]["mae"]
-    assert lines[-1]["mae"] == pytest.approx(one.metrics("regression")[-1]["mae"], rel=1e-4)
+    assert "val_accuracy" not in lines[0] and lines[-1]["val_samples"] == 57
+    assert lines[-1]["val_mae"] < 0.9 * lines[0]["val_mae"]
+    assert lines[-1]["val_mae"] == pytest.approx(one.metrics("regression")[-1]["val_mae"], rel=1e-4)
     assert_moves_alike(two, one, "regression")
 
 

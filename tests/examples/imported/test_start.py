@@ -1,6 +1,8 @@
 """What a script does before it trains."""
 
 import os
+import runpy
+import sys
 
 import numpy as np
 import pytest
@@ -31,7 +33,7 @@ if FRAMEWORK == "mxnet":
 
 if FRAMEWORK == "tensorflow":
 
-    def test_an_older_keras_is_refused(example, call, monkeypatch, tmp_path):
+    def test_an_older_keras_is_refused(example, monkeypatch):
         monkeypatch.setattr(example.keras, "__version__", "2.15.0")
         with pytest.raises(SystemExit, match="needs Keras 3"):
-            call(load(example.__name__).main, "--output-dir", tmp_path)
+            runpy.run_path(sys.modules["hvd_utils.keras"].__file__)
