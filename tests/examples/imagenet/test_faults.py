@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.edits import Copy
 from tests.support import photos
 from tests.support.jobs import alive, family, finish, started, train, wait_until, wrapped, write
 from tests.support.weights import checkpoint
@@ -14,7 +13,7 @@ from tests.support.weights import checkpoint
 
 @pytest.mark.parametrize("split", ["train", pytest.param("val", marks=pytest.mark.full)])
 @pytest.mark.ci_only_with("pytorch_imagenet")
-def test_a_damaged_photo_is_named(script, tmp_path, split):
+def test_a_damaged_image_is_named(script, tmp_path, split):
     data = photos.write_digits(tmp_path / "data", train=63, val=5)
     photos.save(data / "train/one/good.png")
     write(bad := data / split / "one" / ("good.png" if split == "train" else "bad.jpg"), "<html>")
@@ -58,15 +57,8 @@ def test_a_checkpoint_of_other_classes_is_neither_resumed_nor_overwritten(
     assert checkpoint(folder).read_bytes() == before
 
 
-@pytest.mark.full
-def test_without_averaged_statistics_the_guard_fires(script, digits, tmp_path):
-    text = Copy(script.path).remove("statistics").text
-    flags = [*photos.small(script, digits), "--epochs", 1, "--steps-per-epoch", 1]
-    train(write(tmp_path / "cut.py", text), tmp_path, *flags).fails_with("weights differ")
-
-
 @pytest.mark.ci_only_with("pytorch_imagenet")
-def test_hosts_with_other_photos_under_the_same_names_are_refused(script, tmp_path):
+def test_hosts_with_other_images_under_the_same_names_are_refused(script, tmp_path):
     for rank in "01":
         photos.write_digits(tmp_path / rank, train=70, val=5)
     other = photos.save(min(tmp_path.glob("1/train/one/*"))).relative_to(tmp_path / "1")

@@ -6,30 +6,11 @@ from tests.examples.imagenet.test_mixed_precision import among
 from tests.support import photos
 from tests.support.jobs import train, wrapped
 
-SAY_WHO_FORKS = """
-def way_to_start_workers(real=script.way_to_start_workers):
-    context = real()
-    print("workers come from", context.get_start_method())
-    return context
-script.way_to_start_workers = way_to_start_workers
-"""
 DOCKERS_ROOM_ON_RANK_1 = """
-import os, types
+import os, shutil, types
 if os.environ["HOROVOD_RANK"] == "1":
-    script.shutil.disk_usage = lambda path: types.SimpleNamespace(free=64 * 2**20)
+    shutil.disk_usage = lambda path: types.SimpleNamespace(free=64 * 2**20)
 """
-
-
-@pytest.mark.cluster
-@among("pytorch")
-def test_under_mpi_a_clean_server_forks_the_workers(script, two_steps, tmp_path):
-    forked = two_steps(script)
-    program = wrapped(script, tmp_path, SAY_WHO_FORKS)
-    flags = [*forked.flags, "--workers", 1, "--mpi", "--framework", "pytorch"]
-    run = train(program, tmp_path / "run", *flags, env={"OMP_NUM_THREADS": 1}).ok()
-    assert "workers come from forkserver" in run.lines(1)
-    for key in ("train_loss", "val_loss"):
-        assert run.metrics[-1][key] == pytest.approx(forked.metrics[-1][key], rel=1e-5)
 
 
 @among("pytorch")

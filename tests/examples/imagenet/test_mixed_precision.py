@@ -7,17 +7,10 @@ from tests.support import photos
 from tests.support.jobs import IMAGENET, train, wrapped
 from tests.support.weights import weights
 
-pytestmark = pytest.mark.full
 STEPS = 12
-FIRST_SCALE = {"pytorch_imagenet": 2**16, "keras_imagenet": 2**15, "gluon_imagenet": 2**16}
+FIRST_SCALE = {"keras_imagenet": 2**15, "gluon_imagenet": 2**16}
 # On rank 1 alone, one gradient overflows in every step.
 OVERFLOW = {
-    "pytorch_imagenet": """
-def train(model, *more, real=script.train):
-    next(model.parameters()).register_hook(lambda g: g + [0, float("inf")][script.hvd.rank()])
-    real(model, *more)
-script.train = train
-""",
     "keras_imagenet": """
 def add_batch(self, *more, real=script.DistributedModel.add_batch):
     *sums, last = real(self, *more)
@@ -38,13 +31,36 @@ script.train = train
 """,
 }
 
+PYTORCH_OVERFLOWS_AT_FIRST = f"""
+def train(model, *more, real=script.train):
+    errors = [[0, float("inf")][script.hvd.rank()]] * {STEPS}
+    next(model.parameters()).register_hook(lambda g: g + (errors.pop() if errors else 0))
+    return real(model, *more)
+script.train = train
+"""
+
 
 def among(*apis):
     names = [name for name in IMAGENET if name.startswith(apis)]
     return pytest.mark.parametrize("script", names, indirect=True)
 
 
-@among("pytorch", "keras", "gluon")
+@among("pytorch")
+def test_all_ranks_skip_the_steps_in_which_one_overflows_and_take_the_others(script, tmp_path):
+    flags = [*photos.small(script), "--synthetic", "--epochs", 1, "--steps-per-epoch", STEPS + 2]
+    flags += ["--batch-size", 4, "--use-mixed-precision", "--framework", "pytorch", "--lr", 1e-3]
+    program = wrapped(script, tmp_path, PYTORCH_OVERFLOWS_AT_FIRST)
+    run = train(program, tmp_path / "run", *flags).ok()
+    assert run.lines(0)[-1] == "All ranks ended with the same weights."
+    assert "Warning" not in run.output
+    arrays = weights(script, run.folder)
+    assert arrays["loss_scale"] == 2**16 / 2**STEPS
+    assert all(np.isfinite(array).all() for array in arrays.values())
+    assert arrays["classifier.3.bias"].any(), "it starts at zero"
+
+
+@pytest.mark.full
+@among("keras", "gluon")
 def test_when_one_rank_overflows_all_skip_the_step(script, tmp_path):
     name = script.path.stem
     flags = [*photos.small(script), "--synthetic", "--epochs", 1, "--steps-per-epoch", STEPS]
@@ -57,6 +73,7 @@ def test_when_one_rank_overflows_all_skip_the_step(script, tmp_path):
     assert all(np.isfinite(array).all() for array in arrays.values())
 
 
+@pytest.mark.full
 @among("pytorch", "keras")
 def test_it_trains_as_in_single_precision_and_resumes_with_its_scale(script, digits, tmp_path):
     flags = [*photos.small(script, digits), "--use-mixed-precision", "--lr", 0.003]
@@ -69,6 +86,7 @@ def test_it_trains_as_in_single_precision_and_resumes_with_its_scale(script, dig
     assert ours < half.metrics[0]["train_loss"]
 
 
+@pytest.mark.full
 @among("gluon", "module")
 def test_mxnet_refuses_it_on_the_cpu(script, tmp_path):
     run = train(script.path, tmp_path, "--synthetic", "--use-mixed-precision")

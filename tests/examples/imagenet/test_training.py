@@ -40,11 +40,13 @@ def test_the_optimizer_follows_the_schedule(script, learned):
 
 
 def test_rank_0_alone_prints_the_same_lines_in_every_api(learned, digits):
-    first, _, *progress, last = learned.lines(0)
-    assert f"4 classes; samples: 641 in {digits}/train, 101 in {digits}/val; 2 rank(s)" in first
-    epoch = ["epoch #  step #/#  loss #"] * 2
-    epoch += ["epoch #  loss #  val loss #  top-# #%  top-# #%  # images/s"]
-    assert [re.sub(r"\d[\d.]*", "#", line) for line in progress] == epoch * EPOCHS
+    devices, data, _, *progress, last = learned.lines(0)
+    assert devices.startswith("2 rank(s) on CPU")
+    assert data.endswith(f"4 classes; samples: 641 in {digits}/train, 101 in {digits}/val")
+    epoch = ["epoch #  step #/#  train_loss #"] * 2
+    epoch += ["epoch #  lr #  train_loss #  images_per_second #"]
+    epoch[-1] += "  val_loss #  val_accuracy #  val_top# #  val_samples #"
+    assert [re.sub(r"\d[\d.e-]*", "#", line) for line in progress] == epoch * EPOCHS
     assert last == "All ranks ended with the same weights."
     assert learned.lines(1) == [] and "Warning" not in learned.output
 
@@ -57,27 +59,32 @@ def assert_resume_is_exact(script, unbroken, ranks):
     assert differing(weights(script, run.folder), weights(script, unbroken.folder)) == []
 
 
-@pytest.mark.ci_only_with("pytorch_imagenet")
+@pytest.mark.full
 def test_a_resumed_run_equals_an_unbroken_one_to_the_bit(script, learned):
     assert_resume_is_exact(script, learned, ranks=2)
 
 
 @pytest.mark.full
-def test_so_it_does_on_three_ranks_that_accumulate(script, digits, tmp_path):
-    """With more than two ranks, the order of a sum decides its rounding."""
+def test_so_it_does_on_three_ranks_that_accumulate(script, digits, tmp_path, monkeypatch):
+    """With more than two ranks, the order of a sum decides its rounding.
+
+    Shared memory always adds in one order, so this takes the way that several hosts would.
+    """
+    monkeypatch.setenv("HOROVOD_SHARED_MEMORY", "0")
     flags = [*photos.small(script, digits), "--batch-size", 16, "--batches-per-allreduce", 2]
     assert_resume_is_exact(script, train_and_keep(script, tmp_path, flags, 2, ranks=3), ranks=3)
 
 
 @pytest.mark.ci_only_with("module_imagenet")
-def test_the_saved_model_scores_what_was_reported(script, learned, digits, tmp_path):
-    """Without the training folder, and on three ranks, which get 60, 41 and no photos."""
+def test_the_best_model_scores_what_was_reported(script, learned, digits, tmp_path):
+    """Without the training folder, and on three ranks, which get 60, 41 and no images."""
     flags = [*photos.small(script), "--val-dir", digits / "val", "--val-batch-size", 60]
-    flags += ["--evaluate", "--weights", checkpoint(learned.folder)]
+    flags += ["--evaluate", "--weights", *learned.folder.glob("checkpoint-best.*")]
     run = hvdbook("run", script.path, "-np", 3, "--no-cuda", *flags, cwd=tmp_path).ok()
     (run.folder,) = (tmp_path / "runs").iterdir()  # each rank has another default: one may write
     (line,) = run.metrics
-    reported = {key: value for key, value in learned.metrics[-1].items() if key.startswith("val_")}
+    best = max(learned.metrics, key=lambda metrics: metrics["val_accuracy"])
+    reported = {key: value for key, value in best.items() if key.startswith("val_")}
     assert line == pytest.approx(reported, rel=1e-5)
     assert not list(run.folder.glob("checkpoint.*"))
 

@@ -23,11 +23,11 @@ def flags(example, call):
 
 
 @pytest.fixture
-def photos_in(example, flags):
-    """The Photos of a folder, or of a RecordIO file."""
+def images_in(example, flags):
+    """The training set of a folder, or of a RecordIO file."""
 
     def listed(source, *words):
         args = flags("--train-dir", source, "--val-dir", source, *words)
-        return example.load_data(args)[1]["train"]
+        return example.load_data(args).training
 
     return listed

@@ -79,5 +79,5 @@ def test_it_goes_on_with_its_weights_and_its_momentum(resume):
 
 
 def test_a_newer_format_is_refused(resume):
-    with pytest.raises(SystemExit, match="its format is 3, and this script reads 1 and 2"):
-        resume(format=3)
+    with pytest.raises(SystemExit, match="its format is 4, and this script reads 1 to 3"):
+        resume(format=4)

@@ -16,22 +16,23 @@ JUST = 1e-9
         ("--epochs 1 --warmup-epochs 0", {0: 0.1, 0.33: 0.1, 0.34: 0.01, 0.67: 1e-3, 0.9: 1e-4}),
         ("--lr-mode cosine --epochs 95", {0: 0.0125, 5: 0.1, 35: 0.075, 50: 0.05, 95: 0}),
         ("--lr-mode poly --epochs 95", {0: 0.0125, 5: 0.1, 50: 0.025, 86: 1e-3, 95: 0}),
-        ("--lr-mode cosine --epochs 5", {0: 0.0125, 5 - JUST: 0.1}),
+        ("--lr-mode cosine --epochs 5", {0: 0.0125, 5 - JUST: 0.1, 5: 0.1}),
     ],
 )
-def test_corners_for_eight_ranks(example, flags, words, corners):
-    args = flags(*words.split())
-    assert {at: example.learning_rate(args, 0.1, at) for at in corners} == pytest.approx(corners)
+def test_corners_for_eight_batches_in_a_step(example, flags, words, corners):
+    args = flags("--batches-per-allreduce", 8, *words.split())
+    assert {at: 0.1 * example.lr_factor(at, args) for at in corners} == pytest.approx(corners)
 
 
 @pytest.mark.parametrize("mode", ["step", "cosine", "poly"])
 def test_it_rises_evenly_to_the_peak_and_never_again(example, flags, mode):
     rng = random.Random(0)
     for _ in range(30):
-        warmup, steps, peak = rng.randint(0, 5), rng.randint(1, 9), 0.0125 * rng.randint(1, 64)
+        warmup, steps, batches = rng.randint(0, 5), rng.randint(1, 9), rng.randint(1, 64)
         epochs = rng.randint(3 * warmup + 1, 100)
         args = flags("--lr-mode", mode, "--epochs", epochs, "--warmup-epochs", warmup)
-        rates = [example.learning_rate(args, peak, n / steps) for n in range(epochs * steps)]
+        args.batches_per_allreduce = batches
+        rates = [example.lr_factor(n / steps, args) for n in range(epochs * steps)]
         top = warmup * steps
-        assert rates[: top + 1] == pytest.approx(np.linspace(peak, 0.0125, top + 1)[::-1])
+        assert rates[: top + 1] == pytest.approx(np.linspace(1, 1 / batches, top + 1)[::-1])
         assert all(a >= b > 0 for a, b in itertools.pairwise(rates[top:]))

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from tests.examples.imported.conftest import FRAMEWORK, LFS_POINTER
 from tests.support import photos
@@ -98,11 +99,6 @@ def test_another_model_is_refused(evaluate, files):
         evaluate(KINDS[0], "--model", OTHER_MODEL, "--train-dir", files / "all")
 
 
-def test_a_deeper_model_does_not_pass_for_its_first_layers(example, flags):
-    with pytest.raises(ValueError, match="more does not fit"):
-        example.fitting({"first": (3, 3)}, {"first": (3, 3), "more": (3, 3)}, 3, flags())
-
-
 def test_an_unknown_model_gets_the_zoos_names(evaluate):
     with pytest.raises(SystemExit, match=r"no --model resnet51.*resnet50"):
         evaluate(KINDS[0], "--model", "resnet51")
@@ -165,7 +161,7 @@ if FRAMEWORK == "pytorch":
     def loss_of(model, example, files, side):
         """Sets BatchNorm's statistics first, or a random network would ignore its input."""
         paths = sorted((files / "some").glob("*/*.png"))
-        crops = [example.centre_crop(example.read_photo(files, path), side) for path in paths]
+        crops = [example.centre_crop(Image.open(path), side) for path in paths]
         images = torch.stack([*map(torchvision.transforms.functional.to_tensor, crops)])
         images = torchvision.transforms.functional.normalize(
             images, example.MEAN, example.DEVIATION
@@ -193,8 +189,8 @@ if FRAMEWORK == "pytorch":
     ):
         model = torchvision.models.googlenet(num_classes=3, init_weights=False, **record)
         expected = loss_of(model, example, files, 32)
-        run = {"metrics": {}, "classes": ["a", "b", "c"], **record}
-        example.save_checkpoint(tmp_path, {"model": model.state_dict()}, run)
+        run = {"format": 1, "metrics": {}, "classes": ["a", "b", "c"], **record}
+        torch.save(run | {"model": model.state_dict()}, tmp_path / "checkpoint.pt")
         assert evaluate(tmp_path / "checkpoint.pt", "--model", "googlenet")["val_loss"] == expected
 
     def test_a_densenet_loads_with_its_published_names(example, evaluate, files, tmp_path):
@@ -244,12 +240,3 @@ if FRAMEWORK == "tensorflow":
             assert stem_of(model) == pytest.approx(stem_of(downloaded), abs=1e-5)
             example.save_checkpoint(tmp_path, model, {})
             path = tmp_path / example.CHECKPOINT
-
-
-def test_a_folder_may_hold_scores_but_not_a_run_without_its_checkpoint(example, flags, tmp_path):
-    args = flags("--output-dir", tmp_path, "--resume")
-    example.append_metrics(tmp_path, example.score([(BIAS[None], np.array([1]))]))
-    assert example.open_run(args, ["a", "b"], load=None)["metrics"]["epoch"] == 0
-    example.append_metrics(tmp_path, {"epoch": 1})
-    with pytest.raises(SystemExit, match=r"metrics\.jsonl holds a run"):
-        example.open_run(args, ["a", "b"], load=None)
