@@ -12,21 +12,24 @@ FIRST_SCALE = {"keras_imagenet": 2**15, "gluon_imagenet": 2**16}
 # On rank 1 alone, one gradient overflows in every step.
 OVERFLOW = {
     "keras_imagenet": """
-def add_batch(self, *more, real=script.DistributedModel.add_batch):
+def add_batch(self, *more, real=script.Classifier.add_batch):
     *sums, last = real(self, *more)
     return [*sums, last + [0, float("inf")][script.hvd.rank()]]
-script.DistributedModel.add_batch = add_batch
+script.Classifier.add_batch = add_batch
 """,
     # MXNet has no half precision on the CPU, so this runs its loss scaling alone.
     "gluon_imagenet": """
-def train(model, trainer, *more, real=script.train):
+def load_data(args, real=script.load_data):
     script.amp.init(target_precision_ops=[])
-    more[-2].use_mixed_precision = True
+    args.use_mixed_precision = True
+    return real(args)
+script.load_data = load_data
+def train(model, trainer, *more, real=script.train):
     def allreduce_grads(real=trainer.allreduce_grads):
         trainer._params[0].grad()[:] += [0, float("inf")][script.hvd.rank()]
         real()
     trainer.allreduce_grads = allreduce_grads
-    real(model, trainer, *more)
+    return real(model, trainer, *more)
 script.train = train
 """,
 }

@@ -216,14 +216,15 @@ if FRAMEWORK == "pytorch":
 if FRAMEWORK == "tensorflow":
     import keras
 
-    MEAN = 0.485, 0.456, 0.406
+    from hvd_utils.images.datasets import DEVIATION, MEAN
+    from hvd_utils.keras.files import save_checkpoint
 
     def test_a_published_efficientnet_gets_the_input_that_keras_gives_it(
         example, flags, tmp_path, monkeypatch
     ):
         """Keras builds its extra layer only for its own download, which this file stands in for."""
         published = keras.applications.EfficientNetB0(weights=None)
-        published.layers[2].set_weights([np.array(MEAN), np.array(example.DEVIATION), np.array(0)])
+        published.layers[2].set_weights([np.array(MEAN), np.array(DEVIATION), np.array(0)])
         path = tmp_path / "efficientnetb0.h5"
         published.save(path)
         monkeypatch.setattr("keras.src.utils.file_utils.get_file", lambda *_, **__: str(path))
@@ -238,5 +239,5 @@ if FRAMEWORK == "tensorflow":
             example.load_weights(model, 1000, flags("--weights", path))
             example.refresh_input_scaling(model)
             assert stem_of(model) == pytest.approx(stem_of(downloaded), abs=1e-5)
-            example.save_checkpoint(tmp_path, model, {})
-            path = tmp_path / example.CHECKPOINT
+            path = tmp_path / "checkpoint.weights.h5"
+            save_checkpoint(model, {"format": 3}, {}, path)
