@@ -110,7 +110,9 @@ class BaseRun(ABC):
         self.seconds: float = position.get("seconds", 0.0)
         self.sums = metrics.Sums()
         sums = position.get("sums", {})
-        self.sums.add(**{name: total / ranks.size() for name, total in sums.items()})
+        # The sums are over batches, which may have had another size.
+        weight = position.get("batch_size", self.args.batch_size) / self.args.batch_size
+        self.sums.add(**{name: weight * total / ranks.size() for name, total in sums.items()})
 
     # ---- An epoch ----
     def steps(self, batches: Iterable[Batch]) -> Iterator[Batch]:
@@ -232,6 +234,7 @@ class BaseRun(ABC):
             "updates": self.updates,
             "rates": self.rates,
             "seconds": time.perf_counter() - self.started,
+            "batch_size": self.args.batch_size,
             "sums": dict(self.sums.over_ranks()),
         }
         self.save(position=position)
