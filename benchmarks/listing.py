@@ -47,9 +47,11 @@ def probe(path: Path) -> None:
     script.hvd.allgather_object(None)
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak of the imports
     before, started = megabytes("VmRSS"), time.perf_counter()
-    script.plan(script.load_data(args)[1]["train"], 0)
+    training = script.load_data(args).training
+    script.ShardSampler(len(training), args.batch_size, args.seed).set_epoch(0)
     peaks = script.hvd.allgather_object(megabytes("VmHWM") - before)
-    script.log(f"result {json.dumps([time.perf_counter() - started, *peaks])}")
+    if script.hvd.rank() == 0:
+        print(f"result {json.dumps([time.perf_counter() - started, *peaks])}")
 
 
 def main() -> None:

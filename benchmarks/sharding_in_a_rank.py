@@ -18,8 +18,10 @@ def peak_megabytes() -> float:
 
 
 def main(arm: str) -> None:
+    sys.path.append(str(RECIPE.parent))  # for hvd_utils
     recipe = runpy.run_path(str(RECIPE))
-    recipe["start"](no_cuda=True)
+    hvd.init()
+    recipe["pin_device"](hvd.local_rank(), no_cuda=True)
     torch.optim.AdamW([torch.zeros(1)])  # the first optimizer imports much of PyTorch
     before = peak_megabytes()
 

@@ -34,7 +34,7 @@ FAST, PHOTOS = "pytorch_fast_mnist", "pytorch_imagenet"
 @dataclass(frozen=True)
 class Arm:
     script: str
-    peer: str = "ours"  # or limit (ideal scaling), or a name in peers.EDITS
+    peer: str = "ours"  # or limit (ideal scaling), textbook or ddp
 
 
 def arms_of(script: str, *others: str) -> list[Arm]:

@@ -117,7 +117,7 @@ def train(workers: int, schedule: Callable, seed: int) -> list[float]:
     optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
     rank, size = (hvd.rank(), hvd.size()) if workers > 1 else (0, 1)
     if workers > 1:
-        optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters(), groups=1)
+        optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
         hvd.broadcast_parameters(model.state_dict(), root_rank=0)
 
     steps = len(labels) // (BATCH * workers)

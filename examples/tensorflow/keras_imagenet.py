@@ -95,14 +95,14 @@ def main() -> None:
     # Whatever `state` names is saved after each epoch and on SIGTERM, and restored by --resume.
     state = {"model": model, "schedule": schedule, "callbacks": build_callbacks(args)}
     about = {"model": args.model, **zoo.normalisation_of(model.preprocess), **data.about}
-    run = Run(args, state, sampler.steps, about, monitor="val_accuracy", mode="max")
+    run = Run(args, state, len(sampler), about, monitor="val_accuracy", mode="max")
 
     # Horovod 5/5: broadcast. The ranks apply the same updates, so they need the same start.
     hvd.broadcast_variables(model_variables(model), root_rank=0)
     refresh_input_scaling(model)
 
     checks.check_images(val_loader)  # find a corrupt image now, not after an epoch
-    shard = sampler.starting_at(run.epoch, run.step, args.epochs)
+    shard = all_epochs(sampler, range(run.epoch, args.epochs), run.step)
     train(model, ThreadedLoader(data.training, shard, args.workers), val_loader, run, args)
     run.finish()  # exits if the ranks' weights differ
 
@@ -179,16 +179,26 @@ class ShardSampler:
         if self.steps == 0:
             sys.exit(f"A global batch is more than all {count} samples. Lower --batch-size.")
 
-    def batches(self, epoch: int) -> np.ndarray:
+    def set_epoch(self, epoch: int, first_step: int = 0) -> None:
         # Horovod: all ranks use the same shuffle, and each takes its slice of every global batch.
         order = np.random.default_rng([self.seed, epoch]).permutation(self.count)
         batches = order[: self.steps * self.global_batch].reshape(self.steps, hvd.size(), -1)
-        return batches[:, hvd.rank()]
+        self.batches = batches[first_step:, hvd.rank()]
+        self.epoch = epoch
 
-    def starting_at(self, first_epoch: int, first_step: int, epochs: int) -> Iterator[list[tuple]]:
-        for epoch in range(first_epoch, epochs):
-            for batch in self.batches(epoch)[first_step if epoch == first_epoch else 0 :]:
-                yield [(index, epoch) for index in batch]  # the two seed the image's crop
+    def __iter__(self) -> Iterator[list[tuple[int, int]]]:
+        for batch in self.batches:
+            yield [(index, self.epoch) for index in batch]  # the two seed the image's crop
+
+    def __len__(self) -> int:
+        return self.steps
+
+
+def all_epochs(sampler: ShardSampler, epochs: range, first_step: int) -> Iterator[list[tuple]]:
+    """One epoch's batches follow another's, because fit does the counting."""
+    for epoch in epochs:
+        sampler.set_epoch(epoch, first_step if epoch == epochs.start else 0)
+        yield from sampler
 
 
 def val_shard(count: int, batch_size: int) -> list[np.ndarray]:

@@ -76,7 +76,7 @@ def main() -> None:
     # Whatever `state` names is saved after each epoch and on SIGTERM, and restored by --resume.
     state = {"model": model, "schedule": schedule, "callbacks": build_callbacks(args)}
     about = {"model": "mnist_cnn", **data.about}
-    run = Run(args, state, sampler.steps, about, monitor="val_loss", mode="min")
+    run = Run(args, state, len(sampler), about, monitor="val_loss", mode="min")
     mnist.check_same_data(run.metrics, data, args.data_dir)
 
     # Horovod 5/5: broadcast. The ranks apply the same updates, so they need the same start.
@@ -147,17 +147,24 @@ class ShardSampler:
         if self.steps == 0:
             sys.exit(f"A global batch is more than all {count} samples. Lower --batch-size.")
 
-    def batches(self, epoch: int) -> np.ndarray:
+    def set_epoch(self, epoch: int, first_step: int = 0) -> None:
         # Horovod: all ranks use the same shuffle, and each takes its slice of every global batch.
         order = np.random.default_rng([self.seed, epoch]).permutation(self.count)
         batches = order[: self.steps * self.global_batch].reshape(self.steps, hvd.size(), -1)
-        return batches[:, hvd.rank()]
+        self.batches = batches[first_step:, hvd.rank()]
 
-    def starting_at(self, first_epoch: int, first_step: int) -> Iterator[np.ndarray]:
-        """One epoch follows another without end, as fit does the counting."""
-        yield from self.batches(first_epoch)[first_step:]
-        for epoch in itertools.count(first_epoch + 1):
-            yield from self.batches(epoch)
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return iter(self.batches)
+
+    def __len__(self) -> int:
+        return self.steps
+
+
+def all_epochs(sampler: ShardSampler, first_epoch: int, first_step: int) -> Iterator[np.ndarray]:
+    """One epoch's batches follow another's without end, because fit does the counting."""
+    for epoch in itertools.count(first_epoch):
+        sampler.set_epoch(epoch, first_step if epoch == first_epoch else 0)
+        yield from sampler
 
 
 def val_shard(count: int, batch_size: int) -> list[np.ndarray]:
@@ -176,13 +183,13 @@ def lr_factor(epoch: float, args: Namespace) -> float:
 
 
 def train(model: keras.Model, data: Data, sampler: ShardSampler, run: Run, args: Namespace) -> None:
-    shard = sampler.starting_at(run.epoch, run.step)
+    shard = all_epochs(sampler, run.epoch, run.step)
     # Horovod: this averages the metrics over the ranks, and BatchNorm's statistics too. It also
     # runs the callbacks from build_callbacks, and after each epoch it evaluates and saves.
     callback = RunCallback(run, lambda: evaluate(model, data.validation, args.val_batch_size))
     model.fit(
         (get_batch(data.training, indices) for indices in shard),  # mark: data
-        steps_per_epoch=sampler.steps,
+        steps_per_epoch=len(sampler),
         initial_epoch=run.epoch,
         epochs=args.epochs,
         callbacks=[callback],

@@ -11,7 +11,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from hvdbook import marks
-from hvdbook.content.catalog import Notebook, Script, examples
+from hvdbook.content.catalog import Notebook, Script
 from hvdbook.envs.cores import usable_cores
 from hvdbook.envs.environments import Environment
 from hvdbook.envs.steps import clock, say

@@ -18,14 +18,16 @@ def check_copy(name, folder, edit):
 @pytest.mark.full
 def test_slices_that_are_never_gathered(pytorch, tmp_path):
     report = check_copy(
-        "pytorch_sharded_optimizer", tmp_path, lambda copy: copy.remove("allgather")
+        "pytorch_sharded_optimizer",
+        tmp_path,
+        lambda copy: copy.remove("ShardedAdamW: hvd.allgather"),
     )
     report.gives({"not-averaged": "error"})
 
 
 def test_a_plain_optimizer_beside_a_sharded_table(pytorch, tmp_path):
     report = check_copy(
-        "pytorch_sharded_embedding", tmp_path, lambda copy: copy.remove("averaging")
+        "pytorch_sharded_embedding", tmp_path, lambda copy: copy.remove("hvd.DistributedOptimizer")
     )
     cause = report.gives({"not-averaged": "error"}).cause("not-averaged")
     assert "dense.0.weight" in cause and "table" not in cause

@@ -6,10 +6,8 @@ import signal
 
 import pytest
 
-from benchmarks.edits import Copy
 from tests.support.jobs import (
     alive,
-    copy_project,
     family,
     finish,
     hvdbook,

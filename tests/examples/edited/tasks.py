@@ -10,7 +10,8 @@ def load_mnist(folder):
     return [Split(inputs[:193], targets[:193]), Split(inputs[193:], targets[193:])]
 """
 ERRORS = """errors = outputs - targets
-sums.add(val_loss=(errors**2).sum() / 2, val_mae=errors.abs().sum() / 2, val_samples=len(targets))"""
+sums.add(val_loss=(errors**2).sum() / 2, val_mae=errors.abs().sum() / 2, val_samples=len(targets))
+"""
 NAMED_ARRAYS = """return [
     {"image": (split.images - mean) / deviation, "label": split.labels}
     for split in (training, validation)

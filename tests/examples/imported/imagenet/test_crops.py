@@ -7,7 +7,6 @@ import pytest
 from PIL import Image
 
 from hvd_utils.images.decoding import UnreadableImageError
-from tests.examples.imported.conftest import FRAMEWORK
 from tests.support.photos import noise, save
 
 
@@ -34,21 +33,15 @@ def test_random_crops_span_the_recipes_areas_shapes_and_flips(example):
     assert 0.43 < (width < 0).mean() < 0.57 and crops[:, 0, 0, 1].max() > 150
 
 
-def keys_of(sampler, epoch):
-    if FRAMEWORK == "tensorflow":  # fit reads all epochs as one stream
-        return sampler.starting_at(epoch, 0, epoch + 1)
-    sampler.set_epoch(epoch)
-    return sampler
-
-
 def test_crops_differ_between_images_epochs_and_seeds_and_repeat(example, images_in, tmp_path):
     for number in range(8):
         save(tmp_path / f"a/{number}.png", noise(50, 40))  # the same image
 
     def crops(seed, epoch):
         dataset = images_in(tmp_path, "--image-size", 8, "--seed", seed)
-        batches = keys_of(example.ShardSampler(8, 2, seed), epoch)
-        return [dataset[key][0].tobytes() for batch in batches for key in batch]
+        sampler = example.ShardSampler(8, 2, seed)
+        sampler.set_epoch(epoch)
+        return [dataset[key][0].tobytes() for batch in sampler for key in batch]
 
     assert len({crop for seed in (0, 1) for epoch in (0, 1) for crop in crops(seed, epoch)}) == 32
     assert crops(1, 1) == crops(1, 1)
