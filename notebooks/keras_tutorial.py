@@ -228,8 +228,8 @@ print("each rank's w:", one_step(keras.optimizers.SGD(0.1)))
 #
 # On a [stock Horovod](../docs/reference/stock-horovod.md) with Keras 3, that wrapper **averages
 # nothing, and gives no warning**. This small test tells you which kind of build you have. [The
-# full script](../examples/tensorflow/keras_mnist.py) averages in the optimizer's `apply` method,
-# which works on both.
+# full script](../examples/tensorflow/keras_mnist.py) repairs a stock Horovod's wrapper, so
+# it works on both.
 
 # %%
 print("each rank's w:", one_step(hvd_keras.DistributedOptimizer(keras.optimizers.SGD(0.1))))

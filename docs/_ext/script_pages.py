@@ -62,7 +62,11 @@ def flag_rows(tree: ast.Module) -> Iterator[str]:
 def commands(launch_lines: str) -> Iterator[str]:
     """A block for each command that runs from a clone, so that the copy button copies only one."""
     lines = re.split(r"(?<!\\)\n", textwrap.dedent(launch_lines))
-    first, *others = [line.partition("  # ")[0].strip() for line in lines if "-m hvdbook" in line]
+    from_a_clone = [line.partition("  # ")[0].strip() for line in lines if "-m hvdbook" in line]
+    if not from_a_clone:  # a script that predicts needs no launcher
+        yield f"```sh\n{lines[0]}\n```"
+        return
+    first, *others = from_a_clone
     yield f"Run it from a clone:\n\n```sh\n{first}\n```"
     for other in others:
         yield f"Or with other settings:\n\n```sh\n{other}\n```"

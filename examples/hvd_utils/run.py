@@ -6,6 +6,7 @@ a subclass, which knows its tensors and its kind of file.
 
 from __future__ import annotations
 
+import filecmp
 import shutil
 import sys
 import time
@@ -268,5 +269,7 @@ class BaseRun(ABC):
         """Follows the saving of an epoch. Doing it twice does no harm."""
         append_metrics(self.folder, self.metrics)
         ranks.log(metrics.in_words(self.metrics))
-        if self.best.get("epoch") == self.epoch:
+        if self.best.get("epoch") != self.epoch:
+            return
+        if not (self.best_path.exists() and filecmp.cmp(self.path, self.best_path, shallow=False)):
             write_safely(self.best_path, partial(shutil.copyfile, self.path))

@@ -115,7 +115,7 @@ def main() -> None:
         training = train(model, trainer, train_loader, run, args)
         validation = evaluate(model, val_loader)
         # You can change the learning rate here, with trainer.set_learning_rate.
-        run.end_epoch(training | validation)  # mark: untimed
+        run.end_epoch(training | validation)
     run.finish()  # exits if the ranks' weights differ
 
 

@@ -109,7 +109,7 @@ def main() -> None:
         training = train(model, train_loader, run, args)
         validation = evaluate(model, val_loader)
         # You can change the learning rate here, with optimizer.set_learning_rate.
-        run.end_epoch(training | validation)  # mark: untimed
+        run.end_epoch(training | validation)
     run.finish()  # exits if the ranks' weights differ
 
 
@@ -245,7 +245,7 @@ def lr_factor(epoch: float, args: Namespace) -> float:
 
 def train(model: Module, loader: ThreadedLoader, run: Run, args: Namespace) -> dict:
     def batches() -> Iterator[DataBatch]:
-        for images, labels in loader:  # mark: data
+        for images, labels in loader:
             for part in np.split(np.arange(len(labels)), args.batches_per_allreduce):
                 yield as_data_batch(images[part], labels[part], model)
 

@@ -88,7 +88,7 @@ def main() -> None:
         training = train(model, train_loader, run)
         validation = evaluate(model, val_loader)
         # You can change the learning rate here, with optimizer.set_learning_rate.
-        run.end_epoch(training | validation)  # mark: untimed
+        run.end_epoch(training | validation)
     run.finish()  # exits if the ranks' weights differ
 
 

@@ -116,7 +116,7 @@ def main() -> None:
         training = train(model, optimizer, schedule, scaler, train_loader, run, args)
         validation = evaluate(model, val_loader, args)
         step_scheduler(scheduler, schedule, validation["val_loss"])
-        run.end_epoch(training | validation)  # mark: untimed
+        run.end_epoch(training | validation)
     run.finish()  # exits if the ranks' weights differ
 
 

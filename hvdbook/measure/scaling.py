@@ -63,7 +63,9 @@ def plot(folder: Path, environment: Environment) -> None:
 
 
 def has_data_mark(script: Script) -> bool:
-    return "data" in marks.find(marks.read(script.path))
+    """The loader of the ImageNet scripts for Keras and MXNet is known, so it needs no mark."""
+    has_known_loader = "hvd_utils.images.loader.ThreadedLoader" in script.source.imports
+    return has_known_loader or "data" in marks.find(marks.read(script.path))
 
 
 def scale(job: launcher.Job, sizes: Sequence[int], rounds: int, folder: Path | None) -> int:

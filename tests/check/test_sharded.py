@@ -37,5 +37,7 @@ def test_a_plain_optimizer_beside_a_sharded_table(pytorch, tmp_path):
 @pytest.mark.full
 def test_groups_of_one_rank_are_checked_with_four_ranks(pytorch, tmp_path):
     same = "rank, size = 0, self.group.size()"
-    report = check_copy("pytorch_process_sets", tmp_path, lambda copy: copy.replace("place", same))
+    report = check_copy(
+        "pytorch_process_sets", tmp_path, lambda copy: copy.replace("rank, size = ", same)
+    )
     assert report.gives({"same-data": "error"}).content["ranks"] == 4

@@ -22,6 +22,10 @@ DOING = {
     "class Set:\n def __getitem__(self, _): return look()\nSet()[0]": "data",
     "def load(): yield look()\nin_a_thread(load())": "data",
     "def load(): yield look()\ndef evaluate(): list(load())\nevaluate()": "other",
+    "exec('def end_epoch(): look()')\nend_epoch()": "other",
+    "exec(compile('def __iter__(): look()', 'a/hvd_utils/images/loader.py', 'exec'))\n__iter__()": (
+        "data"
+    ),
     "def save_checkpoint(): look()\nsave_checkpoint()": "other",
 }
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -41,7 +40,7 @@ def read_about(saved: dict) -> dict:
 def read_pixels(path: Path, about: dict, crop: Callable = centre_crop) -> np.ndarray:
     """The image as validation sees it: side x side x channels, from 0 to 255."""
     with exit_if_unreadable():
-        image = read_image(partial(open, path, "rb"), path, about.get("white", 1))
+        image = read_image(lambda: path.open("rb"), path, about.get("white", 1))
     side = about["image_size"]
     if len(about["mean"]) == 1:  # MNIST's images are greyscale, and are not cropped
         grey = image.convert("L").resize((side, side), Image.Resampling.BILINEAR)

@@ -13,9 +13,9 @@ from torch.utils.tensorboard import SummaryWriter
 from hvd_utils import flags, metrics, ranks
 from hvd_utils.files import using
 from hvd_utils.images import checks
-from hvd_utils.pytorch.images import normalise
 from hvd_utils.pytorch.run import Run
 from hvd_utils.pytorch.training import to_device
+from hvd_utils.pytorch.transforms import normalise
 from hvd_utils.pytorch.weights import load_weights
 
 DOWNLOAD_ADVICE = "If this host cannot download the weights, pass their file as --weights."

@@ -86,7 +86,7 @@ def main() -> None:
         training = train(wrapped, optimizer, schedule, train_loader, run)
         validation = evaluate(model, val_loader)  # the wrapper would wait for the other ranks
         step_scheduler(scheduler, schedule, validation["val_loss"])
-        run.end_epoch(training | validation)  # mark: untimed
+        run.end_epoch(training | validation)
     run.finish()  # exits if the ranks' weights differ
     dist.destroy_process_group()
 

@@ -76,7 +76,7 @@ def main() -> None:
         training = train(model, optimizer, schedule, train_loader, run)
         validation = evaluate(model, val_loader)
         step_scheduler(scheduler, schedule, validation["val_loss"])
-        run.end_epoch(training | validation)  # mark: untimed
+        run.end_epoch(training | validation)
     run.finish()  # exits if the ranks' weights differ
 
 

@@ -38,6 +38,7 @@ from hvdbook.launcher_variables import (
 MARK, METRICS = "hvdbook-measured ", "metrics.jsonl"
 SAMPLE_SECONDS = 0.025
 LOADERS = re.compile(r"/(torch/utils/data|mxnet/io|mxnet/gluon/data|tensorflow/python/data)/")
+THREADED_LOADER = "/hvd_utils/images/loader.py"
 TRAINING = re.compile(r"(?i)train|fit|epoch|main")
 ASIDE = re.compile(r"(?i)(^|_)(eval\w*|val|validat\w+|test|score|save|summari[sz]e)(_|$)")
 
@@ -119,15 +120,18 @@ def activity(script: str) -> str:
     names = {name for _, name in ours}
     lines = {line for line, _ in ours}
     aside = any(ASIDE.search(name) and "train" not in name for name in names)
-    if not ours or aside or lines & marked_lines(script, "untimed"):
+    ending = any(name == "end_epoch" for _, _, name in main)  # hvd_utils logs and saves there
+    if not ours or aside or ending or lines & marked_lines(script, "untimed"):
         return "other"
     # MXNet queues the copy of a batch behind the previous step, which it is still computing.
     if any(name == "_sync_copyfrom" for _, _, name in main):
         return "compute"
     # Keras calls a generator from another thread.
-    anywhere = [frame for stack in threads.values() for frame in stack if frame[0] == as_dumped]
+    frames = [frame for stack in threads.values() for frame in stack]
+    anywhere = [frame for frame in frames if frame[0] == as_dumped]
     fetching = (
         any(LOADERS.search(file) for file, _, _ in main)
+        or any(file.endswith(THREADED_LOADER) and name == "__iter__" for file, _, name in frames)
         or names & {"__getitem__", "__next__"}
         or {int(line) for _, line, _ in anywhere} & marked_lines(script, "data")
         or {name for _, _, name in anywhere} & loaders_in(script)

@@ -35,7 +35,7 @@ def refusal(monkeypatch, capsys, tmp_path):
 
 
 def loaded(name):
-    for package in HERE[name].source.packages & {"ray", "pyspark", "transformers"}:
+    for package in HERE[name].source.packages & {"ray", "pyspark", "timm", "transformers"}:
         pytest.importorskip(package)
     return load(name)
 
@@ -73,6 +73,7 @@ def test_a_recipe_does_not_replace_its_model_by_nan(name, tmp_path):
     else:
         model.set_weights([array * math.nan for array in model.get_weights()])
     path = write(tmp_path / "model", "sound")
-    with pytest.raises(SystemExit, match="The weights contain NaN"):
-        script.save_model(model, path)
+    save = script.save_model if FRAMEWORK == "mxnet" else script.save_weights
+    with pytest.raises(SystemExit, match="so they were not saved"):
+        save(model, path)
     assert path.read_text() == "sound"

@@ -75,7 +75,7 @@ def test_a_stored_run_goes_on_as_it_did_when_it_was_stored(example, train, tmp_p
     assert [first] == lines_in(home / version)
     expected = json.loads((home / "epoch-2.json").read_text())
     expected["images_per_second"] = second["images_per_second"]
-    assert second == pytest.approx(expected, rel=1e-5)
+    assert {name: second[name] for name in expected} == pytest.approx(expected, rel=1e-5)
 
 
 def test_any_zeroed_block_is_noticed(train, folder):
