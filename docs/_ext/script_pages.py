@@ -64,7 +64,7 @@ def commands(launch_lines: str) -> Iterator[str]:
     lines = re.split(r"(?<!\\)\n", textwrap.dedent(launch_lines))
     from_a_clone = [line.partition("  # ")[0].strip() for line in lines if "-m hvdbook" in line]
     if not from_a_clone:  # a script that predicts needs no launcher
-        yield f"```sh\n{lines[0]}\n```"
+        yield f"<!-- Not run in CI: needs a checkpoint. -->\n```sh\n{lines[0]}\n```"
         return
     first, *others = from_a_clone
     yield f"Run it from a clone:\n\n```sh\n{first}\n```"

@@ -1,5 +1,6 @@
 """Reads the pages' code blocks, and follows them as a reader would. See docs/authoring.md."""
 
+import ast
 import re
 import shlex
 from typing import NamedTuple
@@ -37,7 +38,7 @@ def blocks_in(text):
 def blocks(page):
     text = (ROOT / page).read_text()
     if page.startswith("examples") and page.endswith(".py"):
-        text = script_pages.page(ROOT / page, text)
+        text = "\n\n".join(script_pages.paragraphs(ast.get_docstring(ast.parse(text)) or ""))
     elif page.endswith(".py"):
         text = "\n".join(cell.source for cell in jupytext.reads(text, "py:percent").cells)
     return blocks_in(text)
@@ -51,9 +52,7 @@ def stall_warning():
 def shortening(words):
     """The flags that make one of a page's commands quick."""
     if words[0] == "make":  # CI calls these itself, and this test is part of one
-        return ["--dry-run"] * (
-            words[1] in ("lint", "docs", "examples") or words[1].startswith("test")
-        )
+        return ["--dry-run"] * (words[1] in ("lint", "docs") or words[1].startswith("test"))
     if "pytest" in words:
         return ["--collect-only"]
     if "hvdbook" not in words:
