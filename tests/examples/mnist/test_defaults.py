@@ -27,8 +27,9 @@ def test_it_learns_the_sample(run):
     assert run.metrics[-1]["val_accuracy"] >= 0.95
 
 
-def test_metrics_have_a_line_an_epoch(run):
-    assert all(line.keys() == format1.METRICS.keys() for line in run.metrics)
+def test_metrics_have_a_line_an_epoch(script, run):
+    from_compile = {"train_accuracy"} if script.framework == "tensorflow" else set()
+    assert all(line.keys() == format1.METRICS.keys() | from_compile for line in run.metrics)
     counts = [(m["epoch"], m["step"], m["world_size"], m["val_samples"]) for m in run.metrics]
     assert counts == [(epoch, 46 * epoch, 2, 1001) for epoch in range(1, EPOCHS + 1)]
 
@@ -49,7 +50,8 @@ def test_rank_0_alone_prints_the_same_plain_lines_in_every_api(run):
         "val_loss #  val_accuracy #  val_samples #"
     ]
     assert rest[0] == f"Writing to runs/{run.folder.name}"
-    assert [re.sub(r"\d[\d.]*", "#", line) for line in rest[1:-1]] == epoch * EPOCHS
+    forms = [re.sub(r"\d[\d.]*", "#", line) for line in rest[1:-1]]
+    assert [form.replace("  train_accuracy #", "") for form in forms] == epoch * EPOCHS
     assert rest[-1] == "All ranks ended with the same weights."
     assert run.lines(1) == []
 
