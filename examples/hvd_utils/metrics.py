@@ -43,11 +43,34 @@ class Sums:
         totals = self.over_ranks()
         if not totals[count]:
             sys.exit(f"There is nothing to average, because {count} is 0 on all ranks.")
-        return means(totals, count) | {count: int(totals[count])}
+        means = {name: total / totals[count] for name, total in totals.items() if name != count}
+        return means | {count: int(totals[count])}
 
 
-def means(totals: Counter, count: str) -> dict:
-    return {name: total / totals[count] for name, total in totals.items() if name != count}
+class Means:
+    """Means by name. Each name has its own count, so some may be added more often than others."""
+
+    def __init__(self, earlier: dict, share: float):
+        """Start with a share of what `state_over_ranks` has returned, or of an empty dictionary."""
+        self.sums = Sums()
+        self.counts = Sums()
+        for name, (total, count) in earlier.items():
+            self.sums.totals[name] = share * total
+            self.counts.totals[name] = share * count
+
+    def add(self, **values: Any) -> None:
+        self.sums.add(**values)
+        self.counts.totals.update(values.keys())
+
+    def local(self) -> dict:
+        return {name: total / self.counts.totals[name] for name, total in self.sums.local().items()}
+
+    def over_ranks(self) -> dict:
+        return {name: total / count for name, (total, count) in self.state_over_ranks().items()}
+
+    def state_over_ranks(self) -> dict:
+        counts = self.counts.over_ranks()
+        return {name: [total, counts[name]] for name, total in self.sums.over_ranks().items()}
 
 
 def detached(value: Any) -> Any:

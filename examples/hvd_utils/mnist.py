@@ -8,6 +8,7 @@ import struct
 import sys
 import zlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -89,8 +90,13 @@ def read_idx(path: Path, *shape: int) -> np.ndarray:
         sys.exit(f"{path} is truncated or corrupt ({error}). Get a new copy.")
 
 
-def check_same_data(metrics: dict, data: Data, folder: Path) -> None:
+def check_same_data(run: Any, data: Data, folder: Path) -> None:
     """Without --data-dir, a run that was trained on other data would continue on the sample."""
+    if folder.name != "mnist-sample":
+        return
     samples = count_samples(data.validation)
-    if folder.name == "mnist-sample" and metrics.get("val_samples", samples) != samples:
+    mean = np.mean(run.about.get("mean", 0))
+    has_other_size = run.metrics.get("val_samples", samples) != samples
+    has_other_mean = not np.isclose(np.mean(run.saved_about.get("mean", mean)), mean, rtol=1e-4)
+    if has_other_size or has_other_mean:
         sys.exit(f"This run was not trained on {folder}. Pass the --data-dir that it started with.")

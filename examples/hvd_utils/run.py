@@ -52,13 +52,16 @@ class BaseRun(ABC):
         self.folder: Path = ranks.gather(args.output_dir, "folder")[0]  # the defaults differ
         self.path = self.folder / f"checkpoint{self.SUFFIX}"
         self.best_path = self.folder / f"checkpoint-best{self.SUFFIX}"
+        self.previous_path = self.folder / f"previous-checkpoint{self.SUFFIX}"
         saved = ranks.on_rank_0(self.open_folder, "checkpoint")
+        self.saved_about = formats.about(saved)
         self.metrics: dict = saved.get("metrics", {"epoch": 0, "step": 0})  # of the last epoch
         self.best: dict = saved.get("best", {})
         self.start_at(saved.get("position", {}))
         self.restore(saved)
         if self.epoch and "position" not in saved:  # the job may have died just after saving
-            self.note_if_best()
+            if not self.best:  # formats 1 and 2 name none
+                self.note_if_best()
             ranks.on_rank_0(self.report_epoch, "report")
         self.saved_at = time.perf_counter()
         self.stop_vote = preemption.StopVote()
@@ -109,11 +112,9 @@ class BaseRun(ABC):
         self.updates: int = position.get("updates", self.metrics["step"])  # in all epochs
         self.rates: list[float] = position.get("rates", [])  # of the latest step
         self.seconds: float = position.get("seconds", 0.0)
-        self.sums = metrics.Sums()
-        sums = position.get("sums", {})
-        # The sums are over batches, which may have had another size.
+        # The means are over batches, which may have had another size.
         weight = position.get("batch_size", self.args.batch_size) / self.args.batch_size
-        self.sums.add(**{name: weight * total / ranks.size() for name, total in sums.items()})
+        self.means = metrics.Means(position.get("means", {}), weight / ranks.size())
 
     # ---- An epoch ----
     def steps(self, batches: Iterable[Batch]) -> Iterator[Batch]:
@@ -143,11 +144,11 @@ class BaseRun(ABC):
 
     def add(self, **values: Any) -> None:
         """Note one batch's metrics. The epoch's metrics are their means over batches and ranks."""
-        self.sums.add(batches=1, **values)
+        self.means.add(**values)
 
     def metrics_so_far(self) -> dict:
         """This rank's, in this epoch."""
-        return metrics.means(self.sums.local(), "batches")
+        return self.means.local()
 
     def end_step(self) -> None:
         self.step += 1
@@ -164,18 +165,28 @@ class BaseRun(ABC):
 
     def end_training(self) -> dict:
         """Average the training metrics and BatchNorm's statistics over the ranks."""
-        training = metrics.means(self.sums.over_ranks(), "batches")
+        training = self.means.over_ranks()
         metrics.check_losses(training)
         now = time.perf_counter()
         seconds, unsaved = ranks.gather((now - self.started, now - self.saved_at), "seconds")[0]
         self.average_statistics()
         if unsaved > SECONDS_AT_RISK:  # validation may outlast a scheduler's grace period
+            ranks.on_rank_0(self.keep_previous, "previous")
             self.save_position()
         return training | {"images_per_second": round(self.step * self.global_batch / seconds, 1)}
 
+    def check_validation(self, values: dict) -> None:
+        """Exit if a loss is not finite. A save from before this validation is taken back."""
+        try:
+            metrics.check_losses(metrics.plain(values))
+        except SystemExit:
+            if ranks.rank() == 0 and self.previous_path.exists():
+                self.previous_path.replace(self.path)
+            raise
+
     def end_epoch(self, values: dict) -> None:
         """Print and log the metrics, whatever their names, and save the checkpoints."""
-        metrics.check_losses(metrics.plain(values))
+        self.check_validation(values)
         counts = {"epoch": self.epoch + 1, "step": self.updates, "world_size": ranks.size()}
         self.metrics = counts | self.rate_metrics() | metrics.plain(values, missing=True)
         self.start_at({})
@@ -220,6 +231,8 @@ class BaseRun(ABC):
         if not self.args.resume:
             raise FileExistsError("it exists, and --resume was not given")
         saved = self.read()
+        if "best" not in saved and self.best_path.exists() and not self.best_is_latest():
+            raise FileExistsError(f"its run did not write the {self.best_path.name} beside it")
         ranks.log(f"Resuming from {self.path}")
         return saved
 
@@ -229,6 +242,11 @@ class BaseRun(ABC):
         if formats.about(saved).get("classes") != self.about.get("classes"):
             raise ValueError("it has different classes. To fine-tune it, pass it as --weights")
 
+    def keep_previous(self) -> None:
+        """Keep a copy of the checkpoint until the next one has passed its validation."""
+        if self.path.exists() and not self.previous_path.exists():
+            write_safely(self.previous_path, partial(shutil.copyfile, self.path))
+
     def save_position(self) -> None:
         position = {
             "samples": self.step * self.global_batch,
@@ -236,7 +254,7 @@ class BaseRun(ABC):
             "rates": self.rates,
             "seconds": time.perf_counter() - self.started,
             "batch_size": self.args.batch_size,
-            "sums": dict(self.sums.over_ranks()),
+            "means": self.means.state_over_ranks(),
         }
         self.save(position=position)
 
@@ -262,14 +280,18 @@ class BaseRun(ABC):
             return
         goal = f"{self.mode} {self.monitor}"
         sign = 1 if self.mode == "max" else -1
+        if self.best.get("goal", goal) != goal:
+            ranks.log(f"The goal is now {goal}, so the choice of the best epoch starts afresh.")
         if self.best.get("goal") != goal or sign * value > sign * self.best["value"]:
             self.best = {"goal": goal, "value": value, "epoch": self.epoch}
 
+    def best_is_latest(self) -> bool:
+        return self.best_path.exists() and filecmp.cmp(self.path, self.best_path, shallow=False)
+
     def report_epoch(self) -> None:
         """Follows the saving of an epoch. Doing it twice does no harm."""
+        self.previous_path.unlink(missing_ok=True)
         append_metrics(self.folder, self.metrics)
         ranks.log(metrics.in_words(self.metrics))
-        if self.best.get("epoch") != self.epoch:
-            return
-        if not (self.best_path.exists() and filecmp.cmp(self.path, self.best_path, shallow=False)):
+        if self.best.get("epoch") == self.epoch and not self.best_is_latest():
             write_safely(self.best_path, partial(shutil.copyfile, self.path))

@@ -15,7 +15,7 @@ from torch import nn
 
 from hvd_utils.files import using
 from hvd_utils.images import prediction
-from hvd_utils.pytorch.files import read_torch
+from hvd_utils.pytorch.files import kinds_of_layers, read_torch
 from hvd_utils.pytorch.transforms import centre_crop
 
 ADVICE = "If you have changed the model, paste yours into build_model in this script."
@@ -29,7 +29,7 @@ def main() -> None:
 
     model = build_model(about)
     with using(args.checkpoint, ADVICE):
-        load_weights(model, saved["model"])
+        load_weights(model, saved)
 
     images = torch.from_numpy(prediction.prepare_image(args.image, about, centre_crop))
     images = images.permute(0, 3, 1, 2).contiguous()
@@ -70,12 +70,15 @@ def build_mnist_cnn() -> nn.Module:
     )
 
 
-def load_weights(model: nn.Module, weights: dict) -> None:
+def load_weights(model: nn.Module, saved: dict) -> None:
+    weights = saved["model"]
     ours = {name: tensor.shape for name, tensor in model.state_dict().items()}
     theirs = {name: tensor.shape for name, tensor in weights.items()}
     differing = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
     if differing:
         raise ValueError(f"it is for another model, as {differing[0]} does not fit")
+    if saved["layers"] != kinds_of_layers(model):
+        raise ValueError(f"it is for another model, made of {', '.join(saved['layers'])}")
     model.load_state_dict(weights)
 
 

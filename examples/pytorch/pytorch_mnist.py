@@ -70,7 +70,7 @@ def main() -> None:
     state = {"model": model, "optimizer": optimizer, "schedule": schedule, "scheduler": scheduler}
     about = {"model": "mnist_cnn", **data.about}
     run = Run(args, state, len(sampler), about, monitor="val_loss", mode="min")
-    mnist.check_same_data(run.metrics, data, args.data_dir)
+    mnist.check_same_data(run, data, args.data_dir)
 
     # Horovod 5/5: broadcast. The ranks apply the same updates, so they need the same start.
     hvd.broadcast_parameters(model_tensors(model), root_rank=0)

@@ -6,6 +6,7 @@ import contextlib
 import math
 import os
 import sys
+import traceback
 import zlib
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
@@ -84,5 +85,6 @@ def check_model(args: Namespace) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError, AssertionError) as error:
+        traceback.print_exc()  # the cause may also be a mistake in the model's code
         cause = str(error).strip().rpartition("\n")[2]
         sys.exit(f"Cannot run --model {args.model} at --image-size {args.image_size}: {cause}")

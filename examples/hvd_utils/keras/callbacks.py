@@ -11,7 +11,6 @@ import keras
 
 from hvd_utils import ranks
 from hvd_utils.keras.metrics import with_prefix
-from hvd_utils.metrics import check_losses
 
 if TYPE_CHECKING:
     from hvd_utils.keras.run import Run
@@ -124,7 +123,7 @@ class RunCallback(keras.callbacks.CallbackList):
             sys.exit(f"The data ran out after step {self.run.step} of epoch {epoch + 1}.")
         speed = {"images_per_second": self.training.pop("images_per_second")}
         values = with_prefix("train_", self.training) | speed | self.evaluate()
-        check_losses(values)
+        self.run.check_validation(values)
         # All ranks' callbacks see the same metrics, so they make the same decisions.
         logs.update(self.training | values | self.run.rate_metrics())
         logs.update(step=self.run.updates, world_size=ranks.size())

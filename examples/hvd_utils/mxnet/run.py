@@ -119,7 +119,7 @@ class MXNetRun(BaseRun):
         super().begin_step()
 
     def end_step(self) -> None:
-        self.sums.local()  # this waits for the loss, or Python would queue steps without end
+        self.means.local()  # this waits for the loss, or Python would queue steps without end
         super().end_step()
 
 

@@ -14,6 +14,11 @@ import torch
 from hvd_utils.files import check_file, write_safely
 
 
+def kinds_of_layers(model: torch.nn.Module) -> list[str]:
+    """For a checkpoint. A state dict does not show layers without weights, such as activations."""
+    return sorted({type(each).__name__ for each in model.modules() if not list(each.children())})
+
+
 def save_torch(content: dict, path: Path, checksum: bool = False) -> None:
     write_safely(path, partial(write_torch, content), checksum)
 

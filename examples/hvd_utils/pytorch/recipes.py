@@ -32,13 +32,9 @@ def load_tensors(split: str, device: torch.device | str) -> list[Tensor]:
     return [torch.from_numpy(array).to(device) for array in load_digits(split)]
 
 
-def score(model: nn.Module, device: torch.device) -> dict:
-    """Evaluate on the whole validation set, which is small. The MNIST scripts shard it."""
-    return score_on(model, *load_tensors("t10k", device))
-
-
 @torch.no_grad()
 def score_on(model: nn.Module, images: Tensor, labels: Tensor) -> dict:
+    """Evaluate on the whole validation set, which is small. The MNIST scripts shard it."""
     model.eval()
     logits = model(images)
     model.train()

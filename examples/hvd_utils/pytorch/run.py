@@ -21,11 +21,11 @@ from hvd_utils import ranks
 from hvd_utils.formats import check_same_optimizer
 from hvd_utils.metrics import plain
 from hvd_utils.pytorch import schedulers, training
-from hvd_utils.pytorch.files import load_safely, read_torch, save_torch
+from hvd_utils.pytorch.files import kinds_of_layers, load_safely, read_torch, save_torch
 from hvd_utils.pytorch.workers import worker_context
 from hvd_utils.run import BaseRun, Batch
 
-RESERVED = {"format", "about", "metrics", "best", "position", "rates"}
+RESERVED = {"format", "about", "metrics", "best", "position", "rates", "layers"}
 
 
 class Run(BaseRun):
@@ -61,6 +61,7 @@ class Run(BaseRun):
     def write(self, record: dict) -> None:
         content = record | {name: each.state_dict() for name, each in self.others.items()}
         content["model"] = self.model.state_dict()
+        content["layers"] = kinds_of_layers(self.model)
         content["optimizer"] = self.optimizer.state_dict()["state"]
         content["rates"] = {
             "optimizer": optimizer_name(self.optimizer),
@@ -100,6 +101,10 @@ class Run(BaseRun):
     def restore_other(self, name: str, saved: dict) -> None:
         other = self.others[name]
         state = saved.get(name)
+        rates = saved.get("rates", {})
+        if not state and rates.get("scheduler") == type(other).__name__:
+            schedulers.replay(other.step, rates["scheduler_steps"])  # it was in build_scheduler
+            return
         if not state:
             state = ranks.on_rank_0(lambda: self.first_state(name), "first state")
             if saved and state:

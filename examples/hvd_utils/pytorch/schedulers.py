@@ -27,6 +27,7 @@ def step_scheduler(scheduler: Any, schedule: LambdaLR, loss: float | None = None
         scheduler.step(loss)
     else:
         scheduler.step()
+    scheduler.steps_taken = getattr(scheduler, "steps_taken", 0) + 1  # not all have a last_epoch
     move(schedule, rates_of(schedule.optimizer), schedule.last_epoch)
 
 
@@ -72,7 +73,7 @@ def rates_state(schedule: LambdaLR, scheduler: Any) -> dict:
     return {
         "shares": [float(now / first) if first else 1 for now, first in pairs],
         "scheduler": type(scheduler).__name__,
-        "scheduler_steps": getattr(scheduler, "last_epoch", 0),
+        "scheduler_steps": getattr(scheduler, "steps_taken", 0),
         "plateau": {name: getattr(scheduler, name) for name in plateau},
     }
 

@@ -73,7 +73,7 @@ def main() -> None:
     state = {"model": model, "optimizer": optimizer, "schedule": schedule, "scheduler": scheduler}
     about = {"model": "mnist_cnn", **data.about}
     run = Run(args, state, len(sampler), about, monitor="val_loss", mode="min")
-    mnist.check_same_data(run.metrics, data, args.data_dir)
+    mnist.check_same_data(run, data, args.data_dir)
 
     # DDP 4/5: average gradients. The model is wrapped, and the optimizer stays as it is.
     # DDP 5/5: broadcast. Creating the wrapper broadcasts rank 0's weights, so load them first.

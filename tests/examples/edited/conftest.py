@@ -47,7 +47,7 @@ def compared_runs(path):
     yield "adam", Edited(path).optimizer(ADAM), [[]]
     yield "noisy-once", Edited(path, noisy=True), [[]]
     if path.stem.endswith("mnist"):
-        yield "regression", tasks.regression(path), [["--epochs", 3]]
+        yield "regression", tasks.regression(path), [["--epochs", 20]]
 
 
 def other_runs(path):
@@ -72,6 +72,13 @@ def other_runs(path):
         cycle = "torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, 3 * len(sampler))"
         one_cycle = Edited(path).replace("main: schedule = ", f"schedule = {cycle}")
         yield "one-cycle", one_cycle, [["--epochs", 3]]
+        earlier = Edited(path).scheduler("ExponentialLR(optimizer, 0.5)")
+        decay = "schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)"
+        yield "moved", earlier, [["--epochs", 2]]
+        yield "moved", Edited(path).replace("main: schedule = ", decay), [["--epochs", 3]]
+        chain = "[torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5) for _ in range(2)]"
+        chained = Edited(path).scheduler(f"ChainedScheduler({chain})")
+        yield "chained", chained, [["--epochs", 2], ["--epochs", 3]]
         yield "one-cycle-preempted", one_cycle, [[SIGTERM, 6, "--epochs", 3], ["--epochs", 3]]
     if path.stem.startswith("keras"):
         softmax = Edited(path).within("build_model", r"Dense\(\d+", r'\g<0>, "softmax"')

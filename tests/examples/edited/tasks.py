@@ -59,7 +59,8 @@ def regression(path):
     if copy.api == "gluon":
         copy.within("train", "SoftmaxCrossEntropyLoss", "L2Loss")
     else:
-        copy.within("build_model", "784", "3").within("train", "cross_entropy", "nn.MSELoss()")
+        copy.within("build_model", r"Linear\(784", "Linear(3")
+        copy.within("train", "cross_entropy", "nn.MSELoss()")
     return copy.replace("evaluate: sums.add", f"outputs = logits\n{ERRORS}")
 
 

@@ -84,7 +84,7 @@ def test_a_regression_with_two_outputs_logs_its_own_metrics(script, launched):
     one, two = launched(script, 1), launched(script, 2)
     lines = two.metrics("regression")
     assert "val_accuracy" not in lines[0] and lines[-1]["val_samples"] == 57
-    assert lines[-1]["val_mae"] < 0.9 * lines[0]["val_mae"]
+    assert lines[-1]["val_mae"] < 0.5 * lines[0]["val_mae"]
     assert lines[-1]["val_mae"] == pytest.approx(one.metrics("regression")[-1]["val_mae"], rel=1e-4)
     assert_moves_alike(two, one, "regression")
 
@@ -178,6 +178,16 @@ def test_a_second_scheduler_is_not_undone_in_silence(two):
 def test_a_scheduler_that_counts_steps_can_replace_the_schedule(two):
     assert_same_metrics(two.metrics("one-cycle-preempted"), two.metrics("one-cycle"))
     assert rates(two, "one-cycle")[0] > 0.009 > 1e-6 > rates(two, "one-cycle")[-1]
+
+
+@only("pytorch")
+def test_a_scheduler_that_takes_the_schedules_place_keeps_its_count(two):
+    assert rates(two, "moved")[-1] == pytest.approx(PEAK * 0.5 ** (2 + STEPS - 1))
+
+
+@only("pytorch")
+def test_a_scheduler_that_counts_nothing_itself_is_resumed(two):
+    assert rates(two, "chained") == pytest.approx([PEAK, PEAK / 4, PEAK / 16])
 
 
 @only("keras")

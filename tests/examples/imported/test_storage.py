@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from hvd_utils.folder import append_metrics, lock_folder
+from hvd_utils.preemption import StopVote
 from tests.examples.imported.conftest import CHECKPOINT
 from tests.support import idx
 
@@ -110,6 +111,26 @@ def test_a_run_does_not_continue_on_the_sample_by_accident(example, call, folder
     with pytest.raises(SystemExit, match="Pass the --data-dir that it started with"):
         call(example.main, "--no-cuda", "--output-dir", folder, "--resume")
     assert contents(folder).items() >= before.items()
+
+
+@pytest.mark.usefixtures("train")
+def test_nor_does_one_that_was_stopped_in_its_first_epoch(
+    example, call, digits, tmp_path, monkeypatch
+):
+    flags = ["--no-cuda", "--output-dir", tmp_path, "--resume"]
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        patch.setattr(StopVote, "after_step", lambda _: True)
+        call(example.main, *flags, "--data-dir", digits, "--batch-size", 20)
+    with pytest.raises(SystemExit, match="Pass the --data-dir that it started with"):
+        call(example.main, *flags)
+
+
+def test_a_users_own_best_checkpoint_beside_an_old_run_is_kept(train, folder):
+    best = folder / CHECKPOINT.replace("checkpoint", "checkpoint-best")
+    best.write_text("mine")
+    with pytest.raises(SystemExit, match=f"did not write the {best.name}"):
+        train(folder, epochs=2)
+    assert best.read_text() == "mine"
 
 
 def test_a_model_that_has_diverged_is_not_saved(example, call, tmp_path, monkeypatch):

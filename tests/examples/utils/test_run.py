@@ -52,7 +52,9 @@ def lines_in(folder):
     return [line | {"images_per_second": None} for line in lines]
 
 
-def train(folder, scores, signal_at=None, monitor="score", mode="min", validate=lambda: None):
+def train(
+    folder, scores, signal_at=None, monitor="score", mode="min", validate=lambda: None, loss=0.0
+):
     """`signal_at` counts steps from the start of the whole run."""
     args = Namespace(output_dir=folder, resume=True, epochs=len(scores), seed=1)
     vars(args).update(batch_size=2, log_interval=3)
@@ -62,11 +64,14 @@ def train(folder, scores, signal_at=None, monitor="score", mode="min", validate=
             for step in ours.steps(range(ours.step, STEPS)):
                 ours.weight += step * ours.random.random()
                 ours.add(noise=ours.random.randrange(1000))
+                if step % 2:
+                    ours.add(odd_step=step)
                 if ours.updates == signal_at:
                     signal.raise_signal(signal.SIGTERM)
             training = ours.end_training()
             validate()
-            ours.end_epoch(training | {"score": scores[epoch], "weight": ours.weight})
+            validation = {"score": scores[epoch], "weight": ours.weight, "loss": loss}
+            ours.end_epoch(training | validation)
     finally:
         ours.finish()
 
@@ -91,6 +96,11 @@ def test_a_run_that_is_stopped_anywhere_equals_an_unbroken_one(tmp_path):
         assert content(folder / "checkpoint-best.json")["weight"] == lines_in(folder)[1]["weight"]
 
 
+def test_each_training_metric_is_the_mean_of_its_own_values(tmp_path):
+    train(tmp_path, [1])
+    assert lines_in(tmp_path)[0]["odd_step"] == 2
+
+
 def test_a_signal_during_validation_stops_after_the_epoch(tmp_path):
     with pytest.raises(SystemExit, match="143"):
         train(tmp_path, [1, 2], validate=lambda: signal.raise_signal(signal.SIGTERM))
@@ -107,6 +117,22 @@ def test_a_long_epoch_outlives_a_kill_during_validation(tmp_path, monkeypatch):
     assert lines_in(tmp_path) == lines_in(tmp_path / "unbroken")
 
 
+@pytest.mark.parametrize("is_killed_first", [False, True])
+def test_a_long_epoch_that_fails_its_validation_is_taken_back(
+    tmp_path, monkeypatch, is_killed_first
+):
+    monkeypatch.setattr(run, "SECONDS_AT_RISK", 0)
+    train(tmp_path, [1])
+    sound = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert len(sound) == 3
+    if is_killed_first:
+        with pytest.raises(ZeroDivisionError):
+            train(tmp_path, [1, 1], validate=lambda: 1 / 0)
+    with pytest.raises(SystemExit, match="The loss is nan"):
+        train(tmp_path, [1, 1], loss=float("nan"))
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == sound
+
+
 @pytest.mark.parametrize(("mode", "epoch"), [("min", 2), ("max", 4)])
 def test_the_best_epoch_is_kept_across_resumes(tmp_path, mode, epoch):
     scores = [5, 1, float("nan"), 9, 1, 9]
@@ -121,6 +147,15 @@ def test_a_kill_before_the_best_was_copied_is_made_good(tmp_path):
     (tmp_path / "checkpoint-best.json").unlink()
     train(tmp_path, [1, 2])
     assert content(tmp_path / "checkpoint-best.json")["metrics"]["epoch"] == 1
+
+
+def test_another_goal_replaces_the_best_only_after_an_epoch(tmp_path, capsys):
+    train(tmp_path, [1, 2])
+    train(tmp_path, [1, 2], mode="max")
+    assert content(tmp_path / "checkpoint-best.json")["metrics"]["epoch"] == 1
+    train(tmp_path, [1, 2, 0], mode="max")
+    assert content(tmp_path / "checkpoint-best.json")["metrics"]["epoch"] == 3
+    assert "The goal is now max score" in capsys.readouterr().out
 
 
 def test_a_lone_best_checkpoint_is_not_overwritten(tmp_path):

@@ -100,6 +100,10 @@ def test_the_prediction_for_a_digit_is_the_trained_models_own(call, predict, tmp
     assert parse(result.stdout) == pytest.approx(expected, abs=6e-5)
     assert "torchvision" in result.stderr and "horovod" not in result.stderr
 
+    torch.save(saved | {"layers": ["GELU", *saved["layers"]]}, tmp_path / "edited.pt")
+    with pytest.raises(SystemExit, match="another model, made of GELU, Conv2d"):
+        predict(tmp_path / "edited.pt", image)
+
     saved["model"]["8.weight"] = torch.zeros(256, 512)
     torch.save(saved, tmp_path / "edited.pt")
     with pytest.raises(SystemExit, match=r"8\.weight does not fit.*paste yours into build_model"):
