@@ -43,8 +43,7 @@ class Sums:
         totals = self.over_ranks()
         if not totals[count]:
             sys.exit(f"There is nothing to average, because {count} is 0 on all ranks.")
-        means = {name: total / totals[count] for name, total in totals.items() if name != count}
-        return means | {count: int(totals[count])}
+        return means(totals, count) | {count: int(totals[count])}
 
 
 class Means:
@@ -71,6 +70,10 @@ class Means:
     def state_over_ranks(self) -> dict:
         counts = self.counts.over_ranks()
         return {name: [total, counts[name]] for name, total in self.sums.over_ranks().items()}
+
+
+def means(totals: Counter, count: str) -> dict:
+    return {name: total / totals[count] for name, total in totals.items() if name != count}
 
 
 def detached(value: Any) -> Any:
