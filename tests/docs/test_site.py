@@ -146,9 +146,8 @@ def test_troubleshooting_quotes_real_messages(any_framework, tmp_path):
     messages = re.findall(r"(?m)^### `(.*?)`", text)
     assert len(messages) > 10
     # Split where the sources fill in a value, or go on in another string.
-    joints = (
-        r"\n|…|(?<=for) horovod|horovod.torch|'numpy'|'bool'|(?=tasks to)|nan|ALLREDUCE|(?<=than)"
-    )
+    joints = r"\n|…|(?<=for) horovod|horovod.torch|'numpy'|'bool'|(?=tasks to)|nan|ALLREDUCE"
+    joints += r"|(?<=than)|(?<=but) Horovod"
     for part in filter(None, map(str.strip, re.split(joints, "\n".join(messages)))):
         assert subprocess.run(["grep", "-rqF", "--", part, *places]).returncode == 0, part
 

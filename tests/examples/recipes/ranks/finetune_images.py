@@ -14,7 +14,7 @@ from tests.examples.recipes.ranks.common import FOLDER, after, hvd, load, main, 
 prepare_image = importlib.import_module("hvd_utils.images.prediction").prepare_image
 MODEL = "test_resnet.r160_in1k"
 FLAGS = "--model", MODEL, "--image-size", 32, "--batch-size", 4, "--workers", 0, "--lr", 0.003
-FLAGS += "--train-dir", FOLDER / "train", "--val-dir", FOLDER / "val"
+FLAGS += "--epochs", 2, "--train-dir", FOLDER / "train", "--val-dir", FOLDER / "val"
 # As in the EMA classes that are not modules: it is saved, but its statistics are not averaged.
 NO_MODULE = """
 from types import SimpleNamespace
