@@ -103,7 +103,9 @@ class Run(BaseRun):
         state = saved.get(name)
         rates = saved.get("rates", {})
         if not state and rates.get("scheduler") == type(other).__name__:
-            schedulers.replay(other.step, rates["scheduler_steps"])  # it was in build_scheduler
+            # This scheduler used to be in build_scheduler, so it takes its steps again.
+            schedulers.set_rates(self.optimizer, [each["lr"] for each in self.first_settings])
+            schedulers.replay(other.step, rates["scheduler_steps"])
             return
         if not state:
             state = ranks.on_rank_0(lambda: self.first_state(name), "first state")
