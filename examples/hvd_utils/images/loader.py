@@ -30,17 +30,20 @@ class ThreadedLoader:
 
     def __iter__(self) -> Iterator[Batch]:
         ahead: deque[Future] = deque()
+        pool = ThreadPoolExecutor(max(self.workers, 1))
         try:
-            with ThreadPoolExecutor(max(self.workers, 1)) as pool:
-                for keys in self.batch_sampler:
-                    ahead.append(pool.submit(self.read_batch, keys))
-                    if len(ahead) > self.workers:
-                        yield ahead.popleft().result()
-                for future in ahead:
-                    yield future.result()
+            for keys in self.batch_sampler:
+                ahead.append(pool.submit(self.read_batch, keys))
+                if len(ahead) > self.workers:
+                    yield ahead.popleft().result()
+            for future in ahead:
+                yield future.result()
         except UnreadableImageError as error:
             print(error, file=sys.stderr, flush=True)
             os._exit(1)  # exit now: the framework would hide an exception, or wait for other work
+        finally:
+            # The garbage collector may end an unfinished loop in any thread, and a wait can hang.
+            pool.shutdown(wait=False, cancel_futures=True)
 
     def read_batch(self, keys: Iterable) -> Batch:
         images, labels = zip(*(self.dataset[key] for key in keys))

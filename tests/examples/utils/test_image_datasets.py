@@ -1,6 +1,7 @@
 """The data sets of images, the threaded loader, and what --evaluate and prediction share."""
 
 import json
+import threading
 from argparse import Namespace
 
 import numpy as np
@@ -45,6 +46,23 @@ def test_the_loader_reads_only_a_little_ahead(tmp_path):
     for path in paths[8:]:
         save(path, Image.new("RGB", (8, 8), "blue"))
     assert [int(images[0, 0, 0, 2]) for images, _ in batches] == [0] * 7 + [255] * 32
+
+
+def test_a_loop_that_is_left_early_waits_for_no_thread():
+    may_read = threading.Event()
+    outcomes = []
+
+    class Slow:
+        def __getitem__(self, index):
+            if index:
+                outcomes.append(may_read.wait(10))
+            return np.zeros(1), index
+
+    batches = iter(ThreadedLoader(Slow(), [[0], [1], [2]], workers=2))
+    next(batches)
+    batches.close()
+    assert not outcomes
+    may_read.set()
 
 
 def test_a_deeper_model_does_not_pass_for_its_first_layers():
