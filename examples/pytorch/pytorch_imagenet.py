@@ -35,7 +35,7 @@ from hvd_utils.images.datasets import DEVIATION, MEAN, ImageData, Transforms, lo
 from hvd_utils.images.decoding import exit_if_unreadable
 from hvd_utils.images.weights import classes_to_score, log_evaluation
 from hvd_utils.metrics import Sums
-from hvd_utils.pytorch.images import ImageRun, loader_options
+from hvd_utils.pytorch.images import Run, loader_options
 from hvd_utils.pytorch.schedulers import step_scheduler
 from hvd_utils.pytorch.training import averaged_gradients, model_tensors, to_device
 from hvd_utils.pytorch.transforms import centre_crop, normalise
@@ -105,7 +105,7 @@ def main() -> None:
         "scaler": scaler,
     }
     about = {"model": args.model, "mean": MEAN, "deviation": DEVIATION, **data.about}
-    run = ImageRun(args, state, len(sampler), about, monitor="val_accuracy", mode="max")
+    run = Run(args, state, len(sampler), about, monitor="val_accuracy", mode="max")
 
     # Horovod 5/5: broadcast. The ranks apply the same updates, so they need the same start.
     hvd.broadcast_parameters(model_tensors(model), root_rank=0)
@@ -250,7 +250,7 @@ def train(
     schedule: LambdaLR,
     scaler: GradScaler,
     loader: DataLoader,
-    run: ImageRun,
+    run: Run,
     args: Namespace,
 ) -> dict:
     model.train()

@@ -11,12 +11,12 @@ from argparse import Namespace
 import torch
 
 from hvd_utils import formats, ranks
-from hvd_utils.pytorch.run import Run
+from hvd_utils.pytorch import run
 from hvd_utils.pytorch.weights import restore_input_scaling
 from hvd_utils.pytorch.workers import worker_context
 
 
-class ImageRun(Run):
+class Run(run.Run):
     """Records and restores `transform_input`, a setting of some models that is not a weight."""
 
     def restore(self, saved: dict) -> None:

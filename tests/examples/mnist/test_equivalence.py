@@ -64,6 +64,7 @@ def test_metrics_are_exact_even_when_a_rank_has_no_sample(script, tmp_path):
     train_loss, _ = reference.score(weights, (images[seen] - mean) / deviation, labels[seen])
     val_loss, accuracy = reference.score(weights, (val_images - mean) / deviation, val_labels)
     metrics = run.metrics[-1]
-    assert (metrics["val_samples"], metrics["val_accuracy"]) == (1001, accuracy)
+    assert metrics["val_samples"] == 1001
+    assert np.float32(metrics["val_accuracy"]) == np.float32(accuracy)  # Keras divides in float32
     assert metrics["val_loss"] == pytest.approx(val_loss, rel=1e-5)
     assert metrics["train_loss"] == pytest.approx(train_loss, rel=1e-5)
