@@ -44,7 +44,7 @@ from hvd_utils.images.loader import ThreadedLoader
 from hvd_utils.images.weights import classes_to_score, log_evaluation
 from hvd_utils.metrics import Sums
 from hvd_utils.mxnet.files import read_checkpoint
-from hvd_utils.mxnet.module import AccumulatingModule, Run, device_of, quiet_logger
+from hvd_utils.mxnet.module import AccumulatingModule, Run, device_of, quiet_logger, update_in_parts
 from hvd_utils.mxnet.schedule import Schedule
 from hvd_utils.mxnet.weights import load_weights
 
@@ -57,6 +57,8 @@ def main() -> None:
         sys.exit("Module cannot do --fp16-allreduce or --use-mixed-precision. Gluon can.")
 
     # Horovod 1/5: init. Every process runs this whole file, and gets its rank here.
+    # This setting sums the gradients in a fixed order, so that runs are bit-for-bit reproducible.
+    os.environ.setdefault("HOROVOD_DISABLE_GROUP_FUSION", "1")
     hvd.init()
 
     # Horovod 2/5: pin the device. Otherwise every rank on a host would use GPU 0.
@@ -90,7 +92,9 @@ def main() -> None:
 
     # Horovod 4/5: average gradients. Every rank then applies the update for the whole global batch.
     # A kvstore, or an optimizer given to fit() by name, would silently bypass Horovod.
-    model.init_optimizer(kvstore=None, optimizer=hvd.DistributedOptimizer(optimizer))
+    update_in_parts(optimizer, model, GROUPS)
+    distributed = hvd.DistributedOptimizer(optimizer, num_groups=1)  # an allreduce for each part
+    model.init_optimizer(kvstore=None, optimizer=distributed)
     schedule = Schedule(optimizer, lambda epoch: lr_factor(epoch, args))
 
     # Whatever `state` names is saved after each epoch and on SIGTERM, and restored by --resume.
@@ -114,6 +118,9 @@ def main() -> None:
 
 
 # ---- Model ----
+GROUPS = 4  # allreduces per step, so that communication overlaps the backward pass
+
+
 def build_model(name: str, classes: int) -> Block:
     if re.fullmatch(r"resnet\d+", name):
         name += "_v1b"  # the variant that the paper uses

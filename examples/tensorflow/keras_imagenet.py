@@ -49,6 +49,8 @@ def main() -> None:
     args = parse_args()
 
     # Horovod 1/5: init. Every process runs this whole file, and gets its rank here.
+    # This setting sums the gradients in a fixed order, so that runs are bit-for-bit reproducible.
+    os.environ.setdefault("HOROVOD_DISABLE_GROUP_FUSION", "1")
     hvd.init()
 
     # Horovod 2/5: pin the device. Otherwise every rank on a host would use GPU 0.

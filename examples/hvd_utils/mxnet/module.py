@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import math
 import warnings
 from collections.abc import Iterable, Iterator
 
@@ -104,6 +105,13 @@ class AccumulatingModule(Module):
             for (gradient,) in self._exec_group.grad_arrays:
                 if gradient is not None:
                     gradient[:] = 0
+
+
+def update_in_parts(optimizer: mx.optimizer.Optimizer, model: Module, parts: int) -> None:
+    """Update the weights in about this many calls, if the optimizer can take several at once."""
+    weights, _ = model.get_params()
+    if optimizer.aggregate_num:
+        optimizer.aggregate_num = min(math.ceil(len(weights) / parts), 60)  # more crashes MXNet
 
 
 def device_of(model: Module) -> mx.Context:
