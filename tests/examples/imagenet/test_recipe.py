@@ -53,7 +53,9 @@ def test_a_model_with_more_arrays_than_mxnet_can_update_at_once(script, two_step
 @pytest.mark.ci_only_with("module_imagenet")
 def test_two_ranks_match_one_that_accumulates_two_batches(script, two_steps):
     """They see the same crops in the same batches. Only BatchNorm's statistics may differ."""
-    two, one = two_steps(script), two_steps(script, "--batches-per-allreduce", 2, ranks=1)
+    no_decay = "--wd", 0  # Keras adds it before the averaging, which rounds differently
+    two = two_steps(script, *no_decay)
+    one = two_steps(script, *no_decay, "--batches-per-allreduce", 2, ranks=1)
     assert two.metrics[0]["lr"] == one.metrics[0]["lr"] == 2e-4
     assert two.metrics[0]["train_loss"] == pytest.approx(one.metrics[0]["train_loss"], rel=1e-4)
     ours, theirs = (learned_part(weights(script, run.folder)) for run in (two, one))
