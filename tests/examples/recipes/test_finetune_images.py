@@ -60,10 +60,15 @@ def test_a_failed_download_is_explained_on_every_rank(run):
     ("flags", "cause"),
     [
         ("--model resnet18.nothing", "there is no --model"),
-        ("--model vit_tiny_patch16_224", "at --image-size 32"),
         ("--batch-size 3", "must be even"),
         ("--train-dir .", "give both"),
     ],
 )
 def test_bad_flags_are_refused(recipe, tmp_path, flags, cause):
     train(with_its_extras(recipe).path, tmp_path, *flags.split(), ranks=1).fails_with(cause)
+
+
+@pytest.mark.full
+def test_a_model_that_cannot_run_shows_where_it_failed_and_names_the_flags(recipe, tmp_path):
+    run = train(with_its_extras(recipe).path, tmp_path, "--model", "vit_tiny_patch16_224", ranks=1)
+    assert run.status and "Traceback" in run.output and "at --image-size 32" in run.output
