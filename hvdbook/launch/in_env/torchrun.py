@@ -11,6 +11,7 @@ import socket
 import sys
 
 from torch.distributed import TCPStore, run
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 LOOPBACK = "127.0.0.1"
 
@@ -23,7 +24,10 @@ def main() -> None:
     store = TCPStore(
         LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
     )
-    run.main([f"--master-addr={store.host}", f"--master-port={store.port}", *sys.argv[1:]])
+    try:
+        run.main([f"--master-addr={store.host}", f"--master-port={store.port}", *sys.argv[1:]])
+    except ChildFailedError:
+        sys.exit(1)  # the rank has given its own message, and torchrun has named that rank
 
 
 if __name__ == "__main__":
