@@ -11,15 +11,15 @@ from tests.conftest import set_up
 from tests.support.jobs import ROOT, hvdbook, write
 from tests.support.ranks import assert_cases_pass
 
-REDUCER = ["pytorch_wrap", "pytorch_gradients", "pytorch_edits"]
+REDUCER = ["pytorch_wrap", "pytorch_gradients", "pytorch_edits", "pytorch_buckets"]
 COLLECTIVES = ["pytorch_table", "pytorch_collectives"]
-PYTORCH = [*REDUCER, *COLLECTIVES, "pytorch_batch_norm", "pytorch_elastic"]
+PYTORCH = [*REDUCER, *COLLECTIVES, "pytorch_batch_norm", "pytorch_elastic", "pytorch_other_devices"]
 MXNET = ["mxnet_cases", "mxnet_collectives", "mxnet_state"]
 KERAS = ["keras_optimizers", "keras_state"]
 KERAS_STATE = ["keras_commits", "keras_broadcasts", "keras_batch_norm", "tensorflow_sessions"]
 TENSORFLOW = ["tensorflow_collectives"]
 KERAS_2 = {"TF_USE_LEGACY_KERAS": 1}
-# PyTorch's gradients travel in one of three ways, by the hosts and by the model's size.
+# PyTorch's gradients travel in different ways, by the hosts and by the model's size.
 AS_ACROSS_HOSTS = {"HOROVOD_SHARED_MEMORY": 0}
 AS_IF_LARGE = {"EVERY_MODEL_IS_LARGE": 1}
 WITH_A_TIMELINE = {"HOROVOD_TIMELINE": "DYNAMIC"}
@@ -28,6 +28,8 @@ LAUNCHES = {
     "pytorch": ("core", "pytorch", PYTORCH, 3, "gloo", WITH_A_TIMELINE),
     "pytorch-gloo": ("more", "pytorch", REDUCER + COLLECTIVES, 3, "gloo", AS_ACROSS_HOSTS),
     "pytorch-large": ("more", "pytorch", [*REDUCER, "pytorch_compiled"], 2, "gloo", AS_IF_LARGE),
+    "pytorch-buckets": ("more", "pytorch", REDUCER, 3, "gloo", AS_ACROSS_HOSTS | AS_IF_LARGE),
+    "pytorch-mpi-buckets": ("cluster", "pytorch", REDUCER, 3, "mpi", AS_ACROSS_HOSTS | AS_IF_LARGE),
     "pytorch-mpi": ("cluster", "pytorch", PYTORCH, 2, "mpi", {}),
     "mxnet": ("core", "mxnet", MXNET, 3, "gloo", WITH_A_TIMELINE),
     "mxnet-2": ("full", "mxnet", MXNET, 2, "gloo", {}),

@@ -75,6 +75,14 @@ def test_a_reduction_with_no_meaning_is_refused(dtype, op):
         hvd.allreduce(torch.ones(1, dtype=dtype), op=op)
 
 
+@pytest.mark.parametrize("length", [2, 2**21])
+def test_a_sum_in_float16_that_equals_the_bits_of_one_of_its_terms(length):
+    """The bits of 1.0 are 15360."""
+    terms = torch.tensor([[1, 15360], [15360, 1], [0, 0]], dtype=torch.float16)
+    total = hvd.allreduce(terms[min(RANK, 2)].repeat(length // 2), op=hvd.Sum)
+    assert (total == 15360).all()
+
+
 def test_a_mean_in_float16_does_not_overflow():
     large = torch.full((SIZE,), 60_000.0)
     for got in (

@@ -5,11 +5,13 @@ import os
 
 import horovod.torch as hvd
 import torch
-from horovod.torch import _flat_bucket
+from horovod.torch import _plan
 from torch import nn
 
 if "EVERY_MODEL_IS_LARGE" in os.environ:
-    _flat_bucket.MOST_BYTES = 0
+    _plan.SMALL_MODEL = 0
+    _plan.ROOM_IN_A_LARGE_MODEL = 256  # one gradient of Model
+    _plan.BUCKET_BYTES = 90  # about two more
 
 # In make test-gpu, the ranks share one GPU. NCCL allows that if it takes them for different hosts.
 ON_A_GPU = "CASES_ON_A_GPU" in os.environ

@@ -61,7 +61,8 @@ inline void ContributeTheIdentity(Response& response, const std::vector<TensorTa
   response.set_prescale_factor(1.0);
   for (const TensorTableEntry& entry : entries) {
     switch (response.tensor_type()) {
-    case HOROVOD_BOOL: // not reduced
+    case HOROVOD_BOOL:     // not reduced
+    case HOROVOD_BFLOAT16: // only summed
       break;
     case HOROVOD_UINT8:
       Fill<uint8_t>(entry, op);

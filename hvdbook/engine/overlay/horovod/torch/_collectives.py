@@ -137,12 +137,19 @@ def alltoall(tensor: Tensor, splits: Any, name: str | None, process_set: Any) ->
         splits = []  # the core takes that for equal shares
     if not isinstance(splits, Tensor):
         splits = torch.tensor(splits, dtype=torch.int32, device="cpu")
+    splits_device = splits.device
+    if not _wire.can_reach(splits):
+        splits = splits.cpu()
     output, received_splits = sent.new_empty(0), splits.new_empty(0)
     name = _library.name_or_next(name, process_set)
     buffers = sent, splits.contiguous(), output, received_splits
     arguments = *buffers, name.encode(), process_set.process_set_id
     function = _library.function_for("alltoall", sent)
-    return _library.start(function, arguments, lambda: (decode(output), received_splits))
+
+    def result() -> tuple[Tensor, Tensor]:
+        return decode(output), received_splits.to(splits_device)
+
+    return _library.start(function, arguments, result)
 
 
 def sparse_allreduce(

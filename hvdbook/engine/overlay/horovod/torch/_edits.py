@@ -27,30 +27,31 @@ ROUNDING = 1e-3  # by so much, the same clipping may differ between two kinds of
 class Edits:
     early: bool = False  # to a gradient that was still this rank's own
     of_averages: set[Slot] = field(default_factory=set)
-    digest: int = 0  # of the averages as they are now
 
 
 def find(slots: list[Slot]) -> Edits:
-    sealed = {slot: slot.stamp for slot in slots if slot.stamp and slot.stamp.checksum is not None}
-    present = [slot for slot in sealed if slot.parameter.grad is not None]
-    checksums = [sealed[slot].checksum for slot in present]
-    checksums += [_stamps.checksum(slot.parameter.grad) for slot in present]
-    bits = _stamps.as_bits(checksums)
-    before, now = dict(zip(present, bits)), dict(zip(present, bits[len(present) :]))
-
+    sealed = {slot: slot.stamp for slot in slots if slot.stamp and slot.stamp.is_sealed}
+    same_version = [stamp for slot, stamp in sealed.items() if stamp.matches(slot.parameter.grad)]
+    unchanged = _stamps.unchanged(same_version)
     edits = Edits()
     for slot, stamp in sealed.items():
-        if stamp.matches(slot.parameter.grad) and now[slot] == before[slot]:
+        if stamp in unchanged:
             continue
         if not slot.local:
             edits.of_averages.add(slot)
-        elif slot in now and slot.dense_gradient().any():  # it may throw its own gradient away
+        elif slot.dense_gradient().any():  # it may throw its own gradient away
             edits.early = True
-
-    edited = [slot for slot in present if slot in edits.of_averages]
-    exact = _stamps.as_bits([_stamps.sum_of_bits(slot.parameter.grad) for slot in edited])
-    edits.digest = zlib.crc32(repr([[now.get(slot) for slot in sealed], exact]).encode())
     return edits
+
+
+def digest(slots: list[Slot]) -> int:
+    """Of the gradients that the script has had, as they are now."""
+    gradients = [slot.parameter.grad for slot in slots if slot.stamp and slot.stamp.is_sealed]
+    present = [gradient for gradient in gradients if gradient is not None]
+    checksums = _stamps.as_bits([_stamps.checksum(gradient) for gradient in present])
+    exact = _stamps.as_bits([_stamps.sum_of_bits(gradient) for gradient in present])
+    missing = [gradient is None for gradient in gradients]
+    return zlib.crc32(repr([checksums, exact, missing]).encode())
 
 
 def note_before_a_further_pass(slot: Slot) -> None:

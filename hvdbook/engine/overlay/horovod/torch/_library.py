@@ -31,6 +31,10 @@ results: dict[int, Callable[[], Any]] = {}
 training_threads: WeakKeyDictionary[Any, threading.Thread] = WeakKeyDictionary()
 
 
+def is_built_for_gpus() -> bool:
+    return basics.cuda_built() or basics.rocm_built()
+
+
 def start_a_generation() -> None:
     global generation
     generation += 1
@@ -47,7 +51,8 @@ def name_or_next(name: str | None, process_set: Any) -> str:
 
 
 def function_for(kind: str, tensor: torch.Tensor) -> Callable[..., int]:
-    tensor_type = tensor.type().replace(".", "_")
+    """The library has one function for all types of a device, under a name for each type."""
+    tensor_type = tensor.type().replace(".", "_").replace("BFloat16", "Half")
     function = getattr(mpi_lib, f"horovod_torch_{kind}_async_{tensor_type}", None)
     if function is None:
         raise ValueError(f"Horovod's {kind} does not take a {tensor.type()}.")

@@ -1,4 +1,4 @@
-"""The small allreduce in which the ranks agree on which gradients to reduce.
+"""The counts with which the ranks agree on which gradients to reduce.
 
 Every entry is a count that is summed over the ranks. So a rank that has joined, and sends zeros,
 has no say.
@@ -6,6 +6,7 @@ has no say.
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -37,6 +38,7 @@ MIXED_UP = (
 
 class OfTheRank(NamedTuple):
     ranks: int
+    planned: int  # it has a plan from an earlier negotiation
     stale: int  # there was a deadlock, so other ranks may have sent theirs long ago
     final: int  # it has reached step() or synchronize()
     unfinished: int  # it may run another backward pass before its step
@@ -50,11 +52,13 @@ class OfAParameter(NamedTuple):
     wanted: int  # it has a gradient that is not yet averaged
     edited: int  # the script has changed the average that this step has given it
     sent: int
+    bucket: int  # the number of the bucket that it was sent in
     spoiled: int
     dense: int
     sparse: int
     sparse_dims: int
-    position: int
+    arrival: int
+    channels_last: int
 
     @property
     def is_sparse(self) -> bool:
@@ -75,7 +79,7 @@ class Compared(NamedTuple):
 class Outcome(NamedTuple):
     head: OfTheRank
     rows: list[OfAParameter]
-    moments: dict[str, list[tuple[int, int]]]  # of each compared byte, its sum and sum of squares
+    moments: dict[str, list[tuple[int, int]]]  # of each compared digit, its sum and sum of squares
 
     def is_the_same(self, field: str, among: int) -> bool:
         """Numbers are all equal exactly when their variance is zero."""
@@ -100,21 +104,36 @@ class Outcome(NamedTuple):
             raise RuntimeError(MIXED_UP)
 
 
-BYTES = 4  # a byte's square, summed over a host's ranks, is still exact in float32
+DIGITS = 8  # hexadecimal: a digit's square, summed over 70,000 ranks, is still exact in float32
+REMEMBERED = 16  # most steps of an optimizer have the same counts as the step before
 
 
-def pack(head: OfTheRank, compared: Compared, rows: list[OfAParameter]) -> list[int]:
-    as_bytes = b"".join(number.to_bytes(BYTES, "little") for number in compared)
-    moments = [moment for byte in as_bytes for moment in (byte, byte**2)]
-    return [int(number) for row in (head, moments, *rows) for number in row]
+def length(parameters: int) -> int:
+    compared = 2 * DIGITS * len(Compared._fields)
+    return len(OfTheRank._fields) + compared + parameters * len(OfAParameter._fields)
+
+
+@functools.lru_cache(REMEMBERED)
+def pack(
+    head: OfTheRank, compared: Compared, rows: tuple[OfAParameter, ...], device: torch.device
+) -> torch.Tensor:
+    digits = [int(digit, 16) for number in compared for digit in f"{number:0{DIGITS}x}"]
+    moments = [moment for digit in digits for moment in (digit, digit**2)]
+    counts = [int(number) for row in (head, moments, *rows) for number in row]
+    return torch.tensor(counts, dtype=torch.float32, device=device)
 
 
 def unpack(sums: torch.Tensor) -> Outcome:
-    numbers = map(int, sums.tolist())
+    return outcome_of(tuple(sums.tolist()))
+
+
+@functools.lru_cache(REMEMBERED)
+def outcome_of(sums: tuple[float, ...]) -> Outcome:
+    numbers = map(int, sums)
     head = OfTheRank(*[next(numbers) for _ in OfTheRank._fields])
     moments = {
-        field: [(next(numbers), next(numbers)) for _ in range(BYTES)] for field in Compared._fields
+        field: [(next(numbers), next(numbers)) for _ in range(DIGITS)] for field in Compared._fields
     }
-    rest, length = list(numbers), len(OfAParameter._fields)
-    rows = [OfAParameter(*rest[start : start + length]) for start in range(0, len(rest), length)]
+    rest, width = list(numbers), len(OfAParameter._fields)
+    rows = [OfAParameter(*rest[start : start + width]) for start in range(0, len(rest), width)]
     return Outcome(head, rows, moments)

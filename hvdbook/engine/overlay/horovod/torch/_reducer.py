@@ -4,11 +4,11 @@ A reduction has three parts:
 
 1. During backward(), each bucket's allreduce starts as soon as its gradients are there.
 2. At the end of backward(), or in synchronize(), the ranks negotiate: each tells what it has and
-   what it has sent.
-3. Each rank sends what the others expect of it, with zeros for a layer that it skipped.
+   what it has sent. These counts travel in the last bucket, which ends an ordinary step.
+3. Each rank sends what the others still expect of it, with zeros for a layer that it skipped.
 
-On one host's CPUs, part 1 is left out: it would only interrupt backward(), on the same cores. There
-a small model's gradients travel with the negotiation, and a large one's are averaged after it.
+The first reduction has no part 1, as it makes the plan of the buckets. On one host's CPUs, part 1
+is always left out: it would only interrupt backward(), on the same cores.
 
 State        | Entered when                         | The gradients are | synchronize() and step()
 -------------|--------------------------------------|-------------------|-------------------------
@@ -34,23 +34,17 @@ import weakref
 
 import torch
 from horovod.common.exceptions import HorovodInternalError
-from horovod.torch import (
-    _backward,
-    _edits,
-    _flat_bucket,
-    _library,
-    _negotiation,
-    _transfers,
-    mpi_ops,
-)
+from horovod.torch import _backward, _edits, _library, _negotiation, _stamps, _transfers, mpi_ops
 from horovod.torch._backward import untraced
 from horovod.torch._edits import Edits
+from horovod.torch._flat_bucket import Buffer
 from horovod.torch._negotiation import OfAParameter, Outcome
+from horovod.torch._plan import Plan
 from horovod.torch._settings import Settings
 from horovod.torch._slot import Slot
 from horovod.torch._stamps import Stamp
 from horovod.torch._tracker import Tracker
-from horovod.torch._transfers import Bucket, Transfer
+from horovod.torch._transfers import Transfer
 
 WITH_A_GRAPH = (
     "Horovod cannot average gradients from backward(create_graph=True). "
@@ -85,7 +79,7 @@ class Reducer(Tracker):
         self.note_the_thread()
 
     def on_other_parameters(self) -> None:
-        self.plan.clear()
+        self.plan = None
         self.reopen()
 
     def note_the_thread(self) -> None:
@@ -101,8 +95,14 @@ class Reducer(Tracker):
         members = self.settings.process_set
         return mpi_ops.is_initialized() and members.included() and members.size() > 1
 
-    def is_in_shared_memory(self) -> bool:
-        return self.by_name[0].parameter.is_cpu and _transfers.share_memory(self.settings)
+    def current_plan(self) -> Plan:
+        """Until a negotiation has made one, the plan has no gradients."""
+        self.plan = self.plan or Plan(self.by_name, [], self.settings, self.label)
+        return self.plan
+
+    def drop_an_outdated_plan(self) -> None:
+        if self.plan and not self.plan.fits_the_parameters():
+            self.plan = None
 
     # ---- From one step to the next ----
 
@@ -111,10 +111,10 @@ class Reducer(Tracker):
         self.generation = _library.generation
         self.state = State.ACCUMULATING
         self.failure: HorovodInternalError | None = None
-        self.plan: dict[Slot, Bucket] = {}  # the buckets of the last reduction
-        self.under_way: dict[Bucket, Transfer] = {}
-        self.negotiation: int | None = None  # its handle
-        self.flat_bucket: _flat_bucket.FlatBucket | None = None
+        self.plan: Plan | None = None
+        self.under_way: list[Transfer] = []
+        self.negotiation: tuple[int, Buffer] | None = None  # its handle, and where it arrives
+        self.arrivals = 0  # in this backward pass
         self.may_send_early = False
         for slot in self.slots.values():
             slot.sent = False
@@ -138,7 +138,7 @@ class Reducer(Tracker):
 
     def forget_the_averages(self) -> None:
         for slot in self.slots.values():
-            slot.averaged = None
+            slot.averaged = slot.own_memory = None
 
     def forget_overwritten_averages(self) -> None:
         """Before a second synchronize(): the script may have put new gradients in their place."""
@@ -154,7 +154,11 @@ class Reducer(Tracker):
             if not self.is_active():
                 return
             self.in_backward = True
-            self.may_send_early = not self.is_in_shared_memory() and self.has_its_own_names()
+            self.arrivals = 0
+            self.drop_an_outdated_plan()
+            plan = self.current_plan()
+            may_overlap = bool(plan.buckets) and not plan.in_shared_memory
+            self.may_send_early = may_overlap and self.has_its_own_names()
         gradient = slot.parameter.grad
         if gradient is None:
             return
@@ -165,12 +169,11 @@ class Reducer(Tracker):
         if slot.last_pass != self.passes:
             slot.last_pass = self.passes
             slot.passes += 1
-        bucket = (slot,) if self.settings.groups is None else self.plan.get(slot)
-        if bucket and self.may_send_early and not self.failure and all(map(self.is_ready, bucket)):
-            try:
-                self.send(bucket)
-            except HorovodInternalError as error:
-                self.state, self.failure = State.FAILED, error
+        slot.arrival = self.arrivals
+        self.arrivals += 1
+        slot.stream = torch.cuda.current_stream(gradient.device) if gradient.is_cuda else None
+        if self.may_send_early and not self.failure:
+            self.send_its_bucket_if_ready(slot)
         if not _backward.is_compiled():
             _backward.tell_at_the_end([self])
         elif all(map(self.is_reached_or_frozen, self.slots.values())):
@@ -186,10 +189,22 @@ class Reducer(Tracker):
             return False
         return self.settings.sparse_as_dense or not slot.local.tensor.is_sparse
 
-    def send(self, bucket: Bucket) -> None:
-        self.under_way[bucket] = _transfers.start_dense(bucket, self.settings)
-        for slot in bucket:
-            slot.sent = True
+    def send_its_bucket_if_ready(self, slot: Slot) -> None:
+        plan = self.current_plan()
+        if slot not in plan.number_of:
+            return
+        number = plan.number_of[slot]
+        bucket = plan.buckets[number]
+        if not all(map(self.is_ready, bucket.latest_first)):
+            return
+        try:
+            with torch.no_grad():
+                self.under_way.append(bucket.start())
+        except HorovodInternalError as error:
+            self.state, self.failure = State.FAILED, error
+            return
+        for each in bucket.slots:
+            each.sent, each.bucket = True, number
 
     @torch.no_grad()
     def end_of_backward(self) -> None:
@@ -206,6 +221,8 @@ class Reducer(Tracker):
             except HorovodInternalError as error:
                 # The others may have ended, and this rank want its gradients for itself.
                 self.state, self.failure = State.FAILED, error
+        if self.plan:
+            self.plan.seal()
         for slot in self.slots.values():
             if slot.stamp:
                 slot.stamp.seal()
@@ -237,6 +254,7 @@ class Reducer(Tracker):
             if edits.of_averages:
                 self.reopen()
             while self.state != State.REDUCED:
+                self.drop_an_outdated_plan()
                 self.reduce(edits)
                 edits = Edits()
         self.watch_the_swapped()
@@ -248,16 +266,19 @@ class Reducer(Tracker):
 
     def reduce(self, edits: Edits | None) -> None:
         """`edits` is None inside backward(), after which this rank may run another pass."""
-        outcome = self.negotiate(edits)
-        if outcome and not outcome.is_of_one_optimizer:
+        answer = self.negotiate(edits)
+        if answer and not answer[0].is_of_one_optimizer:
             gc.collect()  # the ranks may differ only in optimizers that the script has dropped
-            outcome = self.negotiate(edits)
-        if outcome is None:
+            answer = self.negotiate(edits)
+        if answer is None:
             self.state = State.DEFERRED
             return
+        outcome, last_bucket = answer
         head = outcome.head
         rows = dict(zip(self.by_name, outcome.rows))
-        sent_early = self.finish_what_was_sent(rows)
+        arrived = self.finish_what_was_sent(rows) | last_bucket.places
+        if head.planned < head.ranks:  # the ranks may have put the gradients in different places
+            self.plan, arrived = None, {}
         all_final = head.final == head.ranks
         try:
             outcome.check()
@@ -267,7 +288,7 @@ class Reducer(Tracker):
             self.watch_the_swapped()
             self.end_the_step()
             raise
-        for slot, result in (results | self.fetch_averages(rows, sent_early)).items():
+        for slot, result in (results | self.fetch_averages(rows, arrived, head.ranks)).items():
             self.receive(slot, result, rows[slot])
         self.has_reduced = True
         self.saw_averages = edits is None
@@ -275,25 +296,27 @@ class Reducer(Tracker):
         is_complete = all_final or not (head.unfinished or head.final)
         self.state = State.REDUCED if is_complete else State.PROVISIONAL
 
-    def negotiate(self, edits: Edits | None) -> Outcome | None:
+    def negotiate(self, edits: Edits | None) -> tuple[Outcome, Buffer] | None:
         """None in a deadlock. Otherwise every rank is here now, and further waits are safe."""
         while True:
-            if self.negotiation is None:
-                self.negotiation = self.start_negotiating(edits)
-            if edits is None and not _library.wait(self.negotiation, unless_deadlock=True):
+            self.negotiation = self.negotiation or self.start_negotiating(edits)
+            handle, buffer = self.negotiation
+            if edits is None and not _library.wait(handle, unless_deadlock=True):
                 return None
-            handle, self.negotiation = self.negotiation, None
-            sums = mpi_ops.synchronize(handle)
-            outcome = _negotiation.unpack(self.flat_bucket.counts() if self.flat_bucket else sums)
+            self.negotiation = None
+            mpi_ops.synchronize(handle)
+            outcome = _negotiation.unpack(buffer.header)
             if not outcome.head.stale and deadlocks() == self.deadlocks_seen:
-                return outcome
+                return outcome, buffer
 
-    def start_negotiating(self, edits: Edits | None) -> int:
+    def start_negotiating(self, edits: Edits | None) -> tuple[int, Buffer]:
+        plan = self.current_plan()
         passes = self.settings.backward_passes_per_step
         unreached = any(s.passes < passes and s.parameter.requires_grad for s in self.by_name)
         twins = [other for other in self.others() if other.label == self.label and other.is_in_use]
         head = _negotiation.OfTheRank(
             ranks=1,
+            planned=bool(plan.slots),
             stale=deadlocks() != self.deadlocks_seen,
             final=edits is not None,
             unfinished=unreached and edits is None,
@@ -305,21 +328,14 @@ class Reducer(Tracker):
         )
         compared = _negotiation.Compared(
             twins=sum(twin.serial < self.serial for twin in twins),
-            averages=edits.digest if edits and self.saw_averages else 0,
+            averages=_edits.digest(self.by_name) if edits and self.saw_averages else 0,
         )
         self.deadlocks_seen = deadlocks()
         self.is_in_use = True
-        rows = [self.describe(slot, edits) for slot in self.by_name]
-        counts = _negotiation.pack(head, compared, rows)
-        if self.is_in_shared_memory() and _flat_bucket.can_carry(self.by_name, self.settings):
-            self.flat_bucket = _flat_bucket.FlatBucket(counts, self.by_name)
-            tensor = self.flat_bucket.tensor
-        else:
-            self.flat_bucket = None
-            # On the gradients' device, where a rank that has joined makes its zeros.
-            tensor = self.by_name[0].parameter.new_tensor(counts, dtype=torch.int32)
-        members = self.settings.process_set
-        return mpi_ops.allreduce_async_(tensor, None, self.label, mpi_ops.Sum, process_set=members)
+        rows = tuple(self.describe(slot, edits) for slot in self.by_name)
+        buffer = plan.last.fill()
+        buffer.header.copy_(_negotiation.pack(head, compared, rows, plan.last.device))
+        return plan.last.start_sum(buffer), buffer
 
     def describe(self, slot: Slot, edits: Edits | None) -> OfAParameter:
         gradient = slot.parameter.grad
@@ -332,48 +348,50 @@ class Reducer(Tracker):
             wanted=present and (slot.local is not None or by_hand),
             edited=edits is not None and self.has_reduced and slot in edits.of_averages,
             sent=slot.sent,
+            bucket=slot.bucket if slot.sent else 0,
             spoiled=slot.spoiled or (slot.sent and thrown_away),
             dense=present and not sparse,
             sparse=sparse,
             sparse_dims=gradient.sparse_dim() if sparse else 0,
-            position=slot.position,
+            arrival=slot.arrival,
+            channels_last=_stamps.is_channels_last(slot.parameter),
         )
 
     def finish_what_was_sent(self, rows: dict[Slot, OfAParameter]) -> dict[Slot, torch.Tensor]:
         """All ranks take part in what any has started. Returns the averages that are up to date."""
+        expected: dict[int, list[Slot]] = {}
         for slot, row in rows.items():
             if row.sent and not slot.sent:
-                self.send(self.plan.get(slot, (slot,)))
-        started, self.under_way = list(self.under_way.values()), {}
-        averages = _transfers.finish_all(started)
-        for slot in rows:
+                expected.setdefault(row.bucket // row.sent, []).append(slot)
             slot.sent = slot.spoiled = False
-        if self.flat_bucket:
-            return self.flat_bucket.averages(self.settings.process_set.size())
+        started, self.under_way = self.under_way, []
+        for slots in expected.values():
+            started.append(self.current_plan().bucket_of(slots).start())
+        averages = _transfers.finish_all(started)
         return {slot: average for slot, average in averages.items() if not rows[slot].spoiled}
 
     def fetch_averages(
-        self, rows: dict[Slot, OfAParameter], sent_early: dict[Slot, torch.Tensor]
+        self, rows: dict[Slot, OfAParameter], arrived: dict[Slot, torch.Tensor], ranks: int
     ) -> dict[Slot, torch.Tensor]:
         wanted = [slot for slot, row in rows.items() if row.wanted]
-        wanted.sort(key=lambda slot: rows[slot].position)
-        as_dense = self.settings.sparse_as_dense
-        dense = [slot for slot in wanted if as_dense or not rows[slot].is_sparse]
-        averages = {slot: sent_early[slot] for slot in dense if slot in sent_early}
+        sparse = [s for s in wanted if rows[s].is_sparse and not self.settings.sparse_as_dense]
+        dense = set(wanted).difference(sparse)
+        plan = self.current_plan()
+        if not dense <= plan.slots:
+            plan = self.plan = self.new_plan(dense | plan.slots, rows, ranks)
 
-        left = [slot for slot in dense if slot not in averages]
-        transfers = [
-            _transfers.start_dense(bucket, self.settings, may_overwrite=True)
-            for bucket in _transfers.buckets(left, self.settings)
-        ]
-        for slot in wanted:
-            if rows[slot].is_sparse and not as_dense:
-                sparse_dim = rows[slot].sparse_dim
-                transfers.append(_transfers.start_sparse(slot, sparse_dim, self.settings))
-        if dense:  # the second negotiation of a step has none
-            buckets = _transfers.buckets(dense, self.settings)
-            self.plan = {slot: bucket for bucket in buckets for slot in bucket}
+        late = plan.buckets_for(dense.difference(arrived))
+        transfers = [bucket.start(may_overwrite=True) for bucket in late]
+        for slot in sparse:
+            transfers.append(_transfers.start_sparse(slot, rows[slot].sparse_dim, self.settings))
+        averages = {slot: average for slot, average in arrived.items() if slot in dense}
         return averages | _transfers.finish_all(transfers)
+
+    def new_plan(self, slots: set[Slot], rows: dict[Slot, OfAParameter], ranks: int) -> Plan:
+        for slot in slots:
+            slot.is_channels_last = rows[slot].channels_last == ranks
+        by_arrival = sorted(slots, key=lambda slot: (rows[slot].arrival, slot.name))
+        return Plan(self.by_name, by_arrival, self.settings, self.label)
 
     def receive(self, slot: Slot, result: torch.Tensor | None, row: OfAParameter) -> None:
         if result is None:

@@ -14,14 +14,19 @@ from horovod.torch._stamps import Stamp
 class Slot:
     parameter: torch.Tensor
     name: str
-    position: int = 0  # in the optimizer
+    arrival: int = 0  # its place among the gradients of the last pass that reached it
+    stream: Any = None  # on a GPU, the one that made its gradient
+    is_channels_last: bool = False  # on all ranks, when they made their plan
+    may_borrow: bool = True  # its gradient may use the memory in which the average arrives
     passes: int = 0  # the backward passes that have reached it in this step
     last_pass: int = -1
     local: Stamp | None = None  # its gradient as backward() left it, until that is averaged
     averaged: Stamp | None = None
     sent: bool = False  # its allreduce was started during backward()
+    bucket: int = 0  # the number of the bucket that it was sent in
     spoiled: bool = False  # and its gradient has changed since
     between_passes: list[torch.Tensor] = field(default_factory=list)  # checksums, in pairs
+    own_memory: Any = None  # of a gradient that has borrowed, until the step is over
     hook: Any = None
     attributes: dict | None = None  # the parameter's __dict__ when it got the hook
     accumulator: Any = None  # its autograd node, which keeps a hook only while it is held
@@ -61,6 +66,10 @@ class Slot:
         """None if its gradient may have any type."""
         return getattr(self.parameter, "grad_dtype", self.parameter.dtype)  # since PyTorch 2.10
 
+    @property
+    def kind(self) -> tuple[torch.device, torch.dtype | None]:
+        return self.parameter.device, self.gradient_dtype
+
     def dense_gradient(self) -> torch.Tensor:
         gradient = self.parameter.grad
         if gradient is None:
@@ -77,19 +86,31 @@ class Slot:
 
     def receive(self, average: torch.Tensor) -> None:
         gradient = self.parameter.grad
+        borrowed = None
         if average.is_sparse or average is gradient:
             self.parameter.grad = average
         elif gradient is None or gradient.is_sparse:
-            self.parameter.grad = torch.empty_like(self.parameter, dtype=average.dtype).copy_(
-                average
-            )
-        elif self.local and gradient._version == 0 and gradient.stride() == average.stride():
-            gradient.set_(average)  # autograd has just made it, so nothing shares its memory
+            empty = torch.empty_like(self.parameter, dtype=self.gradient_dtype or average.dtype)
+            self.parameter.grad = empty.copy_(average)
+        elif self.can_borrow(average, gradient):
+            if gradient.is_cpu:  # freed now, malloc would return it to the kernel at every step
+                self.own_memory = gradient.untyped_storage()
+            gradient.set_(average)
+            borrowed = average
         else:
             gradient.copy_(average)
         self.local = None
         self.between_passes.clear()
-        self.averaged = Stamp(self.parameter.grad)
+        self.averaged = Stamp(self.parameter.grad, borrowed)
+
+    def can_borrow(self, average: torch.Tensor, gradient: torch.Tensor) -> bool:
+        is_new = (
+            self.local and gradient._version == 0
+        )  # so no view of the script's needs its memory
+        has_its_layout = average.stride() in (gradient.stride(), self.parameter.stride())
+        return bool(
+            self.may_borrow and is_new and has_its_layout and average.dtype == gradient.dtype
+        )
 
     def share_out_the_sum(self, ranks: int) -> None:
         """Before a gradient that holds the sum over all ranks is summed again."""

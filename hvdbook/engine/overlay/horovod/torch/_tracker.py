@@ -56,9 +56,8 @@ class Tracker(abc.ABC):
             return
         take_over([parameter for parameter in ours if parameter not in self.slots], self)
         earlier, self.slots = self.slots, {}
-        for position, parameter in enumerate(ours):
+        for parameter in ours:
             slot = earlier.pop(parameter, None) or self.watch(Slot(parameter, names[parameter]))
-            slot.position = position
             self.slots[parameter] = slot
         for slot in earlier.values():
             slot.stop_watching()

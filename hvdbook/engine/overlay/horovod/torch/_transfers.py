@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
-from horovod.common.util import split_list
-from horovod.torch import mpi_ops
+from horovod.torch import _collectives, mpi_ops
 from horovod.torch._settings import Settings
 from horovod.torch._slot import Slot
+from horovod.torch._wire import Reduction
 from horovod.torch.compression import Compression
+from torch import Tensor
 
-Bucket = tuple[Slot, ...]  # gradients that travel together
-Transfer = Callable[[], dict[Slot, torch.Tensor]]  # waits, and returns the results
+Transfer = Callable[[], dict[Slot, Tensor]]  # waits, and returns the results
 ALL_RANKS = 2  # as in Reach, in horovod/common/shared_memory/host_group.h
 
 
@@ -21,22 +21,10 @@ def share_memory(settings: Settings) -> bool:
     return reach_of(settings.process_set.process_set_id) == ALL_RANKS
 
 
-def has_its_memory_to_itself(tensor: torch.Tensor) -> bool:
-    """Autograd may give two parameters views of one gradient."""
+def count_users(tensor: Tensor) -> int:
+    """How many tensors use its memory."""
     storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) == 2  # the tensor, and `storage`
-
-
-def buckets(slots: list[Slot], settings: Settings) -> list[Bucket]:
-    if settings.groups is None:
-        return [(slot,) for slot in slots]
-    if isinstance(settings.groups, list):
-        left = {slot.parameter: slot for slot in slots}
-        groups = [[left.pop(each) for each in group if each in left] for group in settings.groups]
-        groups += [[slot] for slot in left.values()]
-    else:
-        groups = split_list(slots, settings.groups)
-    return [tuple(group) for group in groups if group]
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # `storage` counts too
 
 
 def own_part(slot: Slot, settings: Settings) -> Slot:
@@ -45,37 +33,55 @@ def own_part(slot: Slot, settings: Settings) -> Slot:
     return slot
 
 
-def start_dense(bucket: Bucket, settings: Settings, may_overwrite: bool = False) -> Transfer:
-    """Before the negotiation, the gradients must stay as they are: backward() may go on."""
-    gradients = [own_part(slot, settings).dense_gradient() for slot in bucket]
-    options = {
-        "name": bucket[0].name,
-        "op": settings.op,
-        "prescale_factor": 1 / settings.gradient_predivide_factor,
-        "postscale_factor": settings.gradient_predivide_factor,
-        "process_set": settings.process_set,
-    }
-    in_float16 = settings.compression is Compression.fp16 and settings.op == mpi_ops.Average
-    if in_float16 and settings.gradient_predivide_factor == 1.0:
-        # Divide first: one rank's gradient may be too large for float16, where the mean is not.
-        gradients = [gradient / settings.process_set.size() for gradient in gradients]
-        options["op"] = mpi_ops.Sum
-    tensors, contexts = zip(*map(settings.compression.compress, gradients))
-    in_place = may_overwrite and all(map(has_its_memory_to_itself, tensors))
-    if settings.groups is None:
-        start = mpi_ops.allreduce_async_ if in_place else mpi_ops.allreduce_async
-        handle = start(tensors[0], **options)
-    elif in_place:
-        handle = mpi_ops.grouped_allreduce_async_(tensors, **options)
-    else:
-        handle = mpi_ops.grouped_allreduce_async(tensors, **options)
+class Bucket:
+    """Gradients that travel together, each as a tensor of its own."""
 
-    def finish() -> dict[Slot, torch.Tensor]:
-        outputs = mpi_ops.synchronize(handle)
-        outputs = [outputs] if settings.groups is None else outputs
-        return dict(zip(bucket, map(settings.compression.decompress, outputs, contexts)))
+    def __init__(self, slots: Sequence[Slot], settings: Settings) -> None:
+        self.slots = sorted(slots, key=lambda slot: slot.name)  # the order that all ranks share
+        self.latest_first = slots[::-1]
+        self.settings = settings
 
-    return finish
+    def wait_for_other_streams(self) -> None:
+        """A model may run some of its layers, and so their backward pass, on a side stream."""
+        for stream in {slot.stream for slot in self.slots} - {None}:
+            current = torch.cuda.current_stream(stream.device)
+            if current != stream:
+                current.wait_stream(stream)
+
+    def start(self, may_overwrite: bool = False) -> Transfer:
+        """Before the negotiation, the gradients must stay as they are: backward() may go on."""
+        settings = self.settings
+        self.wait_for_other_streams()
+        gradients = [own_part(slot, settings).dense_gradient() for slot in self.slots]
+        op, factor = settings.op, settings.gradient_predivide_factor
+        if settings.compression is Compression.fp16 and op == mpi_ops.Average and factor == 1.0:
+            # Divide first: one rank's gradient may be too large for float16, where the mean is not.
+            gradients = [gradient / settings.process_set.size() for gradient in gradients]
+            op = mpi_ops.Sum
+        tensors, contexts = zip(*map(settings.compression.compress, gradients))
+        # Autograd may give two parameters views of one gradient.
+        in_place = may_overwrite and all(count_users(tensor) == 1 for tensor in tensors)
+        in_shared_memory = tensors[0].is_cpu and share_memory(settings)
+        keeps_bfloat16 = in_shared_memory and op in (mpi_ops.Average, mpi_ops.Sum)
+        reduction = Reduction(op, 1 / factor, factor, settings.process_set, keeps_bfloat16)
+
+        # In the order of their memory, gradients need no copy.
+        may_turn = may_overwrite and settings.compression is Compression.none
+        turned = [may_turn and slot.is_channels_last for slot in self.slots]
+        sent = [each.movedim(1, -1) if turn else each for each, turn in zip(tensors, turned)]
+        group = sent if len(sent) > 1 else sent[0]
+        handle = _collectives.allreduce(group, self.slots[0].name, reduction, in_place)
+
+        def finish() -> dict[Slot, Tensor]:
+            outputs = _collectives.listed(mpi_ops.synchronize(handle))
+            outputs = [each.movedim(-1, 1) if turn else each for each, turn in zip(outputs, turned)]
+            results = tensors if in_place else outputs
+            return dict(zip(self.slots, map(settings.compression.decompress, results, contexts)))
+
+        return finish
+
+    def seal(self) -> None:
+        """Its gradients have no memory in common, and so each one's stamp seals itself."""
 
 
 def start_sparse(slot: Slot, sparse_dim: int, settings: Settings) -> Transfer:
@@ -86,5 +92,5 @@ def start_sparse(slot: Slot, sparse_dim: int, settings: Settings) -> Transfer:
     return lambda: {slot: wait()}
 
 
-def finish_all(transfers: list[Transfer]) -> dict[Slot, torch.Tensor]:
+def finish_all(transfers: list[Transfer]) -> dict[Slot, Tensor]:
     return {slot: result for finish in transfers for slot, result in finish().items()}

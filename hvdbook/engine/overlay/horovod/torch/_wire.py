@@ -1,12 +1,15 @@
-"""Lets the collectives take any tensor, by sending it in a type and a layout that they know."""
+"""Lets the collectives take any tensor, by sending it on a device and in a form that they know."""
 
 from __future__ import annotations
 
+import functools
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from horovod.torch import _library
 from horovod.torch._library import basics
 from torch import Tensor
 
@@ -27,6 +30,7 @@ class Reduction:
     prescale: float
     postscale: float
     process_set: Any
+    keeps_bfloat16: bool = False  # the core can sum it, but scale it only in shared memory
 
     def check(self, dtype: torch.dtype) -> None:
         if dtype == torch.bool and self.op in (basics.Average, basics.Adasum):
@@ -53,7 +57,28 @@ def in_plain_layout(tensor: Tensor) -> Tensor:
     return tensor.detach().resolve_conj().resolve_neg().contiguous()
 
 
+def can_reach(tensor: Tensor) -> bool:
+    return tensor.is_cpu or (tensor.is_cuda and _library.is_built_for_gpus())
+
+
+def through_the_cpu(tensor: Tensor, encode: Callable[[Tensor], Encoded]) -> Encoded:
+    """For a device that this build does not know. The copies wait for that device."""
+    say_once_that_it_copies(tensor.device.type)
+    sent, decode = encode(tensor.detach().cpu())
+    return sent, lambda received: decode(received).to(tensor.device)
+
+
+@functools.cache
+def say_once_that_it_copies(device_type: str) -> None:
+    if basics.rank() == 0:
+        notice = f"This Horovod was not built for {device_type}, so tensors go through the CPU."
+        advice = "For NCCL, which is faster on NVIDIA's GPUs: hvdbook setup pytorch --gpu"
+        print(notice, advice, file=sys.stderr, flush=True)
+
+
 def to_move(tensor: Tensor) -> Encoded:
+    if not can_reach(tensor):
+        return through_the_cpu(tensor, to_move)
     tensor, dtype = in_plain_layout(tensor), tensor.dtype
     if dtype in CAN_MOVE:
         return tensor, unchanged
@@ -64,6 +89,8 @@ def to_move(tensor: Tensor) -> Encoded:
 
 
 def to_reduce(tensor: Tensor, reduction: Reduction, among_other_types: bool) -> Encoded:
+    if not can_reach(tensor):
+        return through_the_cpu(tensor, lambda copy: to_reduce(copy, reduction, among_other_types))
     tensor, dtype = in_plain_layout(tensor), tensor.dtype
     reduction.check(dtype)
     if dtype.is_complex:
@@ -72,6 +99,8 @@ def to_reduce(tensor: Tensor, reduction: Reduction, among_other_types: bool) -> 
         return to_average_integers(tensor, reduction)
     # The core keeps an average in float16 from overflowing only if its whole group has that type.
     if dtype in CAN_REDUCE and not (dtype == torch.float16 and among_other_types):
+        return tensor, unchanged
+    if dtype == torch.bfloat16 and reduction.keeps_bfloat16 and not among_other_types:
         return tensor, unchanged
     if dtype.itemsize == 8 and reduction.op in (basics.Min, basics.Max):
         # With this bit flipped, uint64 has the order of int64.

@@ -89,6 +89,8 @@ def join(device: int = -1) -> int:
     Until then, this rank adds nothing to the others' allreduces. It does so on the GPU with the
     number `device`, or with -1 on the CPU.
     """
+    if not _library.is_built_for_gpus():  # then the others' tensors go through the CPU
+        device = -1
     last = torch.tensor(-1, dtype=torch.int32, device="cpu")
     handle = _library.start(mpi_lib.horovod_torch_join, (last, device), last.item)
     _library.start_a_generation()

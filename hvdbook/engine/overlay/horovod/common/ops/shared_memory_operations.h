@@ -40,6 +40,9 @@ template <typename Use> bool WithType(DataType type, Use use) {
   case HOROVOD_FLOAT16:
     use(Float16{});
     return true;
+  case HOROVOD_BFLOAT16:
+    use(BFloat16{});
+    return true;
   case HOROVOD_FLOAT32:
     use(float{});
     return true;

@@ -12,6 +12,7 @@
 #include <immintrin.h>
 #endif
 
+#include "../bfloat16.h"
 #include "../half.h"
 #include "../message.h"
 
@@ -23,8 +24,8 @@ struct Float16 {
   unsigned short bits;
 };
 
-// Float16 is computed in float, and rounded once at the end.
-template <typename T> using Wide = std::conditional_t<std::is_same_v<T, Float16>, float, T>;
+// Float16 and BFloat16 are computed in float, and rounded once at the end.
+template <typename T> using Wide = std::conditional_t<std::is_class_v<T>, float, T>;
 
 // So many numbers are worked on at a time, which keeps them in the nearest cache.
 constexpr size_t BLOCK = 1024;
@@ -43,6 +44,11 @@ inline const float* Widened(const Float16* numbers, size_t count, float* room) {
   for (; index < count; ++index) {
     HalfBits2Float(&numbers[index].bits, room + index);
   }
+  return room;
+}
+
+inline const float* Widened(const BFloat16* numbers, size_t count, float* room) {
+  std::copy_n(numbers, count, room);
   return room;
 }
 
@@ -71,6 +77,13 @@ inline void StoreScaled(const float* numbers, size_t count, double factor, Float
   for (; index < count; ++index) {
     const float scaled = multiplier * numbers[index];
     Float2HalfBits(&scaled, &output[index].bits);
+  }
+}
+
+inline void StoreScaled(const float* numbers, size_t count, double factor, BFloat16* output) {
+  const float multiplier = factor;
+  for (size_t index = 0; index < count; ++index) {
+    output[index] = multiplier * numbers[index];
   }
 }
 
