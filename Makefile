@@ -31,7 +31,7 @@ test-full: setup  # what CI leaves out
 gpu-kit:  # downloads what test-gpu needs: make gpu-kit GPU_PYTHON=3.12
 	$(PYTHON) -m scripts.gpu_tests kit --python-version $(GPU_PYTHON)
 
-.PHONY: test-gpu-build test-gpu-api test-gpu-scripts test-gpu-recipes
+.PHONY: test-gpu-build test-gpu-api test-gpu-scripts test-gpu-recipes bench-gpu
 test-gpu: test-gpu-build test-gpu-api test-gpu-scripts test-gpu-recipes  # offline, on this Python's PyTorch
 
 test-gpu-build:
@@ -39,6 +39,9 @@ test-gpu-build:
 
 test-gpu-api test-gpu-scripts test-gpu-recipes: test-gpu-%:
 	$(PYTHON) -m scripts.gpu_tests run tests/gpu/test_$*.py
+
+bench-gpu:  # after test-gpu-build: make bench-gpu PHOTOS=folder
+	build/gpu/bin/python -m benchmarks.gpu $(if $(PHOTOS),--photos "$(PHOTOS)" --use-mixed-precision)
 
 test-upstream: setup  # Horovod's own tests: make test-upstream HOROVOD=a/checkout/of/v0.28.1
 	$(PYTHON) -m scripts.upstream_tests "$(HOROVOD)" $(FRAMEWORKS)
@@ -67,7 +70,7 @@ notebooks:  # syncs the paired files and refreshes the outputs. Only some: make 
 
 ROUNDS ?= 5
 bench:  # on an idle machine: make bench PHOTOS=folder MNIST_DIR=folder. See docs/reference/performance.md
-	for name in allreduce growth training accuracy launcher prediction check sharding; do \
+	for name in allreduce link growth $(if $(PHOTOS),reading) training accuracy launcher prediction check sharding; do \
 		$(PYTHON) -m benchmarks.$$name --rounds $(ROUNDS) || exit; done
 
 setup:

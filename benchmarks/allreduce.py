@@ -13,19 +13,19 @@ import json
 import os
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 
 from benchmarks.common import judged, main_with
+from benchmarks.stopwatch import Round
 from hvdbook.envs.steps import say
 from hvdbook.errors import UserError
 from hvdbook.measure.scaling_report import spread, table, with_range
 from hvdbook.processes import supervised
 
-RANKS_SIDE = Path(__file__).resolve().with_name("in_one_job.py")
+FOLDER = Path(__file__).resolve().parent
 UNSHARED = "no shared memory"
-Round = dict[str, list[dict[str, float]]]  # each arm's turns
 
 
 @dataclass(frozen=True)
@@ -34,26 +34,31 @@ class Contest:
     turns: int
     launch: str = "-np 2"
     rival: str = "DDP"
-    least_speed: float | None = None  # against the rival
+    least_speed: dict[str, float] = field(default_factory=dict)  # of some arms, against the rival
+    ranks_side: str = "in_one_job.py"
+    path: Path | None = None  # for the ranks' side, which otherwise gets the name of a new file
 
 
 TWO_HOSTS = "-np 4 -H localhost:2,127.0.0.1:2"  # to Horovod, each name is a host
+NO_SLOWER = {"defaults": 1.0}
 CONTESTS = {
-    "mnist": Contest("mnist", 31, least_speed=0.97),
-    "resnet18": Contest("resnet18", 11, least_speed=1.10),
-    "transformer": Contest("transformer", 11, least_speed=1.00),
-    "bare": Contest("bare", 11, least_speed=2.5),
-    "mnist-8-ranks": Contest("mnist", 7, "-np 8", UNSHARED, least_speed=1.0),
-    "bare-8-ranks": Contest("bare", 5, "-np 8", UNSHARED, least_speed=1.0),
-    "mnist-2-hosts": Contest("mnist", 11, TWO_HOSTS, UNSHARED, least_speed=1.0),
-    "bare-2-hosts": Contest("bare", 7, TWO_HOSTS, UNSHARED, least_speed=1.0),
+    "mnist": Contest("mnist", 31, least_speed={"defaults": 0.97, UNSHARED: 1.0}),
+    "resnet18": Contest("resnet18", 11, least_speed={"defaults": 1.10, UNSHARED: 1.0}),
+    "transformer": Contest("transformer", 11, least_speed={"defaults": 1.0, UNSHARED: 1.0}),
+    "bare": Contest("bare", 11, least_speed={"defaults": 2.5}),
+    "mnist-8-ranks": Contest("mnist", 7, "-np 8", UNSHARED, NO_SLOWER),
+    "bare-8-ranks": Contest("bare", 5, "-np 8", UNSHARED, NO_SLOWER),
+    "mnist-2-hosts": Contest("mnist", 11, TWO_HOSTS, UNSHARED, NO_SLOWER),
+    "bare-2-hosts": Contest("bare", 7, TWO_HOSTS, UNSHARED, NO_SLOWER),
 }
 
 
 def play(contest: Contest, log: Path) -> Round:
-    command = [sys.executable, "-m", "hvdbook", "run", str(RANKS_SIDE), *contest.launch.split()]
-    command += [contest.work, str(contest.turns), str(log.with_suffix(".store"))]
+    command = [sys.executable, "-m", "hvdbook", "run", str(FOLDER / contest.ranks_side)]
+    command += [*contest.launch.split(), contest.work, str(contest.turns)]
+    command.append(str(contest.path or log.with_suffix(".store")))
     env = {**os.environ, "OMP_NUM_THREADS": "1", "HOROVOD_SHARED_MEMORY": "1"}
+    env["PYTHONPATH"] = str(FOLDER.parent)
     with log.open("w") as file, supervised(command, env=env, stdout=file, stderr=file) as job:
         status = job.wait(1800)
     results = re.findall(r"result (.*)", log.read_text())
@@ -85,17 +90,21 @@ def rows(name: str, contest: Contest, rounds: list[Round]) -> list[list[str]]:
     for arm in sorted(rounds[0], key=lambda arm: arm != "defaults"):
         if arm != contest.rival:
             ratio = spread(speed(arm, contest.rival, one_round) for one_round in rounds)
-            target = judged(ratio, least=contest.least_speed) if arm == "defaults" else ""
+            target = judged(ratio, least=contest.least_speed.get(arm))
             milliseconds = f"{1e3 * typical('seconds', arm, rounds):.1f}"
             found.append([name, arm, contest.rival, milliseconds, with_range(ratio, ".2f"), target])
     return found
 
 
-def bench(args: argparse.Namespace, folder: Path) -> None:
+def compare(contests: dict[str, Contest], args: argparse.Namespace, folder: Path) -> None:
     lines = [["work", "arm", "against", "ms per step", "speed ratio", "target"]]
-    for name in args.names or CONTESTS:
-        lines += rows(name, CONTESTS[name], play_rounds(name, CONTESTS[name], args.rounds, folder))
+    for name in args.names or contests:
+        lines += rows(name, contests[name], play_rounds(name, contests[name], args.rounds, folder))
     print(table(lines, left=3))
+
+
+def bench(args: argparse.Namespace, folder: Path) -> None:
+    compare(CONTESTS, args, folder)
 
 
 if __name__ == "__main__":

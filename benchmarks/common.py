@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import inspect
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -20,6 +21,10 @@ def judged(ratio: dict | None, least: float | None = None, most: float | None = 
     if ratio and most:
         return f"<= {most:.2f}: {'met' if ratio['median'] <= most else 'MISSED'}"
     return ""
+
+
+def add_photos(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--photos", type=Path, default=os.getenv("PHOTOS") or None, metavar="DIR")
 
 
 def main_with(

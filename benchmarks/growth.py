@@ -23,6 +23,7 @@ from statistics import median
 
 from benchmarks import allreduce, turns
 from benchmarks.common import main_with
+from benchmarks.stopwatch import Round
 from hvdbook.content import catalog
 from hvdbook.envs.steps import say
 from hvdbook.launch import launcher
@@ -48,7 +49,7 @@ def mnist_job(images: int, folder: Path) -> launcher.Job:
     return job
 
 
-def rounds_of_epochs(count: int, folder: Path) -> list[allreduce.Round]:
+def rounds_of_epochs(count: int, folder: Path) -> list[Round]:
     os.environ["OMP_NUM_THREADS"] = "1"
     jobs = {arm: mnist_job(images, folder / "data" / arm) for arm, images in IMAGES.items()}
     rounds = []
@@ -64,7 +65,7 @@ def rounds_of_epochs(count: int, folder: Path) -> list[allreduce.Round]:
     return rounds
 
 
-def row(name: str, rounds: list[allreduce.Round]) -> list[str]:
+def row(name: str, rounds: list[Round]) -> list[str]:
     growth = spread(allreduce.speed("small", "large", one_round) for one_round in rounds)
     times = [f"{1e3 * allreduce.typical('seconds', arm, rounds):,.0f}" for arm in IMAGES]
     peaks = [median(max(turn["mb"] for turn in each[arm]) for each in rounds) for arm in IMAGES]

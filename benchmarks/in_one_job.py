@@ -1,4 +1,4 @@
-"""The ranks' side of allreduce.py and growth.py: several arms take turns in one job.
+"""The ranks' side of allreduce.py, growth.py and link.py: PyTorch's steps, which take turns.
 
     python in_one_job.py WORK TURNS NEW_FILE
 
@@ -9,13 +9,9 @@ torch.distributed's ranks find each other.
 from __future__ import annotations
 
 import functools
-import json
-import math
 import os
 import sys
-import time
 from collections.abc import Callable
-from pathlib import Path
 
 import horovod.torch as hvd
 import torch
@@ -23,9 +19,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torchvision.models import resnet18
 
-Step = Callable[[], object]
+from benchmarks.stopwatch import Step, report, take_turns
+
 Batch = tuple[Tensor, Tensor]
-SECONDS_A_TURN = 0.15
 UNSHARED = "no shared memory"
 warmed_up: set[Step] = set()
 
@@ -73,15 +69,17 @@ def layers(count: int) -> tuple[nn.Module, Batch]:
 MODELS = {"mnist": mnist_cnn, "resnet18": resnet, "transformer": transformer}
 
 
-def training_step(build: Callable[[], tuple[nn.Module, Batch]], arm: str) -> Step:
+def training_step(
+    build: Callable[[], tuple[nn.Module, Batch]], arm: str, device: torch.device | str = "cpu"
+) -> Step:
     torch.manual_seed(0)
-    model, (inputs, labels) = build()
+    model, batch = build()
+    model.to(device)
+    inputs, labels = (tensor.to(device) for tensor in batch)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
     named = model.named_parameters(prefix=arm)
     if arm == "DDP":
         model = nn.parallel.DistributedDataParallel(model)
-    elif arm == "groups=1":
-        optimizer = hvd.DistributedOptimizer(optimizer, named, groups=1)
     elif arm != "no data":
         optimizer = hvd.DistributedOptimizer(optimizer, named)
 
@@ -110,7 +108,9 @@ def arms_of(work: str) -> dict[str, Step]:
         return {"small": training_step(small, "small"), "large": training_step(large, "large")}
     if work == "bare":
         return {arm: bare_allreduce(64, arm) for arm in (UNSHARED, "defaults", "DDP")}
-    arms = (UNSHARED, "groups=1", "defaults", "DDP", "no data")
+    arms = ["defaults", "DDP", "no data"]
+    if hvd.local_size() > 1:
+        arms.insert(2, UNSHARED)  # like the defaults, it has its turn next to DDP's
     return {arm: training_step(MODELS[work], arm) for arm in arms}
 
 
@@ -126,43 +126,12 @@ def restart_if_needed(arm: str, step: Step) -> None:
         warmed_up.add(step)
 
 
-def peak_mb() -> float:
-    status = Path("/proc/self/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
-
-
-def take_turn(step: Step, count: int) -> dict[str, float]:
-    Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
-    before = peak_mb()
-    dist.barrier()
-    started = time.perf_counter()
-    for _ in range(count):
-        step()
-    seconds = (time.perf_counter() - started) / count
-    return {"seconds": seconds, "mb": peak_mb() - before}
-
-
-def take_turns(arms: dict[str, Step], turns: int) -> dict[str, list[dict[str, float]]]:
-    """Alternates forwards and backwards, so that drift in the machine's speed favours no arm."""
-    for step in arms.values():
-        take_turn(step, 2)  # the framework's first steps are slow
-    slowest = max(take_turn(step, 1)["seconds"] for step in arms.values())
-    count = hvd.broadcast_object(math.ceil(SECONDS_A_TURN / slowest))
-    results: dict[str, list[dict[str, float]]] = {arm: [] for arm in arms}
-    for turn in range(turns):
-        for arm in reversed(arms) if turn % 2 else arms:
-            restart_if_needed(arm, arms[arm])
-            results[arm].append(take_turn(arms[arm], count))
-    return results
-
-
 def main() -> None:
     work, turns, store = sys.argv[1:]
     hvd.init()
     dist.init_process_group("gloo", f"file://{store}", rank=hvd.rank(), world_size=hvd.size())
-    results = take_turns(arms_of(work), int(turns))
-    if hvd.rank() == 0:
-        print("result", json.dumps(results), flush=True)
+    arms = arms_of(work)
+    report(take_turns(arms, int(turns), hvd, lambda arm: restart_if_needed(arm, arms[arm])), hvd)
     dist.destroy_process_group()
 
 

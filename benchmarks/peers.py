@@ -12,15 +12,6 @@ from pathlib import Path
 from benchmarks.edits import Copy
 from hvdbook.content import catalog
 
-WRAP_IN_DDP = """\
-import torch.distributed as dist
-store = f"file://{args.output_dir.absolute()}/store"
-args.output_dir.mkdir(parents=True, exist_ok=True)
-dist.init_process_group("gloo", store, rank=hvd.rank(), world_size=hvd.size())
-options = {"gradient_as_bucket_view": True, "broadcast_buffers": False}
-model = nn.parallel.DistributedDataParallel(model, **options)
-"""
-
 
 def example(name: str) -> Copy:
     return Copy(catalog.find_example(name).path)
@@ -31,13 +22,9 @@ def with_the_fast_model(copy: Copy) -> Copy:
     return copy.replace(place, example("pytorch_fast_mnist").statement(place))
 
 
-def without_groups(copy: Copy) -> Copy:
-    return copy.drop_keyword("hvd.DistributedOptimizer", "groups").remove("DISABLE_GROUP_FUSION")
-
-
-def averaged_by_ddp(copy: Copy) -> Copy:
-    """Horovod still sums the metrics and looks for SIGTERM. Its thread sleeps in between."""
-    return copy.replace("hvd.DistributedOptimizer", WRAP_IN_DDP)
+def with_channels_first(copy: Copy) -> Copy:
+    inputs = "normalise(images, MEAN, DEVIATION).contiguous()"
+    return copy.replace("forward: logits = model", f"logits = model({inputs})")
 
 
 # For a script and a peer: the example to copy, and what to change in it.
@@ -50,8 +37,8 @@ EDITS: dict[tuple[str, str], tuple[str, Callable[[Copy], Copy]]] = {
         lambda copy: copy.replace_call("hvd.allreduce_", "hvd.allreduce_", "{0}"),
     ),
     ("keras_mnist", "textbook"): ("keras_mnist", lambda copy: copy.remove("TF_ENABLE_ONEDNN_OPTS")),
-    ("pytorch_imagenet", "textbook"): ("pytorch_imagenet", without_groups),
-    ("pytorch_imagenet", "ddp"): ("pytorch_imagenet", averaged_by_ddp),
+    ("pytorch_imagenet", "textbook"): ("pytorch_imagenet", with_channels_first),
+    ("pytorch_imagenet", "ddp"): ("pytorch_ddp_imagenet", lambda copy: copy),
 }
 
 

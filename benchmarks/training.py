@@ -17,7 +17,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks import peers, turns
-from benchmarks.common import judged, main_with
+from benchmarks.common import add_photos, judged, main_with
 from hvdbook.content import catalog
 from hvdbook.envs.steps import say
 from hvdbook.errors import UserError
@@ -26,8 +26,11 @@ from hvdbook.measure import trials
 from hvdbook.measure.scaling_report import spread, table, with_range
 
 MNIST = ["--no-cuda", "--data-dir", str(catalog.ROOT / catalog.SAMPLE)]
-RESNET = "--no-cuda --model resnet18 --image-size 64 --workers 1 --steps-per-epoch 3"
-EPOCHS = {"pytorch_mnist": 7, "pytorch_imagenet": 4}  # else 5; the first is not timed
+RESNETS = {
+    "resnet18": "--model resnet18 --image-size 64 --steps-per-epoch 3",
+    "resnet50": "--model resnet50 --batch-size 16 --steps-per-epoch 1",
+}
+EPOCHS = {"pytorch_mnist": 7, "resnet18": 4}  # else 5; the first is not timed
 FAST, PHOTOS = "pytorch_fast_mnist", "pytorch_imagenet"
 
 
@@ -45,7 +48,8 @@ def arms_of(script: str, *others: str) -> list[Arm]:
 CONTESTS = {
     "pytorch_mnist": [*arms_of("pytorch_mnist", "ddp", "textbook"), *arms_of(FAST, "ddp")],
     **{name: arms_of(name, "textbook") for name in ("keras_mnist", "gluon_mnist", "module_mnist")},
-    PHOTOS: arms_of(PHOTOS, "textbook", "ddp"),
+    "resnet18": arms_of(PHOTOS, "ddp"),
+    "resnet50": [Arm(PHOTOS), Arm(PHOTOS, "textbook")],
 }
 MOST_MEMORY = 1.2
 
@@ -55,7 +59,7 @@ def least_speed(script: str, peer: str) -> float | None:
     if peer == "limit":
         return 0.9 if script.endswith("_mnist") else None
     if peer == "textbook":
-        return 1.5 if script in ("pytorch_mnist", FAST) else None
+        return {"pytorch_mnist": 1.5, FAST: 1.5, PHOTOS: 1.2}.get(script)
     return 1.1 if script == PHOTOS else 1.0
 
 
@@ -65,7 +69,7 @@ def photo_flags(photos: Path, folder: Path) -> list[str]:
         raise UserError(f"{photos} must contain JPEGs, in one subfolder per class.")
     (link := folder / "val" / first.parent.name / first.name).parent.mkdir(parents=True)
     link.symlink_to(first.resolve())
-    return [*RESNET.split(), f"--train-dir={photos}", f"--val-dir={folder / 'val'}"]
+    return ["--no-cuda", "--workers=1", f"--train-dir={photos}", f"--val-dir={folder / 'val'}"]
 
 
 def job_of(arm: Arm, flags: list[str], folder: Path) -> launcher.Job:
@@ -80,13 +84,13 @@ def speed_ratio(ours: trials.Trial, theirs: trials.Trial) -> float:
     return median(a / b for a, b in zip(ours.epochs, theirs.epochs))
 
 
-def rows(results: dict[Arm, list[trials.Trial]]) -> list[list[str]]:
+def rows(results: dict[Arm, list[trials.Trial]], model: str = "") -> list[list[str]]:
     found = []
     for ours in (arm for arm in results if arm.peer == "ours"):
         others = [a for a in results if a.script == ours.script and a != ours]
         others += [Arm("pytorch_mnist", "textbook")] * (ours.script == FAST)
         for arm in (ours, *sorted(others, key=lambda a: "ltd".index(a.peer[0]))):
-            row = [ours.script * (arm == ours), arm.peer]
+            row = [f"{ours.script} {model}".strip() if arm == ours else "", arm.peer]
             row.append(f"{median(trial.images_per_second for trial in results[arm]):,.0f}")
             row.append(f"{median(trial.peak_mb for trial in results[arm]):,.0f}")
             if arm == ours:
@@ -106,34 +110,32 @@ def rows(results: dict[Arm, list[trials.Trial]]) -> list[list[str]]:
 
 def bench(args: argparse.Namespace, folder: Path) -> None:
     os.environ["OMP_NUM_THREADS"] = "1"
-    names = args.names or [name for name in CONTESTS if name != PHOTOS or args.photos]
-    if PHOTOS in names and not args.photos:
-        raise UserError(f"{PHOTOS} needs --photos.")
-    photos = photo_flags(args.photos, folder) if PHOTOS in names else []
+    names = args.names or [name for name in CONTESTS if name not in RESNETS or args.photos]
+    needs_photos = any(name in RESNETS for name in names)
+    if needs_photos and not args.photos:
+        raise UserError("the ResNets need --photos.")
+    photos = photo_flags(args.photos, folder) if needs_photos else []
     lines = [
         ["script", "peer", "images/s", "peak MB", "our speed", "target", "our memory", "target"]
     ]
     for name in names:
         results: dict[Arm, list[trials.Trial]] = {arm: [] for arm in CONTESTS[name]}
-        jobs = {arm: job_of(arm, photos if name == PHOTOS else MNIST, folder) for arm in results}
+        flags = [*photos, *RESNETS[name].split()] if name in RESNETS else MNIST
+        jobs = {arm: job_of(arm, flags, folder) for arm in results}
         for number in range(1, args.rounds + 1):
             say(f"{name}: round {number} of {args.rounds}")
             arms = list(jobs)[:: 1 if number % 2 else -1]
-            logs = {arm: folder / f"{arm.script}-{arm.peer}-{number}.log" for arm in arms}
+            logs = {arm: folder / f"{name}-{arm.script}-{arm.peer}-{number}.log" for arm in arms}
             players = [(jobs[arm], arm.peer == "limit", logs[arm]) for arm in arms]
             with (folder / "runs.jsonl").open("a") as file:
                 for arm, trial in zip(arms, turns.play(players, EPOCHS.get(name, 5))):
                     results[arm].append(trial)
                     print(json.dumps({"round": number, **asdict(arm), **asdict(trial)}), file=file)
-        lines += rows(results)
+        lines += rows(results, name if name in RESNETS else "")
     print(table(lines, left=2))
     if not args.photos and not args.names:
-        print("Skipped: ResNet-18. Set PHOTOS or --photos to a folder of JPEG class folders.")
-
-
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--photos", type=Path, default=os.getenv("PHOTOS") or None, metavar="DIR")
+        print("Skipped: the ResNets. Set PHOTOS or --photos to a folder of JPEG class folders.")
 
 
 if __name__ == "__main__":
-    main_with(bench, __doc__, list(CONTESTS), add_flags)
+    main_with(bench, __doc__, list(CONTESTS), add_photos)

@@ -39,6 +39,7 @@ from hvd_utils.images import checks, records
 from hvd_utils.images.crops import centre_crop
 from hvd_utils.images.datasets import DEVIATION, MEAN, ImageData, Transforms, load_images
 from hvd_utils.images.loader import ThreadedLoader
+from hvd_utils.images.resizing import resized_crop
 from hvd_utils.images.weights import classes_to_score, log_evaluation
 from hvd_utils.metrics import Sums
 from hvd_utils.mxnet.files import read_checkpoint
@@ -186,7 +187,7 @@ def random_crop(image: Image.Image, side: int, rng: np.random.Generator) -> Imag
     left = rng.uniform(0, image.width - width)
     top = rng.uniform(0, image.height - height)
     box = (left, top, left + width, top + height)
-    crop = image.resize((side, side), Image.Resampling.BILINEAR, box)
+    crop = resized_crop(image, box, side)  # decodes only what the box needs, so it comes first
     return ImageOps.mirror(crop) if rng.random() < 0.5 else crop
 
 

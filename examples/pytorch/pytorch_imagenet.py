@@ -10,7 +10,6 @@ The data is one folder of images per class. Keep the folder hvd_utils beside thi
 from __future__ import annotations
 
 import math
-import os
 import sys
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
 from collections.abc import Iterator
@@ -35,10 +34,11 @@ from hvd_utils.images.datasets import DEVIATION, MEAN, ImageData, Transforms, lo
 from hvd_utils.images.decoding import exit_if_unreadable
 from hvd_utils.images.weights import classes_to_score, log_evaluation
 from hvd_utils.metrics import Sums
-from hvd_utils.pytorch.images import Run, loader_options
+from hvd_utils.pytorch.images import Run, loader_options, precision_of
+from hvd_utils.pytorch.prefetch import prefetch
 from hvd_utils.pytorch.schedulers import step_scheduler
-from hvd_utils.pytorch.training import averaged_gradients, model_tensors, to_device
-from hvd_utils.pytorch.transforms import centre_crop, normalise
+from hvd_utils.pytorch.training import averaged_gradients, model_tensors
+from hvd_utils.pytorch.transforms import RandomResizedCrop, centre_crop, normalise
 from hvd_utils.pytorch.weights import load_weights, read_model
 
 
@@ -46,8 +46,6 @@ def main() -> None:
     args = parse_args()
 
     # Horovod 1/5: init. Every process runs this whole file, and gets its rank here.
-    # This setting sums the gradients in a fixed order, so that runs are bit-for-bit reproducible.
-    os.environ.setdefault("HOROVOD_DISABLE_GROUP_FUSION", "1")
     hvd.init()
 
     # Horovod 2/5: pin the device. Otherwise every rank on a host would use GPU 0.
@@ -60,6 +58,7 @@ def main() -> None:
     torch.set_num_threads(cores.thread_count(hvd.local_size()))
     guards.check_launch(gpu)  # exits if the ranks are not connected, or share a GPU
     devices.log_devices(gpu, torch.get_num_threads(), args.no_cuda)
+    args.precision = precision_of(args, gpu)
 
     data = load_data(args)
     checks.check_data(data, args)  # exits if the hosts' images differ
@@ -70,9 +69,11 @@ def main() -> None:
     model = build_model(args.model, len(data.classes)).to(device)
     blank_image = torch.zeros(1, args.image_size, args.image_size, 3, device=device)
     with checks.check_model(args), torch.no_grad():
-        forward(model.eval(), blank_image, half=False)
+        forward(model.eval(), blank_image, torch.float32)
     if args.weights:
         load_weights(model, len(data.classes), args)
+    if args.compile:
+        model.compile()  # in place, so the weights keep their names in a checkpoint
     if args.evaluate:
         evaluate_only(model, val_loader, args)
         return
@@ -90,11 +91,10 @@ def main() -> None:
         model.named_parameters(),
         compression=hvd.Compression.fp16 if args.fp16_allreduce else hvd.Compression.none,
         backward_passes_per_step=args.batches_per_allreduce,
-        groups=allreduce_groups(model),  # remove if gradients are sparse or ranks skip layers
     )
     scheduler = build_scheduler(optimizer, data, args)
     schedule = LambdaLR(optimizer, lambda step: lr_factor(step / len(sampler), args))
-    scaler = GradScaler(device, enabled=args.use_mixed_precision)
+    scaler = GradScaler(device, enabled=args.precision == torch.float16)  # bfloat16 needs none
 
     # Whatever `state` names is saved after each epoch and on SIGTERM, and restored by --resume.
     state = {
@@ -121,9 +121,6 @@ def main() -> None:
 
 
 # ---- Model ----
-LARGE = 2**18  # a gradient this large gets its own allreduce, with no wait and no copy
-
-
 def build_model(name: str, classes: int) -> nn.Module:
     known = torchvision.models.list_models(torchvision.models)
     if name not in known:
@@ -140,9 +137,9 @@ def build_model(name: str, classes: int) -> nn.Module:
     return model
 
 
-def forward(model: nn.Module, images: Tensor, half: bool) -> Tensor:
+def forward(model: nn.Module, images: Tensor, precision: torch.dtype) -> Tensor:
     """Compute logits from uint8 images, which are a quarter of the size to copy to the GPU."""
-    with torch.autocast(images.device.type, torch.float16, enabled=half):
+    with torch.autocast(images.device.type, precision, enabled=precision != torch.float32):
         logits = model(normalise(images, MEAN, DEVIATION))
     return logits.float()
 
@@ -163,14 +160,6 @@ def build_scheduler(optimizer: Optimizer, data: ImageData, args: Namespace) -> L
     return None
 
 
-def allreduce_groups(model: nn.Module) -> list[list[Tensor]]:
-    """Horovod: the small gradients share one allreduce, and each large one has its own."""
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    small = [weight for weight in weights if weight.numel() < LARGE]
-    large = [[weight] for weight in weights if weight.numel() >= LARGE]
-    return [small, *large]
-
-
 # ---- Data ----
 WHITE = 1  # the value of white in all images of floats or 32-bit integers
 
@@ -185,7 +174,7 @@ def random_crop(image: Image.Image, side: int, rng: np.random.Generator) -> Imag
     """The training augmentation. Add your own transforms to the list."""
     augment = transforms.Compose(
         [
-            transforms.RandomResizedCrop(side),
+            RandomResizedCrop(side),  # torchvision's crop, which is fastest as the first step
             transforms.RandomHorizontalFlip(),
         ]
     )
@@ -255,11 +244,10 @@ def train(
 ) -> dict:
     model.train()
     device = next(model.parameters()).device
-    for batch in run.steps(loader):
-        images, labels = to_device(batch, device)  # mark: data
+    for images, labels in run.steps(prefetch(loader, device)):
         optimizer.zero_grad()
         for inputs, targets in zip(images.split(args.batch_size), labels.split(args.batch_size)):
-            loss = cross_entropy(forward(model, inputs, args.use_mixed_precision), targets)
+            loss = cross_entropy(forward(model, inputs, args.precision), targets)
             scaler.scale(loss / args.batches_per_allreduce).backward()  # gradients accumulate
             run.add(train_loss=loss)
         # Horovod: average first, so that if one rank overflows, all ranks skip the step.
@@ -280,9 +268,8 @@ def evaluate(model: nn.Module, loader: DataLoader, args: Namespace) -> dict:
     model.eval()
     device = next(model.parameters()).device
     sums = Sums()
-    for batch in loader:
-        inputs, targets = to_device(batch, device)
-        logits = forward(model, inputs, args.use_mixed_precision)
+    for inputs, targets in prefetch(loader, device):
+        logits = forward(model, inputs, args.precision)
         best_five = logits.argsort(dim=1, descending=True, stable=True)[:, :5]
         hits = best_five == targets[:, None]
         sums.add(
@@ -335,6 +322,7 @@ def parse_args() -> Namespace:
     add("--workers", type=int, default=workers, help="data loader workers per process")
     add("--log-interval", type=int, default=20, help="steps between progress reports")
     add("--use-mixed-precision", action="store_true", help="compute in half precision")
+    add("--compile", action="store_true", help="use torch.compile, which takes minutes at first")
     add("--fp16-allreduce", action="store_true", help="send gradients in half precision")
     add("--no-cuda", action="store_true", help="train on the CPU")
     args = parser.parse_args()

@@ -32,11 +32,12 @@ from hvd_utils.images import checks
 from hvd_utils.images.crops import centre_crop
 from hvd_utils.images.datasets import ImageData, Transforms, load_images
 from hvd_utils.images.loader import ThreadedLoader
+from hvd_utils.images.resizing import resized_crop
 from hvd_utils.images.weights import classes_to_score, log_evaluation
 from hvd_utils.keras import zoo
 from hvd_utils.keras.callbacks import RunCallback
 from hvd_utils.keras.files import read_record
-from hvd_utils.keras.images import PixelModel, as_dataset
+from hvd_utils.keras.images import PixelModel, as_dataset, mixed_policy
 from hvd_utils.keras.run import Run
 from hvd_utils.keras.schedule import Schedule
 from hvd_utils.keras.stock import repair_stock_horovod
@@ -70,7 +71,7 @@ def main() -> None:
     val_batches = val_shard(len(data.validation), args.val_batch_size)
     val_loader = ThreadedLoader(data.validation, val_batches, args.workers)
     keras.utils.set_random_seed(args.seed + hvd.rank())
-    keras.config.set_dtype_policy("mixed_float16" if args.use_mixed_precision else "float32")
+    keras.config.set_dtype_policy(mixed_policy() if args.use_mixed_precision else "float32")
     with checks.check_model(args):
         model = Classifier.of(build_model(args.model, len(data.classes), args.image_size), args)
     if args.weights:
@@ -89,6 +90,8 @@ def main() -> None:
     repair_stock_horovod()  # under Keras 3, its DistributedOptimizer would average nothing
     compression = hvd.Compression.fp16 if args.fp16_allreduce else hvd.Compression.none
     optimizer = hvd.DistributedOptimizer(optimizer, compression=compression, groups=GROUPS)
+    if args.use_mixed_precision:  # in bfloat16 too, so that a checkpoint resumes on any device
+        optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(optimizer, loss, jit_compile=False)  # no XLA for Horovod
     check_logits(model)
@@ -166,7 +169,7 @@ def random_crop(image: Image.Image, side: int, rng: np.random.Generator) -> Imag
     left = rng.uniform(0, image.width - width)
     top = rng.uniform(0, image.height - height)
     box = (left, top, left + width, top + height)
-    crop = image.resize((side, side), Image.Resampling.BILINEAR, box)
+    crop = resized_crop(image, box, side)  # decodes only what the box needs, so it comes first
     return ImageOps.mirror(crop) if rng.random() < 0.5 else crop
 
 

@@ -62,9 +62,12 @@ def plot(folder: Path, environment: Environment) -> None:
         raise UserError(f"the plot failed; the data is in {folder}/scaling.json.\n{done.stderr}")
 
 
+KNOWN_LOADERS = ["hvd_utils.images.loader.ThreadedLoader", "hvd_utils.pytorch.prefetch.prefetch"]
+
+
 def has_data_mark(script: Script) -> bool:
-    """The loader of the ImageNet scripts for Keras and MXNet is known, so it needs no mark."""
-    has_known_loader = "hvd_utils.images.loader.ThreadedLoader" in script.source.imports
+    """The loaders of the ImageNet scripts are known, so they need no mark."""
+    has_known_loader = any(loader in script.source.imports for loader in KNOWN_LOADERS)
     return has_known_loader or "data" in marks.find(marks.read(script.path))
 
 

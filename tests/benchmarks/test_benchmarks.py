@@ -3,17 +3,18 @@
 import ast
 import json
 import sys
+from dataclasses import replace
 
 import pytest
 
-from benchmarks import allreduce, growth, peers, training
+from benchmarks import allreduce, growth, peers, reading, training
 from benchmarks.common import judged
 from hvdbook.content import catalog
 from hvdbook.measure import trials
 from tests.conftest import set_up
 from tests.support import photos
 from tests.support.equivalence import assert_same_training, train_exactly
-from tests.support.jobs import ALL_SCRIPTS, SAMPLE, hvdbook, train, write
+from tests.support.jobs import ALL_IMAGENET, ALL_SCRIPTS, ROOT, SAMPLE, hvdbook, train, write
 
 PLAYER = """
 import argparse, os, time
@@ -88,8 +89,41 @@ def test_arms_in_one_job_are_compared_turn_by_turn():
 
 def test_every_arm_takes_its_turns_in_one_job(pytorch, tmp_path):
     played = allreduce.play(allreduce.Contest("mnist", turns=2), tmp_path / "job.log")
-    assert set(played) == {"defaults", "groups=1", "DDP", "no data", allreduce.UNSHARED}
+    assert set(played) == {"defaults", "DDP", "no data", allreduce.UNSHARED}
     assert all(len(its_turns) == 2 for its_turns in played.values())
+
+
+@pytest.fixture
+def jpegs(tmp_path):
+    for number in range(32):
+        image = photos.smooth(300, 200, number)
+        photos.save(tmp_path / f"photos/{number % 2}/{number}.jpg", image, format="JPEG")
+    return tmp_path / "photos"
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", reading.CONTESTS)
+def test_a_reader_and_its_rival_take_turns(name, jpegs, tmp_path):
+    contest = replace(reading.CONTESTS[name], turns=2, path=jpegs)
+    set_up(ALL_IMAGENET[contest.work].framework)
+    played = allreduce.play(contest, tmp_path / "job.log")
+    assert {arm: len(its_turns) for arm, its_turns in played.items()} == {"ours": 2, "rival": 2}
+
+
+@pytest.mark.full
+def test_the_gpus_benchmark_runs_on_a_cpu(pytorch, jpegs):
+    command = ["env", "-C", ROOT, "python", "-m", "benchmarks.gpu", "--turns", 1]
+    command += ["--photos", jpegs, "--model", "resnet18", "--image-size", 32]
+    run = hvdbook("exec", pytorch, "--", *command, env={"CUDA_VISIBLE_DEVICES": ""}).ok()
+    assert run.output.count("the speed of DDP") == 3 and "of resident data" in run.output
+
+
+@pytest.mark.cluster
+def test_the_arms_take_turns_between_two_namespaces(pytorch, tmp_path):
+    command = [sys.executable, "-m", "benchmarks.link"]
+    hvdbook("mnist", "--rounds", 1, command=command, cwd=tmp_path).ok()
+    (log,) = tmp_path.glob("runs/*/mnist-1.log")
+    assert set(json.loads(log.read_text().partition("result ")[2])) >= {"defaults", "DDP"}
 
 
 @pytest.mark.full

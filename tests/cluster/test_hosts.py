@@ -142,6 +142,22 @@ def test_unequal_interface_names_are_found_and_the_fix_works(any_framework, pair
     assert len(report["ranks"]) == 2 and not errors, errors
 
 
+def test_the_ranks_meet_on_the_chosen_interface_whatever_their_hosts_are_called(
+    quickest, pair, alpha
+):
+    """Debian resolves a machine's own name to 127.0.1.1, as it does `myself` here."""
+    hosts = f"{machines.ADDRESSES['alpha']}:1,{machines.ADDRESSES['beta']}:1"
+    flags = ["-H", hosts, "--network-interface", "eth0", "--data-dir", "digits", "--epochs", 1]
+    pair[1].sh("hostname", "myself")
+    alpha.sh("hostname", "localhost")
+    try:
+        run = hvdbook("run", quickest.path, *flags, "--no-cuda", **alpha.options).ok()
+    finally:
+        for host in pair:
+            host.sh("hostname", host.name)
+    assert run.lines(0)[-1] == "All ranks ended with the same weights."
+
+
 def test_the_switch_to_keras_2_reaches_the_other_host(alpha):
     set_up("tensorflow")
     code = "import horovod.keras as hvd\nprint(hvd.callbacks.keras.Model.__module__)"

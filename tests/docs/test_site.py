@@ -94,7 +94,7 @@ def test_each_tab_of_a_lesson_shows_that_lesson_from_its_own_script(site):
 def test_a_recipes_page_shows_code_from_its_script(site, name):
     blocks = soup(site / f"docs/recipes/{name}.html").select("#the-pattern pre")
     source = RECIPES[name].path.read_text()
-    if name == "pytorch_ddp_mnist":
+    if name.startswith("pytorch_ddp_"):
         added = re.findall(r"(?m)^\+(?!\+)(.*)", blocks[0].text)
         assert len(added) > 20 and all(line in source for line in added)
     else:

@@ -1,5 +1,7 @@
 """`setup --gpu`, short of the build itself, which is in test_builds.py."""
 
+import re
+
 import pytest
 
 from hvdbook.content.catalog import find_example
@@ -52,6 +54,13 @@ def test_the_driver_and_gpus_are_named_before_the_build(home, tmp_path, name, re
     env = {"CUDA_HOME": toolkit(tmp_path, release), **no_packages}
     run = hvdbook("setup", name, "--gpu", env=env, timeout=120)
     run.fails_with(needs, f"hvdbook setup {name} --gpu --into PATH")
+
+
+def test_tensorflows_cudnn_still_runs_on_the_oldest_gpu_that_is_promised():
+    """cuDNN 9.11 has dropped the P100 and the V100."""
+    pins = FOR_GPUS["tensorflow"].pins.read_text()
+    (version,) = re.findall(r"nvidia-cudnn-cu12==(\d+)\.(\d+)", pins)
+    assert tuple(map(int, version)) < (9, 11)
 
 
 def test_a_wrapper_leads_to_the_real_toolkit(home, tmp_path, monkeypatch):

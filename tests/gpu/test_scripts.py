@@ -4,7 +4,9 @@ import json
 import math
 
 import pytest
+import torch
 
+from hvd_utils.pytorch.prefetch import prefetch
 from tests.gpu.one_card import hvdbook, train
 from tests.support.equivalence import assert_same_training, exact_flags
 from tests.support.jobs import write
@@ -46,10 +48,22 @@ def test_two_ranks_on_one_card_are_refused(tmp_path):
     train("pytorch_mnist", tmp_path, ranks=2).fails_with("more ranks than GPUs")
 
 
-@pytest.mark.parametrize("flags", [[], ["--use-mixed-precision", "--fp16-allreduce"]], ids=str)
-def test_resnet_50(tmp_path, flags):
+def test_batches_that_are_copied_ahead_arrive_whole_while_the_gpu_is_busy():
+    batches = [[torch.full((2**22,), number).pin_memory()] for number in range(20)]
+    extremes = []
+    for (batch,) in prefetch(batches, torch.device("cuda", 0)):
+        torch.cuda._sleep(10**7)
+        extremes.append(torch.stack(batch.aminmax()))
+    assert torch.stack(extremes).tolist() == [[number, number] for number in range(20)]
+
+
+@pytest.mark.parametrize("name", ["pytorch_imagenet", "pytorch_ddp_imagenet"])
+@pytest.mark.parametrize(
+    "flags", [[], ["--use-mixed-precision", "--fp16-allreduce"], ["--compile"]], ids=str
+)
+def test_resnet_50(tmp_path, name, flags):
     pytest.importorskip("torchvision")
     short = ["--synthetic", "--epochs", 1, "--steps-per-epoch", 10, "--batches-per-allreduce", 2]
-    run = train("pytorch_imagenet", tmp_path, *short, *flags).ok()
+    run = train(name, tmp_path, *short, *flags).ok()
     assert "on GPU" in run.output
     assert run.metrics[0]["train_loss"] == pytest.approx(math.log(1000), rel=0.3)

@@ -19,14 +19,14 @@ def test_it_records_every_step_and_changes_nothing(script, exact_run, tmp_path, 
     steps = collections.Counter(rows[e["pid"]] for e in events if e.get("name") == "ALLREDUCE")
     negotiations = [steps.pop(row) for row in list(steps) if row.startswith("allreduce.gradients.")]
     with_a_vote = script.framework == "pytorch"  # which carries a small model's gradients
-    assert negotiations == ([10] if with_a_vote else [])
+    assert negotiations == ([11] if with_a_vote else []), "one more makes the plan"
     assert list(steps.values()).count(10) == (0 if with_a_vote else 8), "eight gradients, ten steps"
     names = {event.get("name") for event in events}
     assert names >= {"NEGOTIATE_ALLREDUCE", "CYCLE_START", "SHARED_MEMORY_ALLREDUCE"}
     assert f"{controller.upper()}_ALLREDUCE" not in names
 
 
-def test_without_shared_memory_it_shows_each_gradient_and_its_library(
+def test_without_shared_memory_it_shows_one_transfer_a_step_and_its_library(
     pytorch, tmp_path, controller
 ):
     path = tmp_path / "timeline.json"
@@ -35,7 +35,7 @@ def test_without_shared_memory_it_shows_each_gradient_and_its_library(
     events = json.loads(path.read_text())
     transfer = f"{controller.upper()}_ALLREDUCE"
     steps = collections.Counter(event["pid"] for event in events if event.get("name") == transfer)
-    assert list(steps.values()).count(10) == 9, "eight gradients and the vote, ten steps"
+    assert max(steps.values()) == 11 and 10 not in steps.values(), "ten steps, and the plan"
 
 
 def test_what_cannot_be_recorded_is_refused(any_framework, tmp_path):

@@ -26,6 +26,11 @@ def noise(width, height, seed=0):
     return Image.fromarray(pixels)
 
 
+def smooth(width, height, seed=0):
+    """Like a photo, it changes little from one pixel to the next."""
+    return noise(8, 6, seed).resize((width, height), Image.Resampling.BICUBIC)
+
+
 def write_digits(folder, train=TRAIN, val=VAL):
     """The validation folder lacks the first class, so labels by position would all be wrong."""
     images, labels, val_images, val_labels = idx.sample().values()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from argparse import Namespace
 from collections.abc import Callable
@@ -10,12 +11,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import PIL.Image
 from PIL.Image import Image
 
 from hvd_utils import ranks
 from hvd_utils.files import using
 from hvd_utils.images.decoding import read_image
 from hvd_utils.images.folders import ImageFolder, Listing
+from hvd_utils.images.jpeg import is_plain_jpeg
 
 MEAN = (0.485, 0.456, 0.406)  # of ImageNet's red, green and blue channels
 DEVIATION = (0.229, 0.224, 0.225)
@@ -52,10 +55,21 @@ class ImageDataset:
 
     def pixels(self, index: int, epoch: int | None) -> np.ndarray:
         name = os.fsdecode(self.names[index])
-        open_file = partial(self.source.open, name)
-        image = read_image(open_file, self.source.path / name, self.transforms.white)
         if epoch is None:
-            return np.array(self.transforms.validation(image, self.side))
+            return np.array(self.transforms.validation(self.read(name), self.side))
+        # A plain JPEG stays undecoded until the crop is known. If that fails, the full read below
+        # names a damaged file, and a mistake in the augmentation is raised again.
+        with contextlib.suppress(Exception), self.source.open(name) as file:
+            image = PIL.Image.open(file)
+            if is_plain_jpeg(image):
+                return self.augmented(image, index, epoch)
+        return self.augmented(self.read(name), index, epoch)
+
+    def read(self, name: str) -> Image:
+        open_file = partial(self.source.open, name)
+        return read_image(open_file, self.source.path / name, self.transforms.white)
+
+    def augmented(self, image: Image, index: int, epoch: int) -> np.ndarray:
         # Each image has its own seed, so its crop is the same on any rank, and after a resume.
         rng = np.random.default_rng([self.seed, epoch, index, 1])
         return np.array(self.transforms.training(image, self.side, rng))

@@ -21,7 +21,7 @@ class Batch(NamedTuple):
 
 
 class ThreadedLoader:
-    """Prefetches in threads: Pillow releases the GIL, and a thread cannot outlive its rank."""
+    """Prefetches in threads: decoding releases the GIL, and a thread cannot outlive its rank."""
 
     def __init__(self, dataset: ImageDataset, batch_sampler: Iterable[Iterable], workers: int):
         self.dataset = dataset

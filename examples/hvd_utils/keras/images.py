@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from hvd_utils import devices
 from hvd_utils.images.loader import Batch, ThreadedLoader
 
 
@@ -19,6 +20,13 @@ def as_dataset(loader: ThreadedLoader, args: Namespace) -> tf.data.Dataset:
         labels=tf.TensorSpec((samples,), "int64"),
     )
     return tf.data.Dataset.from_generator(loader.__iter__, output_signature=signature).prefetch(1)
+
+
+def mixed_policy() -> str:
+    capability = None
+    for gpu in tf.config.get_visible_devices("GPU"):
+        capability = tf.config.experimental.get_device_details(gpu)["compute_capability"]
+    return f"mixed_{devices.choose_half_precision(capability)}"
 
 
 class PixelModel(keras.Model):

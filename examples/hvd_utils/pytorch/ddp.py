@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 is_initialized = dist.is_initialized
 rank = dist.get_rank
@@ -28,6 +28,10 @@ def cuda_built() -> bool:
     return True
 
 
+def mpi_enabled() -> bool:
+    return dist.get_backend() == "mpi"
+
+
 def allgather_object(item: object, name: str) -> list:
     items = [None] * size()
     dist.all_gather_object(items, item)
@@ -38,3 +42,9 @@ def allreduce_(tensor: Tensor, name: str) -> Tensor:
     """Average the tensor over the ranks, in place."""
     dist.all_reduce(tensor)
     return tensor.div_(size())
+
+
+def broadcast_state(model: nn.Module) -> None:
+    """Give all ranks the weights and the buffers of rank 0."""
+    for tensor in model.state_dict().values():
+        dist.broadcast(tensor, src=0)

@@ -1,4 +1,4 @@
-"""Sets up the run and the data loaders of PyTorch's ImageNet script."""
+"""Sets up the run, the precision and the data loaders of PyTorch's ImageNet script."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from argparse import Namespace
 
 import torch
 
-from hvd_utils import formats, ranks
+from hvd_utils import devices, formats, ranks
 from hvd_utils.pytorch import run
 from hvd_utils.pytorch.weights import restore_input_scaling
 from hvd_utils.pytorch.workers import worker_context
@@ -28,12 +28,20 @@ class Run(run.Run):
             warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before")
 
 
+def precision_of(args: Namespace, gpu: int | None) -> torch.dtype:
+    if not args.use_mixed_precision:
+        return torch.float32
+    capability = None if gpu is None else torch.cuda.get_device_capability(gpu)
+    return getattr(torch, devices.choose_half_precision(capability))
+
+
 def loader_options(args: Namespace) -> dict:
     """The arguments for a DataLoader with --workers processes."""
     check_shared_memory(args)
     return {
         "num_workers": args.workers,
         "multiprocessing_context": worker_context(start_method()) if args.workers else None,
+        "persistent_workers": args.workers > 0,
         "pin_memory": torch.cuda.is_initialized(),
     }
 

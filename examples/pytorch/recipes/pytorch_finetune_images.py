@@ -27,7 +27,6 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader
-from torchvision.transforms import RandomResizedCrop
 
 from hvd_utils import flags
 from hvd_utils.images import checks
@@ -41,6 +40,7 @@ from hvd_utils.pytorch.images import loader_options
 from hvd_utils.pytorch.recipes import pin_device
 from hvd_utils.pytorch.run import Run
 from hvd_utils.pytorch.training import model_tensors
+from hvd_utils.pytorch.transforms import RandomResizedCrop
 
 
 def main() -> None:

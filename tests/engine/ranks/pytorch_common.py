@@ -5,7 +5,7 @@ import os
 
 import horovod.torch as hvd
 import torch
-from horovod.torch import _plan
+from horovod.torch import _library, _plan
 from torch import nn
 
 if "EVERY_MODEL_IS_LARGE" in os.environ:
@@ -18,6 +18,8 @@ ON_A_GPU = "CASES_ON_A_GPU" in os.environ
 if ON_A_GPU:
     os.environ["NCCL_HOSTID"] = os.environ["HOROVOD_RANK"]
     torch.set_default_device("cuda")
+if "AS_IF_BUILT_FOR_CPUS" in os.environ:
+    _library.is_built_for_gpus = lambda: False
 
 hvd.init()
 RANK, SIZE = hvd.rank(), hvd.size()

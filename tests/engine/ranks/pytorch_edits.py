@@ -111,6 +111,7 @@ def test_an_edit_counts_once_while_a_rank_has_joined(edit):
 ADDITIONS = {
     "in place": lambda weight, own: weight.grad.add_(own),
     "through data": lambda weight, own: weight.grad.data.add_(own),
+    "as new data": lambda weight, own: setattr(weight.grad, "data", weight.grad + own),
     "as a new tensor": lambda weight, own: setattr(weight, "grad", weight.grad + own),
 }
 

@@ -1,6 +1,6 @@
 """Tensors on a device that Horovod was not built for go through the CPU.
 
-That is a GPU where there is one. Otherwise it is PyTorch's lazy device, which any machine has.
+PyTorch's lazy device is such a device, and any machine has it.
 """
 
 import horovod.torch as hvd
@@ -10,11 +10,8 @@ import torch._lazy.ts_backend
 
 from tests.engine.ranks.pytorch_common import EVERYONE, RANK, SIZE
 
-if torch.cuda.is_available() and not hvd.cuda_built():
-    DEVICE = "cuda"
-else:
-    torch._lazy.ts_backend.init()
-    DEVICE = "lazy"
+torch._lazy.ts_backend.init()
+DEVICE = "lazy"
 
 
 def of_rank(rank):

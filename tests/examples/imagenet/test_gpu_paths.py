@@ -4,6 +4,7 @@ import pytest
 
 from tests.examples.imagenet.test_mixed_precision import among
 from tests.support import photos
+from tests.support.equivalence import assert_same_training
 from tests.support.jobs import train, wrapped
 
 DOCKERS_ROOM_ON_RANK_1 = """
@@ -19,6 +20,28 @@ def test_too_little_shared_memory_on_one_host_is_named_by_all(script, digits, tm
     flags = [*photos.small(script, digits), "--image-size", 224, "--batch-size", 32]
     run = train(program, tmp_path / "run", *flags, "--workers", 4, "--framework", "pytorch")
     run.fails_with("[0]<stderr>:The workers need", "[1]<stderr>:The workers need", "--shm-size")
+
+
+ONE_CONVOLUTION = """
+from torch import nn
+def build_model(name, classes):
+    layers = nn.Conv2d(3, 4, 8, 8), nn.BatchNorm2d(4), nn.Tanh(), nn.Flatten()
+    return nn.Sequential(*layers, nn.Linear(64, classes))
+script.build_model = build_model
+"""
+
+
+@pytest.mark.full
+@among("pytorch")
+def test_a_compiled_model_trains_alike_and_resumes_without_compiling(script, digits, tmp_path):
+    program = wrapped(script, tmp_path, ONE_CONVOLUTION)
+    flags = [*photos.small(script, digits), "--framework", "pytorch", "--lr-mode", "constant"]
+    plain = train(program, tmp_path / "plain", *flags, "--epochs", 2).ok()
+    env = {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "kernels"}
+    train(program, tmp_path / "run", *flags, "--epochs", 1, "--compile", env=env).ok()
+    assert list(tmp_path.glob("kernels/**/*.so"))
+    resumed = train(program, tmp_path / "run", *flags, "--epochs", 2, "--resume").ok()
+    assert_same_training(resumed.metrics, plain.metrics)
 
 
 @pytest.mark.full

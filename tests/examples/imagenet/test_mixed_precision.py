@@ -34,7 +34,10 @@ script.train = train
 """,
 }
 
+IN_FLOAT16 = 'script.devices.choose_half_precision = lambda capability: "float16"'
+IN_BFLOAT16 = IN_FLOAT16.replace("float16", "bfloat16")
 PYTORCH_OVERFLOWS_AT_FIRST = f"""
+{IN_FLOAT16}
 def train(model, *more, real=script.train):
     errors = [[0, float("inf")][script.hvd.rank()]] * {STEPS}
     next(model.parameters()).register_hook(lambda g: g + (errors.pop() if errors else 0))
@@ -87,6 +90,18 @@ def test_it_trains_as_in_single_precision_and_resumes_with_its_scale(script, dig
     ours, theirs = (run.metrics[-1]["train_loss"] for run in (half, single))
     assert ours != theirs and ours == pytest.approx(theirs, rel=0.1)
     assert ours < half.metrics[0]["train_loss"]
+
+
+@pytest.mark.full
+@among("pytorch", "keras")
+def test_a_run_goes_on_in_the_other_half_precision(script, digits, tmp_path):
+    """As it does when it moves to another kind of GPU."""
+    flags = [*photos.small(script, digits), "--use-mixed-precision", "--steps-per-epoch", 2]
+    flags += ["--framework", script.framework, "--resume"]
+    for epochs, choice in enumerate([IN_FLOAT16, IN_BFLOAT16, IN_FLOAT16], start=1):
+        program = wrapped(script, tmp_path, choice)
+        run = train(program, tmp_path / "run", *flags, "--epochs", epochs).ok()
+        assert [line["step"] for line in run.metrics] == [2, 4, 6][:epochs]
 
 
 @pytest.mark.full

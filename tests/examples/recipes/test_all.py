@@ -8,7 +8,8 @@ from benchmarks.edits import Copy
 from tests.support.jobs import RECIPES, ROOT, train, write
 from tests.support.recipes import edited, without_a_network
 
-each = pytest.mark.parametrize("recipe", RECIPES, indirect=True)
+WITH_DATA = [name for name in RECIPES if not name.endswith("_imagenet")]
+each = pytest.mark.parametrize("recipe", WITH_DATA, indirect=True)
 
 
 def test_the_readme_counts_them():

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.edits import Copy
 from tests.support.equivalence import assert_same_training, train_exactly
-from tests.support.jobs import ALL_SCRIPTS, RECIPES, SAMPLE, hvdbook, train
+from tests.support.jobs import ALL_SCRIPTS, PAIRED, RECIPES, SAMPLE, hvdbook, train
 from tests.support.sources import definitions
 
 RECIPE, TWIN = "pytorch_ddp_mnist", ALL_SCRIPTS["pytorch_mnist"]
@@ -23,14 +23,18 @@ if run.step == 3 and dist.get_rank() == 0:
 """
 
 
-def test_it_differs_from_its_twin_only_where_the_libraries_do():
-    source = TWIN.path.read_text()
+@pytest.mark.parametrize(
+    ("data", "functions"),
+    [("mnist", {"main", "train"}), ("imagenet", {"main", "train", "evaluate_only"})],
+)
+def test_it_differs_from_its_twin_only_where_the_libraries_do(data, functions):
+    source = PAIRED[f"pytorch_{data}"].path.read_text()
     for theirs, ours in DDP_WORDS.items():
         source = source.replace(theirs, ours)
-    sources = RECIPES[RECIPE].path.read_text(), source
+    sources = RECIPES[f"pytorch_ddp_{data}"].path.read_text(), source
     ours, theirs = (definitions(ast.unparse(ast.parse(each))) for each in sources)
     differ = {name for name in ours | theirs if ours.get(name) != theirs.get(name)}
-    assert differ == {"main", "train"}
+    assert differ == functions
 
 
 def test_it_has_its_twins_losses_over_a_sigterm_and_a_resume(recipe, exact_run, tmp_path):

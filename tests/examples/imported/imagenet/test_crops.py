@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from hvd_utils.images.decoding import UnreadableImageError
-from tests.support.photos import noise, save
+from tests.support.photos import noise, save, smooth
 
 
 def test_the_centre_crop_is_a_resize_to_256_and_a_crop_of_224(example):
@@ -31,6 +31,28 @@ def test_random_crops_span_the_recipes_areas_shapes_and_flips(example):
     assert 0.075 < area.min() < 0.1 and 0.9 < area.max() < 1.01
     assert 0.73 < ratio.min() < 0.78 and 1.29 < ratio.max() < 1.37
     assert 0.43 < (width < 0).mean() < 0.57 and crops[:, 0, 0, 1].max() > 150
+
+
+@pytest.mark.parametrize("size", [(90, 70), (500, 375), (2000, 1500)])
+def test_a_jpeg_that_is_decoded_in_part_gives_the_crops_of_a_whole_one(images_in, tmp_path, size):
+    path = save(tmp_path / "jpeg/a/1.jpg", smooth(*size), format="JPEG", quality=95)
+    save(tmp_path / "png/a/1.png", Image.open(path))
+    in_part, whole = (images_in(tmp_path / kind, "--image-size", 64) for kind in ("jpeg", "png"))
+    differences = [
+        np.abs(in_part[0, epoch][0].astype(int) - whole[0, epoch][0]).mean() for epoch in range(8)
+    ]
+    assert max(differences) < 3
+    assert max(differences) > 0 or size == (90, 70), "the decoder has reduced the large ones"
+    assert np.array_equal(in_part[0][0], whole[0][0]), "validation reads the whole image"
+
+
+@pytest.mark.parametrize("side", [100, 200, 600])
+def test_a_crop_is_antialiased_as_much_as_in_pillow(example, side):
+    """Noise loses its contrast as it shrinks. Plain interpolation would keep most of it."""
+    image, rng = noise(side, side), np.random.default_rng(0)
+    crops = [np.asarray(example.random_crop(image, 32, rng)) for _ in range(40)]
+    whole = np.asarray(image.resize((32, 32), Image.Resampling.BILINEAR))
+    assert min(map(np.std, crops)) == pytest.approx(whole.std(), rel=0.2)
 
 
 def test_crops_differ_between_images_epochs_and_seeds_and_repeat(example, images_in, tmp_path):

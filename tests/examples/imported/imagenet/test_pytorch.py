@@ -1,9 +1,11 @@
 """What only pytorch_imagenet has, and pytorch_predict with both training scripts."""
 
 import json
+import os
 import runpy
 import subprocess
 import sys
+from argparse import Namespace
 
 import numpy as np
 import pytest
@@ -38,16 +40,44 @@ def last_metrics(folder):
     return json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
 
 
-def test_top_1_and_top_5_by_hand(example, flags, monkeypatch):
-    monkeypatch.setattr(example, "forward", lambda model, images, half: images)
+def test_top_1_and_top_5_by_hand(example, monkeypatch):
+    monkeypatch.setattr(example, "forward", lambda model, images, precision: images)
+    args = Namespace(precision=torch.float32)
     logits = torch.log(torch.arange(7, 0, -1) / 28).repeat(7, 1)
     batches = list(zip(logits.split(5), torch.arange(7).split(5)))
     loss = np.mean(-np.log(np.arange(1, 8) / 28))
     expected = {"val_loss": loss, "val_accuracy": 1 / 7, "val_top5": 5 / 7, "val_samples": 7}
-    assert example.evaluate(torch.nn.Linear(1, 1), batches, flags()) == pytest.approx(expected)
+    assert example.evaluate(torch.nn.Linear(1, 1), batches, args) == pytest.approx(expected)
 
-    ties = example.evaluate(torch.nn.Linear(1, 1), [(0 * logits, torch.arange(7))], flags())
+    ties = example.evaluate(torch.nn.Linear(1, 1), [(0 * logits, torch.arange(7))], args)
     assert (ties["val_accuracy"], ties["val_top5"]) == (1 / 7, 5 / 7), "no better than chance"
+
+
+def test_the_fast_crop_is_torchvisions(example):
+    for seed in range(20):
+        image, crops = noise(40 + 9 * seed, 90), []
+        for kind in (example.RandomResizedCrop, example.transforms.RandomResizedCrop):
+            torch.manual_seed(seed)
+            crops.append(np.asarray(kind((32, 48))(image), int))
+        assert np.abs(crops[0] - crops[1]).max() <= 2
+
+
+def test_a_model_gets_normalised_images_with_their_channels_last_in_memory(example):
+    images = torch.randint(256, (2, 5, 7, 3), dtype=torch.uint8)
+    inputs = example.forward(torch.nn.Identity(), images, torch.float32)
+    normalise = example.transforms.Normalize(example.MEAN, example.DEVIATION)
+    torch.testing.assert_close(inputs, normalise(images.permute(0, 3, 1, 2) / 255))
+    assert inputs.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_the_workers_live_on_between_epochs(example, flags):
+    class Pids:
+        def __getitem__(self, key):
+            return os.getpid()
+
+    options = example.loader_options(flags("--workers", 1))
+    loader = example.DataLoader(Pids(), batch_sampler=[[0]], **options)
+    assert len({os.getpid(), *(int(pid) for _ in range(2) for pid in loader)}) == 2
 
 
 def test_a_resume_and_a_prediction_keep_the_input_scaling(

@@ -36,15 +36,14 @@ import torch
 from horovod.common.exceptions import HorovodInternalError
 from horovod.torch import _backward, _edits, _library, _negotiation, _stamps, _transfers, mpi_ops
 from horovod.torch._backward import untraced
+from horovod.torch._buckets import Buckets
 from horovod.torch._edits import Edits
 from horovod.torch._flat_bucket import Buffer
 from horovod.torch._negotiation import OfAParameter, Outcome
-from horovod.torch._plan import Plan
 from horovod.torch._settings import Settings
 from horovod.torch._slot import Slot
 from horovod.torch._stamps import Stamp
 from horovod.torch._tracker import Tracker
-from horovod.torch._transfers import Transfer
 
 WITH_A_GRAPH = (
     "Horovod cannot average gradients from backward(create_graph=True). "
@@ -79,7 +78,7 @@ class Reducer(Tracker):
         self.note_the_thread()
 
     def on_other_parameters(self) -> None:
-        self.plan = None
+        self.buckets.follow(self.by_name, self.label)
         self.reopen()
 
     def note_the_thread(self) -> None:
@@ -95,15 +94,6 @@ class Reducer(Tracker):
         members = self.settings.process_set
         return mpi_ops.is_initialized() and members.included() and members.size() > 1
 
-    def current_plan(self) -> Plan:
-        """Until a negotiation has made one, the plan has no gradients."""
-        self.plan = self.plan or Plan(self.by_name, [], self.settings, self.label)
-        return self.plan
-
-    def drop_an_outdated_plan(self) -> None:
-        if self.plan and not self.plan.fits_the_parameters():
-            self.plan = None
-
     # ---- From one step to the next ----
 
     def start_afresh(self) -> None:
@@ -111,8 +101,7 @@ class Reducer(Tracker):
         self.generation = _library.generation
         self.state = State.ACCUMULATING
         self.failure: HorovodInternalError | None = None
-        self.plan: Plan | None = None
-        self.under_way: list[Transfer] = []
+        self.buckets = Buckets(self.settings, self.by_name, self.label)
         self.negotiation: tuple[int, Buffer] | None = None  # its handle, and where it arrives
         self.arrivals = 0  # in this backward pass
         self.may_send_early = False
@@ -155,8 +144,8 @@ class Reducer(Tracker):
                 return
             self.in_backward = True
             self.arrivals = 0
-            self.drop_an_outdated_plan()
-            plan = self.current_plan()
+            self.buckets.drop_an_outdated_plan()
+            plan = self.buckets.plan
             may_overlap = bool(plan.buckets) and not plan.in_shared_memory
             self.may_send_early = may_overlap and self.has_its_own_names()
         gradient = slot.parameter.grad
@@ -173,7 +162,10 @@ class Reducer(Tracker):
         self.arrivals += 1
         slot.stream = torch.cuda.current_stream(gradient.device) if gradient.is_cuda else None
         if self.may_send_early and not self.failure:
-            self.send_its_bucket_if_ready(slot)
+            try:
+                self.buckets.send_if_ready(slot)
+            except HorovodInternalError as error:
+                self.state, self.failure = State.FAILED, error
         if not _backward.is_compiled():
             _backward.tell_at_the_end([self])
         elif all(map(self.is_reached_or_frozen, self.slots.values())):
@@ -183,28 +175,6 @@ class Reducer(Tracker):
 
     def is_reached_or_frozen(self, slot: Slot) -> bool:
         return slot.last_pass == self.passes or not slot.parameter.requires_grad
-
-    def is_ready(self, slot: Slot) -> bool:
-        if slot.sent or not slot.local or slot.passes < self.settings.backward_passes_per_step:
-            return False
-        return self.settings.sparse_as_dense or not slot.local.tensor.is_sparse
-
-    def send_its_bucket_if_ready(self, slot: Slot) -> None:
-        plan = self.current_plan()
-        if slot not in plan.number_of:
-            return
-        number = plan.number_of[slot]
-        bucket = plan.buckets[number]
-        if not all(map(self.is_ready, bucket.latest_first)):
-            return
-        try:
-            with torch.no_grad():
-                self.under_way.append(bucket.start())
-        except HorovodInternalError as error:
-            self.state, self.failure = State.FAILED, error
-            return
-        for each in bucket.slots:
-            each.sent, each.bucket = True, number
 
     @torch.no_grad()
     def end_of_backward(self) -> None:
@@ -221,8 +191,7 @@ class Reducer(Tracker):
             except HorovodInternalError as error:
                 # The others may have ended, and this rank want its gradients for itself.
                 self.state, self.failure = State.FAILED, error
-        if self.plan:
-            self.plan.seal()
+        self.buckets.seal()
         for slot in self.slots.values():
             if slot.stamp:
                 slot.stamp.seal()
@@ -254,7 +223,7 @@ class Reducer(Tracker):
             if edits.of_averages:
                 self.reopen()
             while self.state != State.REDUCED:
-                self.drop_an_outdated_plan()
+                self.buckets.drop_an_outdated_plan()
                 self.reduce(edits)
                 edits = Edits()
         self.watch_the_swapped()
@@ -276,9 +245,7 @@ class Reducer(Tracker):
         outcome, last_bucket = answer
         head = outcome.head
         rows = dict(zip(self.by_name, outcome.rows))
-        arrived = self.finish_what_was_sent(rows) | last_bucket.places
-        if head.planned < head.ranks:  # the ranks may have put the gradients in different places
-            self.plan, arrived = None, {}
+        arrived = self.buckets.finish_what_was_sent(head, rows, last_bucket.places)
         all_final = head.final == head.ranks
         try:
             outcome.check()
@@ -288,7 +255,7 @@ class Reducer(Tracker):
             self.watch_the_swapped()
             self.end_the_step()
             raise
-        for slot, result in (results | self.fetch_averages(rows, arrived, head.ranks)).items():
+        for slot, result in (results | self.buckets.fetch_averages(head, rows, arrived)).items():
             self.receive(slot, result, rows[slot])
         self.has_reduced = True
         self.saw_averages = edits is None
@@ -310,7 +277,7 @@ class Reducer(Tracker):
                 return outcome, buffer
 
     def start_negotiating(self, edits: Edits | None) -> tuple[int, Buffer]:
-        plan = self.current_plan()
+        plan = self.buckets.plan
         passes = self.settings.backward_passes_per_step
         unreached = any(s.passes < passes and s.parameter.requires_grad for s in self.by_name)
         twins = [other for other in self.others() if other.label == self.label and other.is_in_use]
@@ -356,42 +323,6 @@ class Reducer(Tracker):
             arrival=slot.arrival,
             channels_last=_stamps.is_channels_last(slot.parameter),
         )
-
-    def finish_what_was_sent(self, rows: dict[Slot, OfAParameter]) -> dict[Slot, torch.Tensor]:
-        """All ranks take part in what any has started. Returns the averages that are up to date."""
-        expected: dict[int, list[Slot]] = {}
-        for slot, row in rows.items():
-            if row.sent and not slot.sent:
-                expected.setdefault(row.bucket // row.sent, []).append(slot)
-            slot.sent = slot.spoiled = False
-        started, self.under_way = self.under_way, []
-        for slots in expected.values():
-            started.append(self.current_plan().bucket_of(slots).start())
-        averages = _transfers.finish_all(started)
-        return {slot: average for slot, average in averages.items() if not rows[slot].spoiled}
-
-    def fetch_averages(
-        self, rows: dict[Slot, OfAParameter], arrived: dict[Slot, torch.Tensor], ranks: int
-    ) -> dict[Slot, torch.Tensor]:
-        wanted = [slot for slot, row in rows.items() if row.wanted]
-        sparse = [s for s in wanted if rows[s].is_sparse and not self.settings.sparse_as_dense]
-        dense = set(wanted).difference(sparse)
-        plan = self.current_plan()
-        if not dense <= plan.slots:
-            plan = self.plan = self.new_plan(dense | plan.slots, rows, ranks)
-
-        late = plan.buckets_for(dense.difference(arrived))
-        transfers = [bucket.start(may_overwrite=True) for bucket in late]
-        for slot in sparse:
-            transfers.append(_transfers.start_sparse(slot, rows[slot].sparse_dim, self.settings))
-        averages = {slot: average for slot, average in arrived.items() if slot in dense}
-        return averages | _transfers.finish_all(transfers)
-
-    def new_plan(self, slots: set[Slot], rows: dict[Slot, OfAParameter], ranks: int) -> Plan:
-        for slot in slots:
-            slot.is_channels_last = rows[slot].channels_last == ranks
-        by_arrival = sorted(slots, key=lambda slot: (rows[slot].arrival, slot.name))
-        return Plan(self.by_name, by_arrival, self.settings, self.label)
 
     def receive(self, slot: Slot, result: torch.Tensor | None, row: OfAParameter) -> None:
         if result is None:

@@ -60,7 +60,12 @@ def unchanged(stamps: list[Stamp]) -> set[Stamp]:
     parts = {stamp: stamp.part for stamp in stamps if stamp.part}
     snapshots = {snapshot for snapshot, _ in parts.values()}
     changed = {snapshot: snapshot.changed_gradients() for snapshot in snapshots}
-    found = {stamp for stamp, (snapshot, index) in parts.items() if index not in changed[snapshot]}
+    found = {
+        stamp
+        for stamp, (snapshot, index) in parts.items()
+        # `grad.data = ...` takes a gradient out of the buffer, and leaves its version as it is.
+        if index not in changed[snapshot] and stamp.tensor.is_set_to(stamp.borrowed)
+    }
 
     others = [stamp for stamp in stamps if not stamp.part]
     bits = as_bits([each for stamp in others for each in (stamp.checksum, checksum(stamp.tensor))])
