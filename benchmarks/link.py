@@ -9,11 +9,9 @@ kernel that lets you make user namespaces.
 from __future__ import annotations
 
 import argparse
-import contextlib
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import allreduce
@@ -51,29 +49,33 @@ def call(command: str) -> None:
     subprocess.run(command.split(), check=True)
 
 
-@contextlib.contextmanager
-def second_host(folder: Path) -> Iterator[None]:
-    """A shell holds its namespace open, until its input ends."""
+def new_namespace() -> str:
+    """The path of a new network namespace, which this process holds open until it ends."""
     holder = ["unshare", "--net", "sh", "-c", "echo; read nothing"]
     with subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as shell:
         assert shell.stdout and shell.stdout.readline()
-        enter = f"nsenter --target {shell.pid} --net"
-        call(f"ip link add name link type veth peer name link netns {shell.pid}")
-        for prefix, address in (("", HERE), (enter, THERE)):
-            call(f"{prefix} ip link set dev lo up")
-            call(f"{prefix} ip address add {address}/24 dev link")
-            call(f"{prefix} ip link set dev link up")
-            call(f"{prefix} tc qdisc add dev link root {LIMIT}")
-        (folder / "ssh").write_text(SSH.format(host=THERE, enter=enter))
-        (folder / "ssh").chmod(0o755)
-        os.environ["PATH"] = f"{folder}:{os.environ['PATH']}"
-        yield
+        descriptor = os.open(f"/proc/{shell.pid}/ns/net", os.O_RDONLY)
+    return f"/proc/{os.getpid()}/fd/{descriptor}"
+
+
+def add_the_second_host(folder: Path) -> None:
+    namespace = new_namespace()
+    enter = f"nsenter --net={namespace}"
+    call(f"ip link add name link type veth peer name link netns {namespace}")
+    for prefix, address in (("", HERE), (enter, THERE)):
+        call(f"{prefix} ip link set dev lo up")
+        call(f"{prefix} ip address add {address}/24 dev link")
+        call(f"{prefix} ip link set dev link up")
+        call(f"{prefix} tc qdisc add dev link root {LIMIT}")
+    (folder / "ssh").write_text(SSH.format(host=THERE, enter=enter))
+    (folder / "ssh").chmod(0o755)
+    os.environ["PATH"] = f"{folder}:{os.environ['PATH']}"
 
 
 def bench(args: argparse.Namespace, folder: Path) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "link"  # for DDP
-    with second_host(folder):
-        allreduce.compare(CONTESTS, args, folder)
+    add_the_second_host(folder)
+    allreduce.compare(CONTESTS, args, folder)
 
 
 if __name__ == "__main__":

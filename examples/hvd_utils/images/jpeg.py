@@ -12,6 +12,7 @@ from hvd_utils.images.decoding import MAX_PIXELS
 
 Box = tuple[float, float, float, float]  # left, top, right and bottom
 REDUCTIONS = (8, 4, 2)  # the decoder can divide the sides by these, and does less work then
+END_MARKER = b"\xff\xd9"
 MARGIN = 16  # rows below a crop, as colours are interpolated from the next row
 
 
@@ -43,8 +44,11 @@ def decode(image: JpegImageFile, rows: int, reduction: int) -> Image.Image:
     """The first rows. A JPEG is decoded from the top, and as far as the height in its header."""
     assert image.fp
     image.fp.seek(0)
+    content = image.fp.read()
+    if not content.endswith(END_MARKER):  # it may be cut off, which only its last rows would show
+        rows = image.height
     true_header = frame_header(image.width, image.height)
-    content = image.fp.read().replace(true_header, frame_header(image.width, rows), 1)
+    content = content.replace(true_header, frame_header(image.width, rows), 1)
     size = math.ceil(image.width / reduction), math.ceil(rows / reduction)
     return Image.frombytes("RGB", size, content, "jpeg", "RGB", "", reduction)
 
