@@ -18,6 +18,7 @@ def test_it_records_every_step_and_changes_nothing(script, exact_run, tmp_path, 
     rows = {e["pid"]: e["args"].get("name") for e in events if e.get("name") == "process_name"}
     steps = collections.Counter(rows[e["pid"]] for e in events if e.get("name") == "ALLREDUCE")
     negotiations = [steps.pop(row) for row in list(steps) if row.startswith("allreduce.gradients.")]
+    steps.pop("horovod_allreduce.used", None)  # in Gluon, which gradients the ranks have
     with_a_vote = script.framework == "pytorch"  # which carries a small model's gradients
     assert negotiations == ([11] if with_a_vote else []), "one more makes the plan"
     assert list(steps.values()).count(10) == (0 if with_a_vote else 8), "eight gradients, ten steps"

@@ -158,6 +158,32 @@ def test_the_parameters_change_their_type_between_steps():
         optimizer.step()
 
 
+def test_a_parameter_grows_between_steps():
+    weights = [nn.Parameter(torch.zeros(2)) for _ in range(2)]
+    optimizer = hvd.DistributedOptimizer(SGD(weights, 0))
+    for length in [2, 2, 700, 700]:
+        optimizer.zero_grad()
+        weights[0].data = torch.zeros(length)
+        (RANK * (weights[0].sum() + 2 * weights[1].sum())).backward()
+        assert weights[0].grad.tolist() == pytest.approx([(SIZE - 1) / 2] * length)
+        assert weights[1].grad.tolist() == pytest.approx([SIZE - 1] * 2)
+        optimizer.step()
+
+
+def test_all_ranks_see_a_tiny_change_alike_though_one_keeps_old_gradients():
+    weight = nn.Parameter(torch.zeros(100_000))
+    optimizer = hvd.DistributedOptimizer(SGD([weight], 1))
+    kept = []
+    for _ in range(4):
+        optimizer.zero_grad()
+        weight.sum().backward()
+        weight.grad.data[0] += 1e-3
+        optimizer.step()
+        if RANK == 0:
+            kept.append(weight.grad)
+    assert weight[0].item() == pytest.approx(-4.004)
+
+
 @pytest.mark.parametrize("ranks_that_convert", [[], [0], EVERYONE], ids=str)
 def test_channels_last(ranks_that_convert):
     def make_model():

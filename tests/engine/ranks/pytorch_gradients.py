@@ -245,17 +245,28 @@ def test_sparse_gradients_of_different_rows_or_of_none(kind, options):
     assert_as_one_process(train, make_table, **options)
 
 
+def test_a_sparse_gradient_that_is_sent_dense_and_compressed():
+    table = nn.Embedding(SIZE, 1, sparse=True)
+    options = {"sparse_as_dense": True, "compression": hvd.Compression.fp16}
+    optimizer = hvd.DistributedOptimizer(SGD(table.parameters(), 1), **options)
+    (SIZE * table(torch.tensor(RANK))).backward()
+    assert table.weight.grad.to_dense().tolist() == [[1]] * SIZE
+    optimizer.step()
+
+
+@pytest.mark.parametrize("compression", [hvd.Compression.none, hvd.Compression.fp16])
 @pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
-def test_two_gradients_in_the_same_memory(op):
+def test_two_gradients_in_the_same_memory(op, compression):
     """Autograd gives both terms of a sum the same numbers, and here only on rank 0."""
     first, second = nn.Parameter(torch.zeros(4)), nn.Parameter(torch.zeros(4))
-    optimizer = hvd.DistributedOptimizer(SGD([first, second], 1), op=op)
+    optimizer = hvd.DistributedOptimizer(SGD([first, second], 1), op=op, compression=compression)
     other_term = second.view(2, 2) * 2 if RANK else second.view(2, 2)
     ((first.view(2, 2) + other_term) * torch.ones(2, 2)).sum().backward()
     optimizer.step()
     divisor = SIZE if op == hvd.Average else 1
-    assert first.tolist() == pytest.approx([-SIZE / divisor] * 4)
-    assert second.tolist() == pytest.approx([-(2 * SIZE - 1) / divisor] * 4)
+    rel = 1e-3 if compression is hvd.Compression.fp16 else 1e-6
+    assert first.tolist() == pytest.approx([-SIZE / divisor] * 4, rel)
+    assert second.tolist() == pytest.approx([-(2 * SIZE - 1) / divisor] * 4, rel)
 
 
 def test_fp16_compression_where_only_the_mean_fits():

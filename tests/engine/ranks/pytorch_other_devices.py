@@ -54,3 +54,13 @@ def test_a_rank_may_join_with_the_number_of_its_gpu():
         total = hvd.allreduce(of_rank(RANK).to(DEVICE), op=hvd.Sum, name="while joined")
         assert torch.equal(total.cpu(), sum(map(of_rank, EVERYONE[1:])))
     hvd.join(-1 if hvd.cuda_built() else 0)
+
+
+def test_an_optimizer_averages_its_gradients():
+    weight = torch.nn.Parameter(torch.zeros(3).to(DEVICE))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1))
+    for _ in range(2):
+        optimizer.zero_grad()
+        (weight * RANK).sum().backward()
+        optimizer.step()
+    assert weight.cpu().tolist() == pytest.approx([1 - SIZE] * 3)

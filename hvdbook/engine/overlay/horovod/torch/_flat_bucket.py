@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import torch
 from horovod.torch import _collectives, _transfers, mpi_ops
 from horovod.torch._settings import Settings
-from horovod.torch._slot import Slot
+from horovod.torch._slot import Slot, count_users
 from horovod.torch._stamps import ROW, Snapshot
 from horovod.torch._transfers import Bucket, Transfer
 from horovod.torch._wire import Reduction
@@ -43,6 +43,9 @@ def in_the_layout_of(slot: Slot, numbers: Tensor) -> Tensor:
         view = numbers.view(parameter.movedim(1, -1).shape).movedim(-1, 1)
     else:
         view = numbers.view(parameter.shape)
+    if view.stride() == parameter.stride():
+        return view
+    # They may differ only where a side is 1, as in a 1 x 1 convolution.
     strides = zip(parameter.shape, parameter.stride(), view.stride())
     if all(size == 1 or first == second for size, first, second in strides):
         return view.as_strided(parameter.shape, parameter.stride())
@@ -65,10 +68,10 @@ class Buffer:
         self.rows = body[: starts[-1]].view(-1, ROW)
         self.first_rows = [start // ROW for start in starts]
         del body
-        self.own_users = _transfers.count_users(tensor)
+        self.own_users = count_users(tensor)
 
     def is_borrowed(self) -> bool:
-        return _transfers.count_users(self.tensor) > self.own_users
+        return count_users(self.tensor) > self.own_users
 
     def holds_a_current_gradient(self) -> bool:
         gradients = [(slot.parameter.grad, place) for slot, place in self.places.items()]
@@ -112,9 +115,7 @@ class FlatBucket(Bucket):
         """Never one that a gradient still uses, as the script must see that one unchanged."""
         if self.buffer and self.buffer.is_borrowed():
             if not self.buffer.holds_a_current_gradient():
-                # The script keeps old gradients, and each of them would keep a whole buffer.
-                for slot in self.slots:
-                    slot.may_borrow = False
+                self.slots[0].is_kept = True
             self.buffer = None
         if self.buffer is None:
             with torch.inference_mode(False), torch.no_grad():

@@ -45,6 +45,7 @@ class OfTheRank(NamedTuple):
     later: int  # this is not its first reduction since its last step
     saw_averages: int  # its script has had the last reduction's results, and could change them
     edited_early: int  # its script has changed gradients that were still its own
+    keeps_gradients: int  # its script holds on to old ones
     swapped: int  # it has gradients that no hook has seen
 
 

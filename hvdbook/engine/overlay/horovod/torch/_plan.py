@@ -74,8 +74,8 @@ class Plan:
         self.all_slots = all_slots
         self.slots = set(by_arrival)
         self.settings = settings
-        self.kinds = [slot.kind for slot in all_slots]
-        self.in_shared_memory = all_slots[0].parameter.is_cpu and _transfers.share_memory(settings)
+        self.outline = outline_of(all_slots)
+        self.in_shared_memory = _transfers.goes_by_shared_memory(all_slots[0], settings)
         self.last = LastBucket(all_slots, by_arrival, settings, label)
         last = set(self.last.slots)
         groups = self.groups_of([slot for slot in by_arrival if slot not in last])
@@ -83,8 +83,8 @@ class Plan:
         self.number_of = {slot: number for number, group in enumerate(groups) for slot in group}
 
     def fits_the_parameters(self) -> bool:
-        """They may have moved to another device, or have got another type."""
-        return self.kinds == [slot.kind for slot in self.all_slots]
+        """They may have moved to another device, or have got another type or shape."""
+        return self.outline == outline_of(self.all_slots)
 
     def is_flat(self, slot: Slot) -> bool:
         """Shared memory reads and writes the gradients where they are."""
@@ -128,6 +128,10 @@ class Plan:
     def seal(self) -> None:
         for bucket in [*self.buckets, self.last]:
             bucket.seal()
+
+
+def outline_of(slots: list[Slot]) -> list[tuple]:
+    return [(slot.kind, slot.parameter.shape) for slot in slots]
 
 
 def by_size(slots: list[Slot]) -> list[list[Slot]]:

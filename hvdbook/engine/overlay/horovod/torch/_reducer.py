@@ -255,8 +255,12 @@ class Reducer(Tracker):
             self.watch_the_swapped()
             self.end_the_step()
             raise
-        for slot, result in (results | self.buckets.fetch_averages(head, rows, arrived)).items():
-            self.receive(slot, result, rows[slot])
+        results |= self.buckets.fetch_averages(head, rows, arrived)
+        # Each old gradient would keep a whole bucket alive. All ranks stop borrowing then, so that
+        # all look for edits in the same way.
+        may_borrow = not head.keeps_gradients
+        for slot, result in results.items():
+            self.receive(slot, result, rows[slot], may_borrow)
         self.has_reduced = True
         self.saw_averages = edits is None
         # Ranks that go on from backward() may clip, which one that is in step() has missed.
@@ -291,6 +295,7 @@ class Reducer(Tracker):
             saw_averages=self.saw_averages,
             edited_early=bool(edits and edits.early)
             or _edits.happened_between_passes(self.by_name),
+            keeps_gradients=any(slot.is_kept for slot in self.by_name),
             swapped=any(s.was_swapped and s.parameter.grad is not None for s in self.by_name),
         )
         compared = _negotiation.Compared(
@@ -324,12 +329,15 @@ class Reducer(Tracker):
             channels_last=_stamps.is_channels_last(slot.parameter),
         )
 
-    def receive(self, slot: Slot, result: torch.Tensor | None, row: OfAParameter) -> None:
+    def receive(
+        self, slot: Slot, result: torch.Tensor | None, row: OfAParameter, may_borrow: bool
+    ) -> None:
         if result is None:
             slot.parameter.grad = slot.averaged = None
             return
-        wants_sparse = row.is_sparse and not result.is_sparse
-        slot.receive(result.to_sparse(row.sparse_dim) if wants_sparse else result)
+        if row.is_sparse and not result.is_sparse:
+            result = result.to(slot.gradient_dtype or result.dtype).to_sparse(row.sparse_dim)
+        slot.receive(result, may_borrow)
         if self.settings.op == mpi_ops.Sum:  # a further pass must not add to the sum on every rank
             self.watch_the_next_pass(slot)
 

@@ -10,6 +10,12 @@ import torch
 from horovod.torch._stamps import Stamp
 
 
+def count_users(tensor: torch.Tensor) -> int:
+    """How many tensors use its memory."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # `storage` counts too
+
+
 @dataclass(eq=False)
 class Slot:
     parameter: torch.Tensor
@@ -17,7 +23,7 @@ class Slot:
     arrival: int = 0  # its place among the gradients of the last pass that reached it
     stream: Any = None  # on a GPU, the one that made its gradient
     is_channels_last: bool = False  # on all ranks, when they made their plan
-    may_borrow: bool = True  # its gradient may use the memory in which the average arrives
+    is_kept: bool = False  # the script has kept a gradient from its bucket beyond the step
     passes: int = 0  # the backward passes that have reached it in this step
     last_pass: int = -1
     local: Stamp | None = None  # its gradient as backward() left it, until that is averaged
@@ -84,7 +90,8 @@ class Slot:
         no_values = self.parameter.new_zeros((0, *shape[sparse_dim:]), dtype=self.gradient_dtype)
         return torch.sparse_coo_tensor(no_rows, no_values, shape, check_invariants=False)
 
-    def receive(self, average: torch.Tensor) -> None:
+    def receive(self, average: torch.Tensor, may_borrow: bool) -> None:
+        """A gradient that borrows takes over the average's memory, which saves a copy."""
         gradient = self.parameter.grad
         borrowed = None
         if average.is_sparse or average is gradient:
@@ -92,25 +99,24 @@ class Slot:
         elif gradient is None or gradient.is_sparse:
             empty = torch.empty_like(self.parameter, dtype=self.gradient_dtype or average.dtype)
             self.parameter.grad = empty.copy_(average)
-        elif self.can_borrow(average, gradient):
+        elif not self.local or gradient._version > 0:  # the script may have views of it
+            gradient.copy_(average)
+        elif may_borrow and self.fits(average, gradient):
             if gradient.is_cpu:  # freed now, malloc would return it to the kernel at every step
                 self.own_memory = gradient.untyped_storage()
             gradient.set_(average)
             borrowed = average
         else:
+            if count_users(gradient) > 1:  # autograd may give two parameters views of one gradient
+                gradient.set_(torch.empty_like(gradient))
             gradient.copy_(average)
         self.local = None
         self.between_passes.clear()
         self.averaged = Stamp(self.parameter.grad, borrowed)
 
-    def can_borrow(self, average: torch.Tensor, gradient: torch.Tensor) -> bool:
-        is_new = (
-            self.local and gradient._version == 0
-        )  # so no view of the script's needs its memory
+    def fits(self, average: torch.Tensor, gradient: torch.Tensor) -> bool:
         has_its_layout = average.stride() in (gradient.stride(), self.parameter.stride())
-        return bool(
-            self.may_borrow and is_new and has_its_layout and average.dtype == gradient.dtype
-        )
+        return has_its_layout and average.dtype == gradient.dtype
 
     def share_out_the_sum(self, ranks: int) -> None:
         """Before a gradient that holds the sum over all ranks is summed again."""

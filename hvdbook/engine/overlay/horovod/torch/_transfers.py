@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 import torch
-from horovod.torch import _collectives, mpi_ops
+from horovod.torch import _collectives, _wire, mpi_ops
 from horovod.torch._settings import Settings
-from horovod.torch._slot import Slot
+from horovod.torch._slot import Slot, count_users
 from horovod.torch._wire import Reduction
 from horovod.torch.compression import Compression
 from torch import Tensor
@@ -16,15 +16,11 @@ Transfer = Callable[[], dict[Slot, Tensor]]  # waits, and returns the results
 ALL_RANKS = 2  # as in Reach, in horovod/common/shared_memory/host_group.h
 
 
-def share_memory(settings: Settings) -> bool:
+def goes_by_shared_memory(slot: Slot, settings: Settings) -> bool:
+    if not slot.parameter.is_cpu and _wire.can_reach(slot.parameter):
+        return False
     reach_of = mpi_ops._basics.MPI_LIB_CTYPES.horovod_shared_memory_reach
     return reach_of(settings.process_set.process_set_id) == ALL_RANKS
-
-
-def count_users(tensor: Tensor) -> int:
-    """How many tensors use its memory."""
-    storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) - 1  # `storage` counts too
 
 
 def own_part(slot: Slot, settings: Settings) -> Slot:
@@ -61,7 +57,7 @@ class Bucket:
         tensors, contexts = zip(*map(settings.compression.compress, gradients))
         # Autograd may give two parameters views of one gradient.
         in_place = may_overwrite and all(count_users(tensor) == 1 for tensor in tensors)
-        in_shared_memory = tensors[0].is_cpu and share_memory(settings)
+        in_shared_memory = goes_by_shared_memory(self.slots[0], settings)
         keeps_bfloat16 = in_shared_memory and op in (mpi_ops.Average, mpi_ops.Sum)
         reduction = Reduction(op, 1 / factor, factor, settings.process_set, keeps_bfloat16)
 
