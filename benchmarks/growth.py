@@ -6,8 +6,8 @@ tensor      an allreduce in place, of 64 MB and of 640 MB
 parameters  a training step with 100 and with 1,000 layers of 256 KB
 data        an epoch of pytorch_mnist, on 6,000 and on 60,000 images of noise
 
-For the first two, memory is what a step takes on top of the tensor, or of the model with its
-gradients and momentum. For the data set, it is a rank's whole peak.
+For the first two, memory is what a step takes on top of the tensor, or of what the model's
+earlier steps have used. For the data set, it is a rank's whole peak.
 """
 
 from __future__ import annotations

@@ -84,11 +84,11 @@ def training_step(
         optimizer = hvd.DistributedOptimizer(optimizer, named)
 
     def step() -> None:
-        optimizer.zero_grad()
         nn.functional.cross_entropy(model(inputs), labels).backward()
         if arm == "no data":
             hvd.allreduce_(torch.zeros(1), name="barrier")
         optimizer.step()
+        optimizer.zero_grad()  # last, so that every arm leaves the heap in the same state
 
     return step
 
@@ -121,7 +121,7 @@ def restart_if_needed(arm: str, step: Step) -> None:
         os.environ["HOROVOD_SHARED_MEMORY"] = wanted
         hvd.init()
         warmed_up.clear()
-    if step not in warmed_up:  # Horovod's first step with a name takes longer
+    if step not in warmed_up:  # the first step makes the plan and the buckets
         step()
         warmed_up.add(step)
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-COLOURS = {"NEGOTIATE": "#e69f00", "MEMCPY": "#009e73", "GLOO": "#0072b2"}
-LABELS = {"NEGOTIATE": "NEGOTIATE_ALLREDUCE", "MEMCPY": "MEMCPY_…", "GLOO": "GLOO_ALLREDUCE"}
+COLOURS = {"NEGOTIATE": "#e69f00", "GLOO": "#0072b2"}
+LABELS = {"NEGOTIATE": "NEGOTIATE_ALLREDUCE", "GLOO": "GLOO_ALLREDUCE"}
 
 
 def spans(events: list[dict]) -> dict[str, list[tuple[str, float, float]]]:
@@ -31,8 +31,9 @@ def spans(events: list[dict]) -> dict[str, list[tuple[str, float, float]]]:
 
 def main() -> None:
     tensors = spans(json.loads(Path(sys.argv[1]).read_text()))
-    rows = [name for name in tensors if name.startswith("grouped_allreduce")][:4]
-    ends = [end for name, _, end in tensors[rows[0]] if name == "ALLREDUCE"]
+    rows = [name for name in tensors if name.startswith("allreduce.gradients.")]
+    rows.sort(key=lambda name: tensors[name][-1][2])  # the order in which a step sends them
+    ends = [end for name, _, end in tensors[rows[-1]] if name == "ALLREDUCE"]
     first, last = ends[len(ends) // 2], ends[len(ends) // 2 + 3]
     figure = Figure(figsize=(10, 2.4), layout="constrained")
     axes = figure.subplots()

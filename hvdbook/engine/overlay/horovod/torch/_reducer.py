@@ -127,7 +127,7 @@ class Reducer(Tracker):
 
     def forget_the_averages(self) -> None:
         for slot in self.slots.values():
-            slot.averaged = slot.own_memory = None
+            slot.averaged = None
 
     def forget_overwritten_averages(self) -> None:
         """Before a second synchronize(): the script may have put new gradients in their place."""

@@ -32,7 +32,6 @@ class Slot:
     bucket: int = 0  # the number of the bucket that it was sent in
     spoiled: bool = False  # and its gradient has changed since
     between_passes: list[torch.Tensor] = field(default_factory=list)  # checksums, in pairs
-    own_memory: Any = None  # of a gradient that has borrowed, until the step is over
     hook: Any = None
     attributes: dict | None = None  # the parameter's __dict__ when it got the hook
     accumulator: Any = None  # its autograd node, which keeps a hook only while it is held
@@ -102,8 +101,6 @@ class Slot:
         elif not self.local or gradient._version > 0:  # the script may have views of it
             gradient.copy_(average)
         elif may_borrow and self.fits(average, gradient):
-            if gradient.is_cpu:  # freed now, malloc would return it to the kernel at every step
-                self.own_memory = gradient.untyped_storage()
             gradient.set_(average)
             borrowed = average
         else:
