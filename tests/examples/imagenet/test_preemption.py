@@ -10,6 +10,7 @@ from tests.support import photos
 from tests.support.jobs import alive, family, finish, started, train, wait_until
 from tests.support.weights import differing, is_statistic, weights
 
+WORKERS = 2 * 2 * 2  # two ranks keep two for training and two for validation
 ONE_THREAD = {"OMP_NUM_THREADS": 1}
 
 
@@ -54,14 +55,14 @@ def stop_and_resume(script, unbroken, folder, *launch_flags):
 @pytest.mark.ci_only_with("pytorch_imagenet")
 def test_the_resumed_run_equals_an_unbroken_one(script, unbroken, tmp_path):
     commands = stop_and_resume(script, unbroken, tmp_path)
-    assert len(commands) == (4 if script.framework == "pytorch" else 0)
+    assert len(commands) == (WORKERS if script.framework == "pytorch" else 0)
 
 
 @pytest.mark.cluster
 @among("pytorch")
 def test_so_it_does_under_mpi_where_a_server_forks_the_workers(script, unbroken, tmp_path):
     commands = stop_and_resume(script, unbroken, tmp_path, "--mpi")
-    assert sum("multiprocessing.forkserver" in command for command in commands) == 2 + 4
+    assert sum("multiprocessing.forkserver" in command for command in commands) == 2 + WORKERS
 
 
 @pytest.mark.full

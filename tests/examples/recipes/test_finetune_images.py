@@ -27,8 +27,13 @@ def test_the_logged_loss_is_that_of_the_saved_ema(run):
 
 
 def test_it_is_not_if_each_ranks_ema_keeps_its_own_statistics(run):
+    """The images' errors in the loss have either sign, and their mean can be small by chance."""
+    right, own = (
+        [rank["statistics"] for rank in run.notes[name]] for name in ("right", "own-statistics")
+    )
+    assert right[0] == right[1] and own[0] != pytest.approx(own[1], abs=1e-2)
     saved = run.notes["own-statistics"][0]["last"]
-    assert saved != pytest.approx(losses(run, "own-statistics")[-1], rel=1e-3)
+    assert saved != pytest.approx(losses(run, "own-statistics")[-1], rel=1e-5)
     assert losses(run, "own-statistics", "train_loss") == losses(run, "right", "train_loss")
 
 

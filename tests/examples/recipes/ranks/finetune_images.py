@@ -55,7 +55,8 @@ def saved_loss(path):
 
 def run(name, *flags, edit=None):
     load(edit)
-    models = []
+    models, emas = [], []
+    after("ModelEmaV3", lambda ema, *_, **__: emas.append(ema.module))
     after("ModelEmaV3", lambda ema, *_, **__: models.append(ema.module.conv1[0].weight.clone()))
     try:
         main(name, *FLAGS, *flags)
@@ -67,6 +68,7 @@ def run(name, *flags, edit=None):
         name,
         last=saved_loss(FOLDER / name / "checkpoint.pt"),
         best=saved_loss(FOLDER / name / "checkpoint-best.pt"),
+        statistics=emas[0].bn1.running_mean.tolist(),
         board=[(event.step, event.value) for event in board.Scalars("val_loss")],
         is_pretrained=torch.equal(models[0], torch.load(FOLDER / "weights-0.pt")["conv1.0.weight"]),
     )
