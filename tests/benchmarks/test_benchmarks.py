@@ -137,6 +137,8 @@ def test_a_peer_does_the_same_training(key, exact_run, tmp_path):
         return assert_same_training(theirs.metrics, ours.metrics)
     photos.write_digits(tmp_path, train=40, val=11)
     flags = ["--model", "resnet18", "--image-size", 32, "--batch-size", 5, "--epochs", 1]
+    if key[1] == "textbook":  # it rounds differently, which BatchNorm over five numbers blows up
+        flags += ["--batch-size", 20, "--image-size", 64]
     flags += ["--train-dir", tmp_path / "train", "--val-dir", tmp_path / "val"]
     ours, theirs = (
         train(path, tmp_path / name, *flags).ok().metrics[0]["val_loss"]

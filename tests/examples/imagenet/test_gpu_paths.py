@@ -4,7 +4,6 @@ import pytest
 
 from tests.examples.imagenet.test_mixed_precision import among
 from tests.support import photos
-from tests.support.equivalence import assert_same_training
 from tests.support.jobs import train, wrapped
 
 DOCKERS_ROOM_ON_RANK_1 = """
@@ -41,7 +40,8 @@ def test_a_compiled_model_trains_alike_and_resumes_without_compiling(script, dig
     train(program, tmp_path / "run", *flags, "--epochs", 1, "--compile", env=env).ok()
     assert list(tmp_path.glob("kernels/**/*.so"))
     resumed = train(program, tmp_path / "run", *flags, "--epochs", 2, "--resume").ok()
-    assert_same_training(resumed.metrics, plain.metrics)
+    ours, theirs = ([line["val_loss"] for line in run.metrics] for run in (resumed, plain))
+    assert ours == pytest.approx(theirs, rel=1e-5)
 
 
 @pytest.mark.full

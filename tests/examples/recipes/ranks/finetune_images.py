@@ -1,6 +1,7 @@
 """The recipe on a tiny model whose file only rank 0 has. One process then scores the saved EMA."""
 
 import importlib
+from copy import deepcopy
 
 import numpy as np
 import timm
@@ -55,22 +56,23 @@ def saved_loss(path):
 
 def run(name, *flags, edit=None):
     load(edit)
-    models, emas = [], []
-    after("ModelEmaV3", lambda ema, *_, **__: emas.append(ema.module))
-    after("ModelEmaV3", lambda ema, *_, **__: models.append(ema.module.conv1[0].weight.clone()))
+    emas = []
+    after("ModelEmaV3", lambda ema, *_, **__: emas.append((ema.module, deepcopy(ema.module))))
     try:
         main(name, *FLAGS, *flags)
     except SystemExit as stop:
         note(f"{name}-exit", code=stop.code)
         return
+    ((ema, at_first),) = emas
+    pretrained = torch.load(FOLDER / "weights-0.pt")["conv1.0.weight"]
     board = EventAccumulator(str(FOLDER / name / "tensorboard")).Reload()
     note(
         name,
         last=saved_loss(FOLDER / name / "checkpoint.pt"),
         best=saved_loss(FOLDER / name / "checkpoint-best.pt"),
-        statistics=emas[0].bn1.running_mean.tolist(),
+        statistics=ema.bn1.running_mean.tolist(),
         board=[(event.step, event.value) for event in board.Scalars("val_loss")],
-        is_pretrained=torch.equal(models[0], torch.load(FOLDER / "weights-0.pt")["conv1.0.weight"]),
+        is_pretrained=torch.equal(at_first.conv1[0].weight, pretrained),
     )
 
 
