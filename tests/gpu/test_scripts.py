@@ -49,11 +49,13 @@ def test_two_ranks_on_one_card_are_refused(tmp_path):
 
 
 def test_batches_that_are_copied_ahead_arrive_whole_while_the_gpu_is_busy():
-    batches = [[torch.full((2**22,), number).pin_memory()] for number in range(20)]
+    images = [torch.full((2**22,), number).pin_memory() for number in range(20)]
+    batches = [{"images": [each], "name": "a text"} for each in images]
     extremes = []
-    for (batch,) in prefetch(batches, torch.device("cuda", 0)):
+    for batch in prefetch(batches, torch.device("cuda", 0)):
         torch.cuda._sleep(10**7)
-        extremes.append(torch.stack(batch.aminmax()))
+        assert batch["images"][0].is_cuda and batch["name"] == "a text"
+        extremes.append(torch.stack(batch["images"][0].aminmax()))
     assert torch.stack(extremes).tolist() == [[number, number] for number in range(20)]
 
 
