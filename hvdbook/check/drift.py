@@ -15,6 +15,8 @@ OF_ITS_SIZE = 1e-5  # two copies differ if their distance exceeds this fraction 
 OF_ITS_WAY = 1e-2  # or this fraction of how far training has moved them
 OF_AN_UPDATE = 1e-3  # the relative tolerance for two gradients, or two updates
 NOISE = 1e-12  # the rounding error of the digests themselves
+WIDENING = 1.01  # of the distance between two copies. Weight decay only narrows it
+FEWEST_RECURRENCES = 3  # fewer changes may be a reset, or the loading of a checkpoint
 
 
 class Cause(enum.Enum):
@@ -22,6 +24,7 @@ class Cause(enum.Enum):
     LATE = enum.auto()  # the copies differ at the start, and become equal only after some steps
     STATE = enum.auto()  # the optimizer's state differs at the start
     OUTSIDE = enum.auto()  # the script changes the tensor between two steps
+    RECURRING = enum.auto()  # each rank changes it in its own way, between one step and the next
     JOINED = enum.auto()  # one rank has missed updates while it waited in join()
     GRADIENTS = enum.auto()  # each rank applies its local gradients
     NOW_AND_THEN = enum.auto()  # local gradients, with the weights averaged from time to time
@@ -109,6 +112,15 @@ class History:
     @property
     def changes(self) -> bool:
         return any(moment.before != self.moments[0].before for moment in self.moments)
+
+    @property
+    def is_changed_apart_repeatedly(self) -> bool:
+        """Whether something other than the optimizer keeps moving the copies further apart."""
+        count = 0
+        for earlier, moment in zip(self.moments, self.moments[1:]):
+            has_widened = math.dist(*moment.before) > WIDENING * math.dist(*earlier.after)
+            count += has_widened and are_apart(moment.before, self.origin)
+        return self.tensor.is_trained and count >= FEWEST_RECURRENCES
 
     def drifts(self) -> list[Drift]:
         if len(self.moments) < 2:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from hvdbook.check import rates
+from hvdbook.check import ddp, fixes, rates
 from hvdbook.check.judge import judge
 from hvdbook.check.limits import Limits
 from hvdbook.check.pairs import are_each_alone
@@ -14,6 +14,15 @@ from hvdbook.check.watch import observe
 from hvdbook.content.catalog import Notebook
 from hvdbook.errors import UserError
 from hvdbook.launch import launcher
+
+
+def fitted(fix: str, job: launcher.Job) -> str:
+    """Adapts a general fix to what this script uses."""
+    if fix == fixes.SHARDING["pytorch"]:
+        fix = fixes.of_sharing_in(job.script.source)
+    if job.uses_torchrun or job.script.uses_torch_distributed:
+        fix = ddp.INSTEAD_OF.get(fix, fix)
+    return fix
 
 
 def examine(job: launcher.Job, limits: Limits, own_environment: Path | None = None) -> Verdict:
@@ -37,5 +46,6 @@ def examine(job: launcher.Job, limits: Limits, own_environment: Path | None = No
         patience = 2 * seen.start_seconds + 10  # a script may wait for ranks that are not there
         briefly = limits._replace(steps=rates.STEPS_ALONE, seconds=0, timeout=patience)
         alone = observe(replace(job, ranks=1), environment, briefly)
-        rates.judge_scaling(max(seen.ranks, key=lambda rank: rank.steps), alone.ranks[0], verdict)
+        rates.judge_scaling(seen.ranks, alone.ranks[0], verdict)
+    verdict.findings = [replace(found, fix=fitted(found.fix, job)) for found in verdict.findings]
     return verdict

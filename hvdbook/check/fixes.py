@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from hvdbook.check.drift import Cause
+from hvdbook.content.source import Source
 
 BROADCAST = {
     "pytorch": (
@@ -53,6 +54,11 @@ AFTER_A_JOIN = (
 )
 OF_OTHER_DRIFTS = {
     Cause.JOINED: AFTER_A_JOIN,
+    Cause.RECURRING: (
+        "Change weights in the same way on all ranks, whatever their batches hold. For example, "
+        "an embedding with max_norm rescales only the rows that its rank looks up. Remove "
+        "max_norm, and rescale all rows after each step instead."
+    ),
     Cause.SETTINGS: (
         "Use the same optimizer settings, such as momentum and weight decay, on all ranks. "
         "In Gluon, the batch size in trainer.step() must be the same too."
@@ -95,6 +101,15 @@ SHARDING = {
         "images, labels = images[mine], labels[mine]"
     ),
 }
+BEYOND_THE_SAMPLER = (
+    "Your script already makes a DistributedSampler. Make sure that the loader uses it, and that "
+    "it gets the global rank, not the local one. Its seed and its data set must be the same on "
+    "all ranks."
+)
+ONE_SPLIT = (
+    " So random_split() needs the same seed on all ranks. Otherwise, one rank also trains on "
+    "another rank's validation samples."
+)
 SHUFFLING = {
     "pytorch": (
         "Unless you want a fixed order, shuffle, and call set_epoch() before each epoch:\n"
@@ -135,6 +150,10 @@ BATCH_NORM = (
     "Use Horovod's layer instead. With stock Horovod, the PyTorch layer needs a GPU:\n"
     "hvd.SyncBatchNorm(channels)  # or, in Keras, hvd.SyncBatchNormalization()"
 )
+LIGHTNING = (
+    "Lightning 2 has no strategy for Horovod. Copy HorovodStrategy and build_trainer from the "
+    "recipe pytorch_lightning_mnist."
+)
 NO_STEP = (
     "Pass the script the flags that make it train for at least two steps. The check detects steps "
     "through the optimizer. If the script creates no optimizer, the check watches the weights of "
@@ -142,6 +161,13 @@ NO_STEP = (
 )
 NO_CHANGE = "Look for a learning rate of 0, or for a loss that does not depend on the weights."
 TIMEOUT = "If the script is just slow, pass a longer --timeout."
+
+
+def of_sharing_in(source: Source) -> str:
+    """For PyTorch. A script that has a sampler gains nothing from the advice to add one."""
+    if not source.calls_to("DistributedSampler"):
+        return SHARDING["pytorch"]
+    return BEYOND_THE_SAMPLER + (ONE_SPLIT if source.calls_to("random_split") else "")
 
 
 def of_a_drift(cause: Cause, framework: str) -> str:

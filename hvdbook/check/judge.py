@@ -17,6 +17,9 @@ from hvdbook.launch import keras_hint
 
 OF_THE_STEPS = ("no-broadcast", "not-averaged", "learning-rate-differs", *samples.NAMES)
 LAST_LINES = 15
+NO_HOROVOD_STRATEGY = re.compile(
+    r"(cannot import name|has no attribute) 'HorovodStrategy'|invalid strategy name.*horovod"
+)
 
 
 def last_output(output: str, rank: int | None = None) -> str:
@@ -45,6 +48,8 @@ def judge_crash(seen: Observations, framework: str, verdict: Verdict) -> None:
             "The overlay file system that protects your files cannot change files of another owner "
             f"or group. Set {NO_OVERLAYS}=1 to protect them without overlays."
         )
+    elif NO_HOROVOD_STRATEGY.search(cause):
+        fix = fixes.LIGHTNING
     elif keras_hint.may_apply(framework, os.environ) and keras_hint.SIGNS.search(cause):
         fix = f"This looks like a script for Keras 2. {keras_hint.ADVICE}"
     verdict.add("error", "crashed", cause, fix)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from hvdbook.check import fixes
 from hvdbook.check.drift import state_starts_apart
-from hvdbook.check.pairs import Pair, same_rates
+from hvdbook.check.input_streams import choose_source
+from hvdbook.check.pairs import Pair, groups_of, same_rates
 from hvdbook.check.places import at
-from hvdbook.check.records import Rank, Step
+from hvdbook.check.records import SAMPLE_BYTES, Rank, Step
 from hvdbook.check.verdict import Verdict
 from hvdbook.findings import listed
 
@@ -62,8 +63,25 @@ def first_steps(rank: Rank) -> list[Step]:
     return [step for step in steps if step.number < STEPS_ALONE + 1 and step.rates]
 
 
-def judge_scaling(among_others: Rank, alone: Rank, verdict: Verdict) -> None:
+def global_batch(ranks: list[Rank], source: str) -> int:
+    """The samples of all these ranks in one step. The first step may include a trial pass."""
+    second_batches = [batch for rank in ranks for batch in rank.batches.get(source, [])[1:2]]
+    return sum(map(len, second_batches)) // SAMPLE_BYTES
+
+
+def constant_global_batch(ranks: list[Rank], alone: Rank) -> int | None:
+    """The samples in a step, if the ranks together take as many as one rank does alone."""
+    group = max(groups_of(ranks), key=len)
+    source = choose_source(group)
+    if source is None:
+        return None
+    samples = global_batch(group, source)
+    return samples if samples == global_batch([alone], source) else None
+
+
+def judge_scaling(ranks: list[Rank], alone: Rank, verdict: Verdict) -> None:
     name = "learning-rate-unscaled"
+    among_others = max(ranks, key=lambda rank: rank.steps)
     steps = list(zip(first_steps(among_others), first_steps(alone)))
     if not steps:
         verdict.not_checked[name] = "No learning rate was seen in a run on one rank."
@@ -74,6 +92,12 @@ def judge_scaling(among_others: Rank, alone: Rank, verdict: Verdict) -> None:
         verdict.passed[name] = (
             f"In step {many.number}, the learning rate is {rates_of(many)}, compared with "
             f"{rates_of(one)} in a run on one rank."
+        )
+        return
+    if samples := constant_global_batch(ranks, alone):
+        verdict.passed[name] = (
+            f"A step has {samples} samples on {verdict.ranks} ranks, as it has on one rank, so "
+            "the learning rate can stay the same."
         )
         return
     step, _ = steps[-1]

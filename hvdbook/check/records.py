@@ -15,6 +15,7 @@ from hvdbook.check.places import Stack, parse_stack
 
 DIGEST = struct.Struct("4d")  # a random projection of a tensor, which roughly preserves distances
 Digest = tuple[float, ...]
+SAMPLE_BYTES = 8
 
 
 class Tensor(NamedTuple):
@@ -64,7 +65,7 @@ class Rank:
     steps: int = 0
     optimizers: dict[str, dict[Turn, Step]] = field(default_factory=dict)
     sources: dict[str, Source] = field(default_factory=dict)
-    batches: dict[str, list[bytes]] = field(default_factory=dict)  # 8 bytes for each sample
+    batches: dict[str, list[bytes]] = field(default_factory=dict)  # a digest of each sample
     writes: dict[Path, Stack] = field(default_factory=dict)
     emptied: dict[Path, Stack] = field(default_factory=dict)
     refused: dict[Path, Stack] = field(default_factory=dict)  # the changes that it was denied

@@ -175,13 +175,15 @@ def judge_sharing(data: Data, framework: str, verdict: Verdict) -> None:
             )
         verdict.add(level, "same-data", cause, fixes.SHARDING[framework])
         return
-    count = sum(len(batch) for stream in streams for batch in stream.batches[: data.epoch])
-    evidence = f"In their first {count} samples, the ranks overlap no more than random draws would."
     if data.epoch and (streams[0].is_varied or streams[0].is_constant):
-        verdict.passed["same-data"] = f"{evidence} After that, the samples repeat."
+        count = sum(len(batch) for stream in streams for batch in stream.batches[: data.epoch])
+        verdict.passed["same-data"] = (
+            f"In their first {count} samples, the ranks overlap no more than random draws would. "
+            "After that, the samples repeat."
+        )
     else:
         verdict.not_checked["same-data"] = (
-            f"{evidence} But that may be only part of an epoch. {data.why_no_epoch_is_known}"
+            f"The ranks may or may not share samples. {data.why_no_epoch_is_known}"
         )
 
 

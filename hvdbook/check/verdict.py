@@ -8,6 +8,17 @@ from hvdbook.findings import Finding, errors_first, render_findings, wrapped
 
 # These errors mean that the training could not be observed, not that it is wrong.
 NO_EVIDENCE = ("crashed", "no-step", "timeout", "failed", "write-refused")
+# What the report says in place of a finding's name, if the check for that finding has passed.
+PASSES = {
+    "no-broadcast": "the ranks start equal",
+    "not-averaged": "the updates are averaged",
+    "learning-rate-differs": "the learning rates agree",
+    "learning-rate-unscaled": "no scaling is missing",
+    "same-data": "each rank has its own data",
+    "no-reshuffle": "the data is reshuffled",
+    "shared-file": "no file is shared",
+    "stall": "no rank stalls",
+}
 
 
 @dataclass
@@ -55,13 +66,14 @@ class Verdict:
 
     def render(self) -> str:
         lines = [*wrapped("", self.summary), self.about_the_files(), ""] if self.summary else []
+        passes = {PASSES[name]: evidence for name, evidence in self.passed.items()}
         for title, entries in (
-            ("Checks that passed", self.passed),
+            ("Checks that passed", passes),
             ("Not checked", self.not_checked),
         ):
             if entries:
                 lines.append(title)
-                for name, text in entries.items():
-                    lines += wrapped(f"  {name:23}", text)
+                for label, text in entries.items():
+                    lines += wrapped(f"  {label:28}", text)
                 lines.append("")
         return "\n".join([*lines, *render_findings(errors_first(self.findings))])

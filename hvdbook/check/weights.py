@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from hvdbook.check import fixes
 from hvdbook.check.drift import Cause, Drift, History
 from hvdbook.check.pairs import Pair
@@ -35,6 +37,12 @@ FINDINGS = {
         "no-broadcast",
         "On {ranks}, {tensors} are equal at first. Something other than the optimizer changes "
         "them before step {step}{at}, and they then differ by up to {share} of their size.",
+    ),
+    Cause.RECURRING: (
+        "error",
+        "weights-drift",
+        "Something other than the optimizer keeps changing {tensors} between the steps, in "
+        "different ways on {ranks}. The copies differ from step {step} on{at}.",
     ),
     Cause.LATE: (
         "warning",
@@ -112,20 +120,31 @@ def report(cause: Cause, drifts: list[Drift], framework: str, verdict: Verdict) 
     verdict.add(level, name, text[0].upper() + text[1:], fixes.of_a_drift(cause, framework))
 
 
+def drifts_of(histories: list[History]) -> Iterator[Drift]:
+    """If no weight agrees, a missing broadcast would also explain why clamping, say, differs."""
+    do_some_agree = any(each.tensor.is_trained and not any(each.apart) for each in histories)
+    for history in histories:
+        for drift in history.drifts():
+            is_unexplained = do_some_agree and drift.cause in (Cause.START, Cause.OUTSIDE)
+            if is_unexplained and history.is_changed_apart_repeatedly:
+                yield drift._replace(cause=Cause.RECURRING)
+            else:
+                yield drift
+
+
 def judge(pairs: list[Pair], framework: str, verdict: Verdict) -> None:
     drifts: dict[Cause, list[Drift]] = {}
     compared: set[str] = set()
     moved: set[str] = set()
     for pair in pairs:
-        for tensor in tensors_of(pair):
-            history = History(tensor, pair)
-            if len(history.moments) < 2:
-                continue
-            compared.add(tensor.key)
-            if tensor.is_trained and history.changes:
-                moved.add(tensor.key)
-            for drift in history.drifts():
-                drifts.setdefault(drift.cause, []).append(drift)
+        histories = [History(tensor, pair) for tensor in tensors_of(pair)]
+        histories = [history for history in histories if len(history.moments) > 1]
+        for history in histories:
+            compared.add(history.tensor.key)
+            if history.tensor.is_trained and history.changes:
+                moved.add(history.tensor.key)
+        for drift in drifts_of(histories):
+            drifts.setdefault(drift.cause, []).append(drift)
 
     if any(FINDINGS[cause][0] == "error" for cause in drifts):
         drifts.pop(Cause.BUFFER, None)  # a side effect of the error
@@ -136,7 +155,10 @@ def judge(pairs: list[Pair], framework: str, verdict: Verdict) -> None:
             reported.add(name)
 
     steps = max(len(pair.steps) for pair in pairs)
-    if "no-broadcast" not in reported:
+    if "weights-drift" in reported and "no-broadcast" not in reported:
+        reason = "Some weights drift apart, which hides whether they started equal."
+        verdict.not_checked["no-broadcast"] = reason
+    elif "no-broadcast" not in reported:
         evidence = f"All ranks have the same {len(compared)} tensor(s) by the second step."
         verdict.passed["no-broadcast"] = evidence
     if "not-averaged" in reported:

@@ -79,12 +79,17 @@ class Script:
         return "HOROVOD_RANK" in self.source.sought
 
     @property
+    def uses_torch_distributed(self) -> bool:
+        """Instead of Horovod, whichever launcher starts it."""
+        sets_it_up = bool(self.source.calls_to("init_process_group"))
+        return sets_it_up and "horovod" not in self.source.packages
+
+    @property
     def uses_torchrun(self) -> bool:
         """It sets up torch.distributed, and not from what horovodrun or mpirun would tell it."""
-        set_ups = self.source.calls_to("init_process_group")
-        if not set_ups or any(map(names_mpi, set_ups)):
+        if not self.uses_torch_distributed or "mpi4py" in self.source.packages:
             return False
-        if self.source.packages & {"horovod", "mpi4py"}:
+        if any(map(names_mpi, self.source.calls_to("init_process_group"))):
             return False
         return not any(map(RANK_VARIABLE.fullmatch, self.source.strings))
 

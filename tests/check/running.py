@@ -25,9 +25,15 @@ class Report:
         findings = [found for found in self.content["findings"] if found["level"] != "note"]
         return {found["name"]: found["level"] for found in findings}
 
-    def cause(self, name):
+    def finding(self, name):
         (found,) = [found for found in self.content["findings"] if found["name"] == name]
-        return found["cause"]
+        return found
+
+    def cause(self, name):
+        return self.finding(name)["cause"]
+
+    def fix(self, name):
+        return self.finding(name)["cure"]
 
     def gives(self, alarms, status=None):
         """These alarms and no other, with the exit status that goes with them."""

@@ -34,6 +34,21 @@ def test_no_evidence_is_no_pass(any_framework, tmp_path, code, name, words):
     assert report.names("checked") == set() and "not-averaged" in report.names("not_checked")
 
 
+@pytest.mark.more
+@pytest.mark.parametrize(
+    "code",
+    [
+        "from lightning.pytorch.strategies import HorovodStrategy",
+        "import lightning; lightning.pytorch.strategies.HorovodStrategy()",
+        "import lightning; lightning.Trainer(strategy='horovod')",
+    ],
+    ids=["import", "attribute", "name"],
+)
+def test_lightnings_missing_strategy_points_to_the_recipe(pytorch, tmp_path, code):
+    report = check(write(tmp_path / "train.py", code), "--framework", "pytorch", cwd=tmp_path)
+    assert "pytorch_lightning_mnist" in report.gives({"crashed": "error"}, status=2).fix("crashed")
+
+
 def test_text_that_the_terminal_cannot_show_is_escaped(any_framework, tmp_path):
     path = write(tmp_path / "train.py", "raise ValueError('données')")
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": 0, "PYTHONCOERCECLOCALE": 0}
@@ -46,7 +61,8 @@ def test_an_endless_script_is_stopped_and_the_text_says_what_was_not_seen(pytorc
     text = hvdbook("check", path, "--seconds", 1).ok().output
     held, not_checked, note = text.split("\n\n")[1:4]
     assert "stopped at the limit of --seconds" in text and text.endswith("0 warning(s).\n")
-    assert "not-averaged" in held and "No second epoch was seen" in not_checked
+    assert "the ranks start equal" in held and "no-broadcast" not in held
+    assert "No second epoch was seen" in not_checked and "overlap" not in not_checked
     assert note.endswith("\n           learning_rate = learning_rate * hvd.size()")
 
 

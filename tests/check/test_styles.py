@@ -142,6 +142,53 @@ def test_augmented_images_with_and_without_shards(pytorch, tmp_path, edits, alar
     assert "no-reshuffle" in run("augmented.py", tmp_path, *edits).gives(alarms).names("checked")
 
 
+@pytest.mark.more
+@pytest.mark.parametrize(
+    ("edits", "alarms"),
+    [
+        ([], {}),
+        ([("[small, large]", "[large, large]")], {}),
+        ([("hvd.size(), hvd.rank()", "1, 0")], {"same-data": "error"}),
+    ],
+    ids=["sharded", "repeated on purpose", "not sharded"],
+)
+def test_augmented_samples_are_known_inside_a_concat_dataset(pytorch, tmp_path, edits, alarms):
+    assert "no-reshuffle" in run("joined.py", tmp_path, *edits).gives(alarms).names("checked")
+
+
+@pytest.mark.more
+def test_a_split_that_differs_by_rank_is_told_to_use_one_seed(pytorch, tmp_path):
+    split = (
+        "torch.manual_seed(hvd.rank())\n"
+        "dataset, _ = torch.utils.data.random_split(dataset, [180, 20])\n"
+        "sampler = "
+    )
+    fix = run("joined.py", tmp_path, ("sampler = ", split)).fix("same-data")
+    assert "random_split() needs the same seed" in fix and "sampler = " not in fix
+
+
+@pytest.mark.more
+@pytest.mark.parametrize(
+    ("code", "name"),
+    [
+        ("model.weight.data += inputs[0] / 100", "weights-drift"),
+        ("model.weight.data += inputs[0] * (_step == 4)", "no-broadcast"),
+        ("model.weight.data *= 0.9", None),
+    ],
+    ids=["in each step", "once", "alike on all ranks"],
+)
+def test_a_recurring_change_is_not_blamed_on_the_broadcast(pytorch, tmp_path, code, name):
+    run("line.py", tmp_path, ("# between", code)).gives({name: "error"} if name else {})
+
+
+@pytest.mark.more
+def test_a_missing_broadcast_stays_the_cause_when_the_weights_are_also_shrunk(pytorch, tmp_path):
+    no_broadcast = ("hvd.broadcast_parameters(model.state_dict(), root_rank=0)", "")
+    equal_bias = ("# before", "torch.nn.init.zeros_(model.bias)")
+    shrinking = ("# between", "model.weight.data *= 0.9")
+    run("line.py", tmp_path, no_broadcast, equal_bias, shrinking).gives({"no-broadcast": "error"})
+
+
 @pytest.mark.full
 def test_a_gan_that_is_updated_by_hand_is_judged_by_its_real_samples(pytorch, tmp_path):
     report = run("adversaries.py", tmp_path, ("set_epoch(epoch)", "set_epoch(0)"))

@@ -5,6 +5,7 @@ Random augmentation makes a sample's values new each time, but leaves that as it
 
 from __future__ import annotations
 
+import bisect
 import os
 from collections import deque
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Subset
+from torch.utils.data import ConcatDataset, Subset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from hvdbook.check.in_env.observer import digests
@@ -27,6 +28,8 @@ def identity_of(dataset: Any, index: int) -> bytes:
     """Nothing, unless the data set has a list or an array with an entry for each sample."""
     if isinstance(dataset, Subset):
         return identity_of(dataset.dataset, int(dataset.indices[index]))
+    if isinstance(dataset, ConcatDataset):
+        return identity_in_a_part(dataset, index)
     attributes = list(getattr(dataset, "__dict__", {}).values())
     columns = [each for each in attributes if has_rows(each) and len(each) == len(dataset)]
     entries = [column[index] for column in columns]
@@ -38,6 +41,14 @@ def identity_of(dataset: Any, index: int) -> bytes:
     # Each rank may have the same names in a folder of its own.
     settings = [each for each in attributes if isinstance(each, (*TEXT, int))]
     return b"|".join([*parts, ascii(settings).encode()]) if parts else b""
+
+
+def identity_in_a_part(dataset: ConcatDataset, index: int) -> bytes:
+    """Includes the part's number, since a script may repeat a data set on purpose."""
+    part = bisect.bisect_right(dataset.cumulative_sizes, index)
+    start = dataset.cumulative_sizes[part - 1] if part else 0
+    identity = identity_of(dataset.datasets[part], index - start)
+    return b"%d|%s" % (part, identity) if identity else b""
 
 
 def has_rows(value: Any) -> bool:
