@@ -5,6 +5,9 @@ from __future__ import annotations
 from hvdbook.check import fixes
 from hvdbook.check.drift import Cause
 
+AGREE_ON_STEPS = (
+    "steps = torch.tensor(len(loader), device=device)\ndist.all_reduce(steps, op=dist.ReduceOp.MIN)"
+)
 INSTEAD_OF = {
     fixes.BROADCAST["pytorch"]: (
         "DistributedDataParallel copies rank 0's weights only once, when it wraps the model. So "
@@ -43,9 +46,11 @@ INSTEAD_OF = {
         "collective inside the if block:\n"
         "if dist.get_rank() == 0:"
     ),
-    fixes.UNEQUAL_STEPS: (
-        "Make all ranks take the same number of steps:\n"
-        "steps = torch.tensor(len(loader), device=device)\n"
-        "dist.all_reduce(steps, op=dist.ReduceOp.MIN)"
+    fixes.STALL: (
+        "All ranks must call the same collectives in the same order, so no collective may be "
+        "inside a condition on the rank. The wrapped model's forward and backward passes contain "
+        "collectives too. If only some ranks wait there, make all ranks agree on the number of "
+        f"steps:\n{AGREE_ON_STEPS}"
     ),
+    fixes.UNEQUAL_STEPS: f"Make all ranks take the same number of steps:\n{AGREE_ON_STEPS}",
 }

@@ -13,11 +13,13 @@ ACCUMULATION = (
     "for part in inputs.split(8):\n"
     "            (model(part) - part.sum(1, keepdim=True)).square().mean().backward()",
 )
+IDLING = "import time\n    while dist.get_rank():\n        time.sleep(0.5)"
 FAULTS = {
     "not-averaged": (("(model(inputs)", "(model.module(inputs)"), "not model.module(inputs)"),
     "no-broadcast": (("# before", "model.module.reset_parameters()"), "before you wrap it"),
     "same-data": (("Sampler(dataset)", "Sampler(dataset, rank=0)"), "the global rank"),
     "shared-file": (("# between", "torch.save(model.state_dict(), 'last.pt')"), "get_rank() == 0"),
+    "stall": (("# between", IDLING), "dist.ReduceOp.MIN"),
     "learning-rate-differs": (("lr=0.01", "lr=0.01 * (1 + dist.get_rank())"), "dist.all_reduce("),
 }
 
