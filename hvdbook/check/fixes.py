@@ -103,8 +103,8 @@ SHARDING = {
 }
 BEYOND_THE_SAMPLER = (
     "Your script already makes a DistributedSampler. Make sure that the loader uses it, and that "
-    "it gets the global rank, not the local one. Its seed and its data set must be the same on "
-    "all ranks."
+    "it gets the global rank, not a fixed number or the local rank. Its seed and its data set must "
+    "be the same on all ranks."
 )
 ONE_SPLIT = (
     " So random_split() needs the same seed on all ranks. Otherwise, one rank also trains on "
