@@ -20,7 +20,15 @@ INSTEAD_OF = {
         "not model.module(inputs). The last forward and backward pass of each step must be "
         "outside no_sync()."
     ),
+    fixes.OF_OTHER_DRIFTS[Cause.COPY]: (
+        "DistributedDataParallel copies rank 0's weights when it wraps the model. So make the "
+        "copy from model.module after that."
+    ),
     fixes.OF_OTHER_DRIFTS[Cause.BUFFER]: (
+        "Compute each update of this state from all ranks' batches, with dist.all_reduce. By "
+        "default, DistributedDataParallel just replaces each rank's buffers with rank 0's."
+    ),
+    fixes.OF_OTHER_DRIFTS[Cause.STATISTICS]: (
         "This is normal for BatchNorm's running statistics, and harmless with large batches. By "
         "default, DistributedDataParallel replaces them with rank 0's before each forward pass."
     ),
@@ -45,6 +53,17 @@ INSTEAD_OF = {
         "Put dist.get_rank() into the file name, or let only one rank write. Do not call a "
         "collective inside the if block:\n"
         "if dist.get_rank() == 0:"
+    ),
+    fixes.READING: fixes.READING.replace("hvd.", "dist."),
+    fixes.OWN_SEED["pytorch"]: f"{fixes.AFTER_THE_MODEL}torch.manual_seed(seed + dist.get_rank())",
+    fixes.VALIDATION["pytorch"]: (
+        f"{fixes.ALL_SHARDS}"
+        "totals = torch.tensor([correct, count], device=device)\n"
+        "dist.all_reduce(totals)"
+    ),
+    fixes.AFTER_A_JOIN: (
+        "Join copies the last rank's weights to the others, but not its optimizer's state or its "
+        "learning rate schedule. If those matter, give all ranks the same number of batches."
     ),
     fixes.STALL: (
         "All ranks must call the same collectives in the same order, so no collective may be "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
+import re
 from typing import NamedTuple
 
 from hvdbook.check.pairs import Pair, same_rates
@@ -17,6 +18,7 @@ OF_AN_UPDATE = 1e-3  # the relative tolerance for two gradients, or two updates
 NOISE = 1e-12  # the rounding error of the digests themselves
 WIDENING = 1.01  # of the distance between two copies. Weight decay only narrows it
 FEWEST_RECURRENCES = 3  # fewer changes may be a reset, or the loading of a checkpoint
+OF_BATCH_NORM = re.compile(r"(running|moving)_(mean|var)")
 
 
 class Cause(enum.Enum):
@@ -29,7 +31,9 @@ class Cause(enum.Enum):
     GRADIENTS = enum.auto()  # each rank applies its local gradients
     NOW_AND_THEN = enum.auto()  # local gradients, with the weights averaged from time to time
     SETTINGS = enum.auto()  # equal gradients and learning rates give unequal updates
+    COPY = enum.auto()  # a teacher or an EMA has inherited a difference from the start
     BUFFER = enum.auto()  # no optimizer trains it, and it drifts
+    STATISTICS = enum.auto()  # the same, for BatchNorm's
     NOT_FINITE = enum.auto()
 
 
@@ -133,10 +137,31 @@ class History:
 
     def of_an_untrained_tensor(self) -> list[Drift]:
         """A frozen weight, or a buffer such as BatchNorm's statistics."""
-        last = self.moments[-1]
+        first, last = self.moments[0], self.moments[-1]
         if not self.changes:
-            return self.of_its_start()
-        return [self.drift(Cause.BUFFER, last, last.before)] if self.apart[-1] else []
+            return [] if self.tensor.is_spare else self.of_its_start()
+        if OF_BATCH_NORM.search(self.tensor.name):
+            return [self.drift(Cause.STATISTICS, last, last.before)] if self.apart[-1] else []
+        # A copy that is never called may be set only later, as in stochastic weight averaging.
+        lasts = all(self.apart if self.tensor.is_spare else self.apart[:2])
+        if lasts and self.only_narrows:
+            return [self.drift(Cause.COPY, first, first.before)]
+        if self.apart[-1] and not self.tensor.is_spare:
+            return [self.drift(Cause.BUFFER, last, last.before)]
+        return []
+
+    @property
+    def only_narrows(self) -> bool:
+        """Whether the copies' difference keeps its direction, and never grows."""
+        gaps = [minus(*moment.before) for moment in self.moments]
+        floor = OF_ITS_SIZE * math.hypot(*self.origin)  # below it, rounding decides
+        for earlier, gap in zip(gaps, gaps[1:]):
+            shrinking = math.hypot(*gap) / (math.hypot(*earlier) or 1)
+            expected = [shrinking * each for each in earlier]
+            is_turning = math.dist(gap, expected) > OF_ITS_WAY * math.hypot(*gap)
+            if math.hypot(*gap) > 100 * floor and (shrinking > WIDENING or is_turning):
+                return False
+        return math.hypot(*gaps[0]) > 100 * floor
 
     def of_its_start(self) -> list[Drift]:
         first = self.moments[0]

@@ -65,7 +65,15 @@ OF_OTHER_DRIFTS = {
     ),
     Cause.NOW_AND_THEN: "Average the gradients in every step, unless you intend local SGD.",
     Cause.NOT_FINITE: "Lower the learning rate or add a warm-up, and check the data for NaN.",
+    Cause.COPY: (
+        "Make the copy after the broadcast, or broadcast the copy's weights too, as you do the "
+        "model's."
+    ),
     Cause.BUFFER: (
+        "Compute each update of this state from all ranks' batches. To do so, average the "
+        "batch's statistics with hvd.allreduce before you use them."
+    ),
+    Cause.STATISTICS: (
         "This is normal for BatchNorm's running statistics, and harmless with large batches. To "
         "get the same model on all ranks, average them with hvd.allreduce before you validate or "
         "save."
@@ -131,6 +139,69 @@ WRITING = (
     "inside the if block:\n"
     "if hvd.rank() == 0:"
 )
+READING = (
+    "After the write, and before the read, have all ranks call a collective such as hvd.barrier(). "
+    "Or let one rank read the file, and broadcast what it has read."
+)
+BY_EACH_HOST = (
+    "The local rank is 0 once on each host. Unless each host has a disk of its own, decide who "
+    "writes by the global rank."
+)
+ONE_HOST = (
+    "Use the local rank only to choose a GPU. Use the global rank and the size of the whole job "
+    "for everything else. If the script is meant for one host, check it with -H localhost:2."
+)
+WORKERS = (
+    "Each worker runs an IterableDataset's __iter__ by itself. So split the stream among the "
+    "workers too, by the id and num_workers of torch.utils.data.get_worker_info(). If the data set "
+    "draws random samples, seed its generator by the worker's id."
+)
+AFTER_THE_MODEL = "Once the data is split and the model is built, give each rank its own seed:\n"
+OWN_SEED = {
+    "pytorch": AFTER_THE_MODEL + "torch.manual_seed(seed + hvd.rank())",
+    "tensorflow": AFTER_THE_MODEL + "tf.keras.utils.set_random_seed(seed + hvd.rank())",
+    "mxnet": AFTER_THE_MODEL + "mx.random.seed(seed + hvd.rank())",
+}
+PREPROCESSING = (
+    "Fit the vocabulary or the statistics to the whole training set, before you shard it. Or fit "
+    "them on one rank, and send them to the others. Sort a set before you number its items, since "
+    "its order differs from one process to the next."
+)
+ALL_SHARDS = "Validate on the whole set, or combine all ranks' results outside any condition:\n"
+VALIDATION = {
+    "pytorch": ALL_SHARDS
+    + "correct, count = hvd.allreduce(torch.tensor([correct, count]), op=hvd.Sum)",
+    "tensorflow": ALL_SHARDS + "callbacks=[hvd.callbacks.MetricAverageCallback()]",
+    "mxnet": ALL_SHARDS + "totals = hvd.allreduce(mx.nd.array([correct, count]), average=False)",
+}
+TOO_LARGE = (
+    "Average the gradients instead of summing them, and do not multiply the loss by the number of "
+    "ranks. If you want the sum, do not also scale the learning rate."
+)
+TOO_SMALL = (
+    "The gradients are averaged already, so do not divide the loss or the gradients by the number "
+    "of ranks, or by the global batch size. If the loss uses an allgather, make sure that the "
+    "gradient flows back through it to all ranks."
+)
+SUMMED_LOSS = "Take the mean over the batch, or multiply the learning rate by the number of ranks."
+UNEQUAL_PARTS = (
+    "If the ranks' batches hold different numbers of tokens or weights, divide each rank's sum by "
+    "the mean count of all ranks. If the loss compares samples with each other, gather them from "
+    "all ranks first. The recipe pytorch_transformer shows the first of these."
+)
+OTHER_GAP = (
+    "Look for anything that changes a rank's gradients before they are averaged, such as clipping "
+    "or compression, and for a collective in the loss that does not pass gradients back."
+)
+PORT = (
+    "Compare the two scripts' models, losses and clipping, and the flags that each one gets. To "
+    "give the original other flags than the script, pass --against-flags."
+)
+NOT_DISTRIBUTED = (
+    "To distribute the script, follow docs/tutorials/your-own.md. If it uses torch.distributed "
+    "only under torchrun, or through a library, pass --launch-with torchrun."
+)
+SESSION = "Port the training step to Keras's fit(), or to a loop with tf.GradientTape."
 REFUSED_WRITE = (
     "To check the rest of the script, have it write to a new file with a relative path, or to a "
     "path that a flag gives it. Or work in a copy of your files, and pass --unprotected."

@@ -11,8 +11,9 @@ from hvdbook.check.records import Rank
 
 NEARLY_ALL = 0.9
 FEWEST_BATCHES = 4  # with fewer batches, a sample may appear in all of them by chance
-# Two sources that are not model inputs:
-LOADER = "loader"  # a loader's samples, identified by their paths or their stored values
+# How the sources begin that are not model inputs:
+LOADER = "loader/"  # a loader's samples, identified by their paths, stored values or indices
+WORKER = "worker/"  # what one of a loader's workers has read
 LOSS = "loss"  # the gradient of a model's output, in the first step
 
 Batch = array  # of integers, one for each sample
@@ -59,11 +60,15 @@ def streams_of(ranks: list[Rank], source: str) -> list[InputStream]:
     return [stream_of(rank, source) for rank in ranks if source in rank.batches]
 
 
+def is_a_models_input(source: str) -> bool:
+    return source != LOSS and not source.startswith((LOADER, WORKER))
+
+
 def choose_source(ranks: list[Rank]) -> str | None:
     """Picks the input most like a data set. A generator's noise never repeats, and is narrow."""
     widths = {name: source.width for rank in ranks for name, source in rank.sources.items()}
     merits: dict[str, tuple] = {}
-    for source in widths.keys() - {LOADER, LOSS}:
+    for source in filter(is_a_models_input, widths):
         streams = streams_of(ranks, source)
         if len(streams) < 2 or len(set().union(*(stream.distinct for stream in streams))) < 2:
             continue

@@ -13,6 +13,7 @@ SAME_RATE = 1e-6  # relative
 
 @dataclass(frozen=True)
 class Pair:
+    optimizer: str
     first: Rank
     second: Rank
     steps: list[tuple[Step, Step]]  # that both have taken
@@ -60,4 +61,4 @@ def pairs_of(ranks: list[Rank]) -> Iterator[Pair]:
             mine, theirs = first.optimizers[optimizer], second.optimizers[optimizer]
             steps = [(step, theirs[turn]) for turn, step in mine.items() if turn in theirs]
             if steps:
-                yield Pair(first, second, steps, has_unequal_steps=len(mine) != len(theirs))
+                yield Pair(optimizer, first, second, steps, len(mine) != len(theirs))

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from hvdbook.check import fixes
 from hvdbook.check.drift import state_starts_apart
-from hvdbook.check.input_streams import choose_source
+from hvdbook.check.input_streams import choose_source, is_a_models_input
 from hvdbook.check.pairs import Pair, groups_of, same_rates
 from hvdbook.check.places import at
 from hvdbook.check.records import SAMPLE_BYTES, Rank, Step
 from hvdbook.check.verdict import Verdict
 from hvdbook.findings import listed
 
+UNSCALED = "learning-rate-unscaled"
 STEPS_ALONE = 3  # by this step, a warm-up has moved past the single-process learning rate
 
 
@@ -63,10 +64,15 @@ def first_steps(rank: Rank) -> list[Step]:
     return [step for step in steps if step.number < STEPS_ALONE + 1 and step.rates]
 
 
-def global_batch(ranks: list[Rank], source: str) -> int:
-    """The samples of all these ranks in one step. The first step may include a trial pass."""
-    second_batches = [batch for rank in ranks for batch in rank.batches.get(source, [])[1:2]]
-    return sum(map(len, second_batches)) // SAMPLE_BYTES
+def global_batch(ranks: list[Rank], width: int, step: int) -> int:
+    """The samples of all these ranks in a step. Another script names its model differently."""
+    total = 0
+    for rank in ranks:
+        sources = list(filter(is_a_models_input, rank.batches))
+        alike = [name for name in sources if rank.sources[name].width == width] or sources
+        batches = [batch for name in alike for batch in rank.batches[name][step - 1 : step]]
+        total += max(map(len, batches), default=0) // SAMPLE_BYTES
+    return total
 
 
 def constant_global_batch(ranks: list[Rank], alone: Rank) -> int | None:
@@ -75,12 +81,19 @@ def constant_global_batch(ranks: list[Rank], alone: Rank) -> int | None:
     source = choose_source(group)
     if source is None:
         return None
-    samples = global_batch(group, source)
-    return samples if samples == global_batch([alone], source) else None
+    width = next(rank.sources[source].width for rank in group if source in rank.sources)
+    # After its first step, the one process may have been given the ranks' batches.
+    if global_batch(group, width, 1) != global_batch([alone], width, 1):
+        return None
+    return global_batch(group, width, 2) or None  # the first step may include a trial pass
+
+
+def has_judged_scaling(verdict: Verdict) -> bool:
+    return UNSCALED in [*verdict.names, *verdict.passed, *verdict.not_checked]
 
 
 def judge_scaling(ranks: list[Rank], alone: Rank, verdict: Verdict) -> None:
-    name = "learning-rate-unscaled"
+    name = UNSCALED
     among_others = max(ranks, key=lambda rank: rank.steps)
     steps = list(zip(first_steps(among_others), first_steps(alone)))
     if not steps:

@@ -1,52 +1,32 @@
 """Judges what the ranks train on: same-data and no-reshuffle.
 
-A sample is identified by a digest of its values, and a new epoch only by samples that repeat. Real
-data sets hold duplicates, and some scripts draw with replacement. So one sample on two ranks proves
-little. There must be far more shared samples than samples that a single rank sees twice.
+A sample is identified by a digest of its values or of what its data set holds for it. A new epoch
+is recognised only by samples that repeat.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections import Counter
+from array import array
 from dataclasses import dataclass
 
-from hvdbook.check import fixes
+from hvdbook.check import duplicates, fixes
 from hvdbook.check.input_streams import (
     LOADER,
     LOSS,
     NEARLY_ALL,
-    Batch,
     InputStream,
     choose_source,
     streams_of,
 )
+from hvdbook.check.overlaps import are_in_lockstep, shared_samples, steps_in_lockstep
 from hvdbook.check.places import at
 from hvdbook.check.records import Rank
 from hvdbook.check.verdict import Verdict
 
-# With random draws, as many samples appear twice on one of two ranks as appear once on both.
-BEYOND_CHANCE_FACTOR = 3
-BEYOND_CHANCE_COUNT = 20
-IN_LOCKSTEP = 0.3  # a fraction of a batch. Half of a discriminator's batch may be generated
 STRETCH_SAMPLES = 32  # a shorter run of samples may consist of repeats by chance
 OPENING_SAMPLES = 16  # the length of the prefix used to search for a repeated epoch
 NAMES = ("same-data", "no-reshuffle")
-
-
-def overlap(one: Batch, other: Batch) -> float:
-    return len(set(one) & set(other)) / len(set(one))
-
-
-def steps_in_lockstep(first: InputStream, second: InputStream) -> int:
-    """Counts the steps in which both ranks' batches overlap more than consecutive batches do."""
-    count = 0
-    earlier = None
-    for one, other in zip(first.batches, second.batches):
-        by_chance = overlap(one, earlier) if earlier else 0
-        count += one == other or overlap(one, other) > IN_LOCKSTEP + by_chance
-        earlier = other
-    return count
 
 
 def first_epoch(streams: list[InputStream]) -> int | None:
@@ -68,22 +48,6 @@ def first_epoch(streams: list[InputStream]) -> int | None:
     return None
 
 
-def shared_samples(first: InputStream, second: InputStream, steps: int | None) -> tuple[int, bool]:
-    """How many samples both train on within these steps, and whether that is beyond chance."""
-    counts: tuple[Counter, Counter] = Counter(), Counter()
-    on_both = 0
-    twice_on_one = 0
-    is_beyond_chance = False
-    for batches in zip(first.batches[:steps], second.batches[:steps]):
-        for batch, own, others in zip(batches, counts, reversed(counts)):
-            for sample in batch:
-                own[sample] += 1
-                on_both += own[sample] == 1 and sample in others
-                twice_on_one += own[sample] == 2
-        is_beyond_chance |= on_both >= BEYOND_CHANCE_FACTOR * twice_on_one + BEYOND_CHANCE_COUNT
-    return on_both, is_beyond_chance
-
-
 def has_seen_all_of_its_own(stream: InputStream) -> bool:
     first_two_thirds = stream.samples[: 2 * len(stream.samples) // 3]
     return len(set(first_two_thirds)) > 0.98 * len(stream.distinct)
@@ -95,8 +59,8 @@ def sharing(
     """The level and the cause of a same-data finding, if these two streams show one."""
     ranks = f"Ranks {first.rank} and {second.rank}"
     steps = min(len(first.batches), len(second.batches))
-    in_lockstep = steps_in_lockstep(first, second)
-    if in_lockstep >= NEARLY_ALL * steps:
+    if are_in_lockstep(first, second):
+        in_lockstep = steps_in_lockstep(first, second)
         return "error", (
             f"{ranks} give the model{where} the same samples in {in_lockstep} of {steps} steps. "
             "One of the two ranks adds nothing to the training."
@@ -148,6 +112,7 @@ class Data:
     epoch: int | None  # the number of steps in the first epoch, if its end was seen
     where: str
     losses_differ: bool
+    planned: list[InputStream]  # what the ranks' samplers give in an epoch, if that is known
 
     @property
     def why_no_epoch_is_known(self) -> str:
@@ -164,6 +129,8 @@ class Data:
 def judge_sharing(data: Data, framework: str, verdict: Verdict) -> None:
     streams = data.streams
     found = [sharing(*two, data.epoch, data.where) for two in itertools.combinations(streams, 2)]
+    if not (any(found) or data.epoch):
+        found = [sharing(*two, None, data.where) for two in itertools.combinations(data.planned, 2)]
     if any(found):
         level, cause = min(filter(None, found), key=lambda each: each[0] != "error")
         if streams[0].is_constant and data.losses_differ:
@@ -180,6 +147,12 @@ def judge_sharing(data: Data, framework: str, verdict: Verdict) -> None:
         verdict.passed["same-data"] = (
             f"In their first {count} samples, the ranks overlap no more than random draws would. "
             "After that, the samples repeat."
+        )
+    elif data.planned:
+        count = sum(len(stream.samples) for stream in data.planned)
+        verdict.passed["same-data"] = (
+            f"In the first {count} samples that their samplers give in an epoch, the ranks "
+            "overlap no more than random draws would."
         )
     else:
         verdict.not_checked["same-data"] = (
@@ -215,10 +188,21 @@ def judge(ranks: list[Rank], framework: str, verdict: Verdict) -> None:
     streams = streams_of(ranks, source)
     where = at(next(rank.sources[source] for rank in ranks if source in rank.sources).stack)
     epoch = first_epoch(streams)
-    loaded = streams_of(ranks, LOADER)
+    loader = next((name for name in ranks[0].batches if name.startswith(LOADER)), LOADER)
+    loaded = streams_of(ranks, loader)
+    planned = []
     if epoch is None and len(loaded) == len(streams):  # augmentation may disguise repeats
         streams, epoch = loaded, first_epoch(loaded)
+        planned = [
+            InputStream(rank.number, [array("q", batch) for batch in rank.planned])
+            for rank in ranks
+            if all(each.planned for each in ranks)
+        ]
     losses = {rank.batches[LOSS][0] for rank in ranks if LOSS in rank.batches}
-    data = Data(streams, epoch, where, losses_differ=len(losses) > 1)
+    data = Data(streams, epoch, where, len(losses) > 1, planned)
     judge_sharing(data, framework, verdict)
     judge_order(data, framework, verdict)
+    if "same-data" not in verdict.names:
+        duplicates.judge_workers(ranks, verdict)
+    if "same-data" not in verdict.names:
+        duplicates.judge_other_inputs(ranks, source, framework, verdict)

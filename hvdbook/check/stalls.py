@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hvdbook.check.places import Stack, at, is_the_observers
-from hvdbook.check.records import Rank, Reader
+from hvdbook.check.reader import Reader
+from hvdbook.check.records import Rank
 from hvdbook.processes import descendants, send
 
 QUIET_SECONDS = 7  # without a step or a collective, before we look. Horovod has warned by then
@@ -163,7 +164,12 @@ def position_of(reader: Reader, is_idle: bool, missed: dict[int, list[str]]) -> 
         if "/mxnet/" in frames[0][0]:  # MXNet waits far from the line that sent the collective
             name = re.sub(r"\.noname\.\d+$", ".noname", sent[0])
             position.stack = rank.sent.get(name, position.stack)
-    elif not (missed or rank.warns_of_stalls):  # a stock Horovod is silent under Gloo
+    elif rank.library and rank.library.name == "torch.distributed":
+        is_backward = "/autograd/" in frames[0][0]
+        position.collective = "DDP's all_reduce of the gradients" if is_backward else "a collective"
+    elif not (
+        missed or (rank.library and rank.library.is_ours)
+    ):  # a stock Horovod is silent under Gloo
         last = f" (the last one sent was {list(rank.sent)[-1]})" if rank.sent else ""
         position.collective = f"a collective{last}"
     return position

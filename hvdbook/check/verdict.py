@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from hvdbook.findings import Finding, errors_first, render_findings, wrapped
 
 # These errors mean that the training could not be observed, not that it is wrong.
-NO_EVIDENCE = ("crashed", "no-step", "timeout", "failed", "write-refused")
+NO_EVIDENCE = ("crashed", "no-step", "not-distributed", "timeout", "failed", "write-refused")
 # What the report says in place of a finding's name, if the check for that finding has passed.
 PASSES = {
     "no-broadcast": "the ranks start equal",
@@ -16,6 +16,8 @@ PASSES = {
     "learning-rate-unscaled": "no scaling is missing",
     "same-data": "each rank has its own data",
     "no-reshuffle": "the data is reshuffled",
+    "preprocessing-differs": "the preprocessing agrees",
+    "differs-from-one-process": "it equals one process",
     "shared-file": "no file is shared",
     "stall": "no rank stalls",
 }
@@ -25,6 +27,9 @@ PASSES = {
 class Verdict:
     ranks: int
     steps: int = 0
+    hosts: int = 1
+    library: str | None = None  # Horovod with its build, or torch.distributed
+    imitates_gpus: bool = False
     summary: str = ""  # how long the script was watched, and why the watch ended
     protection: list[str] | None = None  # of the user's files. None if the script was not run
     findings: list[Finding] = field(default_factory=list)
@@ -33,6 +38,10 @@ class Verdict:
 
     def add(self, level: str, name: str, cause: str, fix: str) -> None:
         self.findings.append(Finding(level, name, cause, fix))
+
+    @property
+    def names(self) -> list[str]:
+        return [found.name for found in self.findings]
 
     @property
     def errors(self) -> list[str]:
@@ -55,9 +64,19 @@ class Verdict:
             "not_checked": not_checked,
             "ranks": self.ranks,
             "steps": self.steps,
+            "hosts": self.hosts,
+            "library": self.library,
+            "imitated_gpus": self.imitates_gpus,
             "summary": self.summary,
             "protection": self.protection,
         }
+
+    def about_the_machine(self) -> str:
+        hosts = f"{self.hosts} imitated hosts" if self.hosts > 1 else "one host"
+        text = f"The ranks ran on {hosts}" + (f", with {self.library}." if self.library else ".")
+        if self.imitates_gpus:
+            text += " The script asks for GPUs, and the CPU stood in for them."
+        return text
 
     def about_the_files(self) -> str:
         if not self.protection:
@@ -65,7 +84,11 @@ class Verdict:
         return f"Your files were protected by: {', '.join(self.protection)}."
 
     def render(self) -> str:
-        lines = [*wrapped("", self.summary), self.about_the_files(), ""] if self.summary else []
+        lines = []
+        if self.summary:
+            for text in (self.summary, self.about_the_machine(), self.about_the_files()):
+                lines += wrapped("", text)
+            lines.append("")
         passes = {PASSES[name]: evidence for name, evidence in self.passed.items()}
         for title, entries in (
             ("Checks that passed", passes),

@@ -9,13 +9,16 @@ import re
 import signal
 import subprocess
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from hvdbook.check import sandbox
 from hvdbook.check.limits import Limits
-from hvdbook.check.records import Rank, Reader
+from hvdbook.check.reader import Reader
+from hvdbook.check.records import Library, Rank
+from hvdbook.check.stage import Stage
 from hvdbook.check.stalls import Standstill
 from hvdbook.envs.cores import usable_cores
 from hvdbook.envs.environments import Environment
@@ -40,23 +43,44 @@ class Ending(enum.Enum):
     CRASHED = "it crashed"
     REFUSED = "it was refused a write to a real file"
     FULL = "TMPDIR was full"
+    NOT_DISTRIBUTED = "it turned out not to be distributed"
+    SESSION = "it turned out to use a TensorFlow 1 session"
 
 
 @dataclass
 class Observations:
     ranks: list[Rank]
+    stage: Stage
     ending: Ending
     start_seconds: float  # until the first step
+    seconds_per_step: float
     standstill: Standstill  # the last one
     status: int | None  # of the job, if it ended by itself
     output: str  # the end of the job's output
     protection: list[str]  # what has kept it from changing real files
     sees_writes: bool
 
+    @property
+    def steps(self) -> int:
+        return max(rank.steps for rank in self.ranks)
+
+    @property
+    def library(self) -> Library | None:
+        return next((rank.library for rank in self.ranks if rank.library), None)
+
+    def has(self, trait: str) -> bool:
+        return any(trait in rank.traits for rank in self.ranks)
+
+
+Condition = Callable[[list[Rank]], bool]
+
 
 class Watch:
-    def __init__(self, scratch: Path, ranks: int, limits: Limits, log: Path) -> None:
+    def __init__(
+        self, scratch: Path, ranks: int, limits: Limits, log: Path, is_enough: Condition | None
+    ) -> None:
         self.scratch = scratch
+        self.is_enough = is_enough
         self.limits = limits
         self.log = log
         self.readers = [Reader(scratch, number) for number in range(ranks)]
@@ -86,6 +110,12 @@ class Watch:
         has_settled = standstill.seconds > SETTLING_SECONDS
         if any(rank.crash is not None for rank in self.ranks):
             return Ending.CRASHED
+        if any(rank.session for rank in self.ranks):
+            return Ending.SESSION
+        if len(self.ranks) > 1 and any(rank.steps and not rank.library for rank in self.ranks):
+            return Ending.NOT_DISTRIBUTED
+        if self.is_enough and self.is_enough(self.ranks):
+            return Ending.STEPS
         if all(rank.has_ended for rank in self.ranks):
             return Ending.FINISHED if status is not None or has_settled else None
         if status is not None:
@@ -137,25 +167,36 @@ def cause_of_a_crash(ranks: list[Rank], output: str, is_protected: bool) -> Endi
     return Ending.CRASHED
 
 
-def observe(job: launcher.Job, environment: Environment, limits: Limits) -> Observations:
+def observe(
+    job: launcher.Job,
+    environment: Environment,
+    limits: Limits,
+    stage: Stage,
+    scratch: Path | None = None,
+    is_enough: Condition | None = None,
+) -> Observations:
+    """Pass an empty scratch folder to keep what the job leaves in it."""
+    job = stage.launching(job)
     threads = max(usable_cores() // job.ranks, 1)
     variables = {"OMP_NUM_THREADS": str(threads), **environment.variables()}
     variables |= {"PYTHONDONTWRITEBYTECODE": "1", "PYTHONUNBUFFERED": "1"}
-    with sandbox.scratch_folder() as scratch, contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
+        scratch = scratch or stack.enter_context(sandbox.scratch_folder())
         settings = {"folder": str(scratch), "ranks": job.ranks, "steps": limits.steps}
-        job = replace(job, runner=[str(OBSERVER), json.dumps(settings)])
+        job = replace(job, runner=[str(OBSERVER), json.dumps(settings | asdict(stage))])
         command = launcher.whole_command(job, environment)
         command = sandbox.confined(command, job, scratch, limits.protects_files)
         log = scratch / "output.log"
         file = stack.enter_context(log.open("wb"))
         streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
-        watch = Watch(scratch, job.ranks, limits, log)
+        watch = Watch(scratch, job.ranks, limits, log, is_enough)
         process = stack.enter_context(supervised(command, env=variables, **streams))
         stack.callback(watch.kill_the_ranks)
 
         started = time.monotonic()
         ending = watch.follow(process)
         start_seconds = (watch.first_step_at or started) - started
+        training_seconds = time.monotonic() - started - start_seconds
         if ending is Ending.CRASHED:
             time.sleep(0.5)  # for its last output to get through the launcher
         status = None if process.poll() is None else exit_status(process.returncode)
@@ -171,8 +212,10 @@ def observe(job: launcher.Job, environment: Environment, limits: Limits) -> Obse
             ending = cause_of_a_crash(watch.ranks, output, limits.protects_files)
         return Observations(
             watch.ranks,
+            stage,
             ending,
             start_seconds,
+            training_seconds / max(1, *(rank.steps for rank in watch.ranks)),
             watch.standstill,
             status,
             output,

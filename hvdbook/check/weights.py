@@ -44,6 +44,13 @@ FINDINGS = {
         "Something other than the optimizer keeps changing {tensors} between the steps, in "
         "different ways on {ranks}. The copies differ from step {step} on{at}.",
     ),
+    Cause.COPY: (
+        "error",
+        "no-broadcast",
+        "On {ranks}, {tensors} differ from the start, by up to {share} of their size. No optimizer "
+        "trains them, but they change as a teacher or an EMA does. They seem to have been copied "
+        "before the ranks' weights were made equal.",
+    ),
     Cause.LATE: (
         "warning",
         "no-broadcast",
@@ -74,6 +81,13 @@ FINDINGS = {
         "After step {step}{at}, there are infinite values or NaN in {tensors}.",
     ),
     Cause.BUFFER: (
+        "warning",
+        "buffers-drift",
+        "No optimizer trains {tensors}, and each rank updates its own copy. At step {step}, the "
+        "copies on {ranks} differ by up to {share} of their size. So the ranks train different "
+        "models, and a checkpoint holds only one of them.",
+    ),
+    Cause.STATISTICS: (
         "note",
         "buffers-drift",
         "No optimizer trains {tensors}, and each rank updates its own copy. At step {step}, the "
@@ -87,15 +101,14 @@ def percent(share: float) -> str:
     return f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
 
 
-def tensors_of(pair: Pair) -> list[Tensor]:
+def tensors_of(pair: Pair, trained: set[str]) -> list[Tensor]:
     """The pair's distinct tensors, except those that only another optimizer trains."""
     layouts = {id(step.layout): step.layout for step, _ in pair.steps}
     found: dict[str, Tensor] = {}
     for layout in layouts.values():
         for tensor in layout.tensors:
-            if tensor.is_trained or tensor.key not in found:
+            if tensor.is_trained or tensor.key not in found or found[tensor.key].is_spare:
                 found[tensor.key] = tensor
-    trained = trained_keys(pair.first)
     return [tensor for tensor in found.values() if tensor.is_trained or tensor.key not in trained]
 
 
@@ -133,21 +146,30 @@ def drifts_of(histories: list[History]) -> Iterator[Drift]:
 
 
 def judge(pairs: list[Pair], framework: str, verdict: Verdict) -> None:
+    if not pairs:
+        reason = "The shared model is not trained by an optimizer."
+        verdict.not_checked.update(dict.fromkeys(["no-broadcast", "not-averaged"], reason))
+        return
+    firsts = {pair.first.number: pair.first for pair in pairs}
+    trained = {number: trained_keys(rank) for number, rank in firsts.items()}
     drifts: dict[Cause, list[Drift]] = {}
     compared: set[str] = set()
     moved: set[str] = set()
     for pair in pairs:
-        histories = [History(tensor, pair) for tensor in tensors_of(pair)]
+        tensors = tensors_of(pair, trained[pair.first.number])
+        histories = [History(tensor, pair) for tensor in tensors]
         histories = [history for history in histories if len(history.moments) > 1]
         for history in histories:
-            compared.add(history.tensor.key)
+            if not history.tensor.is_spare:
+                compared.add(history.tensor.key)
             if history.tensor.is_trained and history.changes:
                 moved.add(history.tensor.key)
         for drift in drifts_of(histories):
             drifts.setdefault(drift.cause, []).append(drift)
 
     if any(FINDINGS[cause][0] == "error" for cause in drifts):
-        drifts.pop(Cause.BUFFER, None)  # a side effect of the error
+        for side_effect in (Cause.BUFFER, Cause.STATISTICS):
+            drifts.pop(side_effect, None)
     reported: set[str] = set()
     for cause, (_, name, _) in FINDINGS.items():
         if cause in drifts and name not in reported:

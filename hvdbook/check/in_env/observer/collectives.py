@@ -7,6 +7,7 @@ import importlib.util
 import inspect
 import os
 import re
+import sys
 import threading
 import time
 import traceback
@@ -28,13 +29,22 @@ def observe(recorder: Recorder) -> None:
     after_import("horovod.tensorflow.mpi_ops", partial(observe_tensorflow, recorder))
     after_import("horovod.tensorflow", partial(observe_tapes, recorder))
     after_import("horovod.mxnet.mpi_ops", partial(observe_mxnet, recorder))
+    after_import("mpi4py", partial(note_mpi4py, recorder))
     around(time, "sleep", partial(sleep, recorder))
+
+
+def note_mpi4py(recorder: Recorder, mpi4py: ModuleType) -> None:
+    """A script may average by hand with it. Its collectives are not followed."""
+    if "horovod" not in sys.modules:
+        recorder.emit("library", name="mpi4py", version=mpi4py.__version__, is_ours=False)
 
 
 def sleep(recorder: Recorder, original: Callable[[float], None], seconds: float) -> None:
     """A rank that sleeps will come back, unlike one that is stuck."""
-    if seconds > LONG_SLEEP_SECONDS and threading.current_thread() is threading.main_thread():
-        recorder.emit("sleep", until=time.time() + float(seconds))
+    if threading.current_thread() is threading.main_thread():
+        recorder.waited_at = recorder.moment
+        if seconds > LONG_SLEEP_SECONDS:
+            recorder.emit("sleep", until=time.time() + float(seconds))
     original(seconds)
 
 
@@ -50,12 +60,14 @@ def entry_points(library: Any) -> dict[str, str]:
 def observe_basics(recorder: Recorder, basics: ModuleType) -> None:
     def init(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         earlier = set(os.listdir("/proc/self/task"))
+        is_ours = importlib.util.find_spec("horovod.common._cookbook") is not None
+        version = sys.modules["horovod"].__version__
+        recorder.emit_once("library", name="Horovod", version=version, is_ours=is_ours)
         with recorder.waiting_in("hvd.init()"):
             result = original(*args, **kwargs)
         # These are busy even while the rank is stuck.
         recorder.emit("threads", ids=sorted(set(os.listdir("/proc/self/task")) - earlier))
-        if importlib.util.find_spec("horovod.common._cookbook"):  # a stock one may stay silent
-            recorder.emit("warns-of-stalls")
+        recorder.note_collective("init")
         return result
 
     def shutdown(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -74,6 +86,7 @@ def observe_pytorch(recorder: Recorder, operations: ModuleType) -> None:
     def start(kind: str, original: Callable[..., int], *args: Any) -> int:
         if kind == "join":
             recorder.emit("join")
+        recorder.note_collective(kind)
         recorder.shards.has_scattered |= kind == "reducescatter"
         handle = original(*args)
         name = next((word.decode() for word in args if isinstance(word, bytes)), "")
@@ -112,11 +125,14 @@ def observe_tensorflow(recorder: Recorder, operations: ModuleType) -> None:
     """An eager call waits. In a graph no Python runs, and only Horovod's warning has the name."""
 
     def call(kind: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("reduce_op") == operations.Adasum:
+            recorder.emit_once("adasum")
         if not operations.tf.executing_eagerly():
             note_sent(recorder, kind, kwargs.get("name"))
             return original(*args, **kwargs)
         if kind == "join":
             recorder.emit("join")
+        recorder.note_collective(kind)
         with recorder.waiting_in(f"{kind}.{kwargs.get('name') or given_name()}"):
             return original(*args, **kwargs)
 
@@ -151,5 +167,6 @@ def observe_mxnet(recorder: Recorder, operations: ModuleType) -> None:
 
 
 def note_sent(recorder: Recorder, kind: str, name: str | None) -> None:
+    recorder.note_collective(kind)
     if name is None or recorder.is_news("sent", kind, name):
         recorder.emit("sent", name=f"{kind}.{name or 'noname'}", stack=stack())

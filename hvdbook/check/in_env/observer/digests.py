@@ -20,20 +20,23 @@ def signs(count: int) -> np.ndarray:
     return np.random.RandomState(1).choice(np.array([-1, 1], np.int8), count)
 
 
-def projected(array: np.ndarray) -> np.ndarray:
-    """A random projection. Unlike a checksum, it keeps sums, and distances roughly.
-
-    So the judge can tell rounding from drift, and can say how far apart two ranks are.
-    """
+def folded(array: np.ndarray) -> np.ndarray:
+    """A count sketch. Unlike a checksum, it keeps sums, and distances to about a tenth."""
     flat = np.ravel(array)
     if np.iscomplexobj(flat):
         flat = flat.view(flat.real.dtype)
     rows, rest = divmod(flat.size, COLUMNS)
     table = flat[: rows * COLUMNS].reshape(rows, COLUMNS)
     with np.errstate(all="ignore"):
-        folded = np.einsum("i,ij->j", signs(rows), table, dtype=np.float64, casting="unsafe")
-        folded[:rest] += flat[rows * COLUMNS :].astype(np.float64)
-        return (PROJECTION * folded).sum(axis=1)
+        sums = np.einsum("i,ij->j", signs(rows), table, dtype=np.float64, casting="unsafe")
+        sums[:rest] += flat[rows * COLUMNS :].astype(np.float64)
+    return sums
+
+
+def projected(array: np.ndarray) -> np.ndarray:
+    """Short enough for every step. From it, the judge can still tell rounding from drift."""
+    with np.errstate(all="ignore"):
+        return (PROJECTION * folded(array)).sum(axis=1)
 
 
 def of_each(arrays: Iterable[np.ndarray]) -> bytes:

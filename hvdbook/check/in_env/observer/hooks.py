@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -54,6 +55,13 @@ def around(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
 
     vars(wrapper)["autograph_info__"] = None  # or TensorFlow would rewrite it as graph code
     setattr(owner, name, wrapper)
+
+
+def with_arguments(function: Callable, args: tuple, kwargs: dict, **changes: Any) -> Any:
+    """Calls the function with other values for these arguments, if the caller has given them."""
+    call = inspect.signature(function).bind(*args, **kwargs)
+    call.arguments.update({name: changes[name] for name in changes.keys() & call.arguments.keys()})
+    return function(*call.args, **call.kwargs)
 
 
 class Nesting(threading.local):

@@ -15,10 +15,11 @@ import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 
-from hvdbook.check.in_env.observer import digests
+from hvdbook.check.in_env.observer import digests, keras_preprocessing, preprocessing
 from hvdbook.check.in_env.observer.hooks import Nesting, around, leaves
-from hvdbook.check.in_env.observer.names import Named, Names, members_of
+from hvdbook.check.in_env.observer.names import Named, Names, algorithm_of, members_of
 from hvdbook.check.in_env.observer.recorder import INPUTS, STEPS, Recorder, Step, stack
+from hvdbook.check.in_env.observer.variables import copies_of
 
 
 def as_tf(variable: Any) -> Any:
@@ -34,6 +35,11 @@ def name_of(variable: Any) -> str:
 
 def as_array(tensor: tf.Tensor) -> np.ndarray:
     return np.asarray(tensor.numpy())
+
+
+def as_data(value: Any) -> np.ndarray | None:
+    is_data = type(value).__name__ == "EagerTensor" and value.dtype.is_floating
+    return as_array(value) if is_data else None
 
 
 def is_in_xla() -> bool:
@@ -65,10 +71,28 @@ def state_of(optimizer: Any) -> list[tf.Variable]:
 
 
 def named(model: Any) -> Iterator[Named]:
+    """Keras 2 counts a metric's sums among the weights."""
+    metrics = getattr(model, "metrics", ())
+    of_metrics = {id(each) for metric in metrics for each in metric.variables}
     for weight in model.weights:
         variable = as_tf(weight)
-        if isinstance(variable, tf.Variable) and variable.dtype.is_floating:
+        is_a_weight = isinstance(variable, tf.Variable) and id(weight) not in of_metrics
+        if is_a_weight and variable.dtype.is_floating:
             yield variable, name_of(weight)
+
+
+def is_a_model(value: Any) -> bool:
+    return hasattr(type(value), "train_step") and hasattr(type(value), "weights")
+
+
+def weights_in(value: Any) -> list[tf.Variable]:
+    return [variable for variable, _ in named(value)] if is_a_model(value) and value.built else []
+
+
+def is_sharded(dataset: Any) -> bool:
+    if not isinstance(dataset, tf.data.Dataset):
+        return False
+    return type(dataset).__name__ == "_ShardDataset" or any(map(is_sharded, dataset._inputs()))
 
 
 class Observer:
@@ -77,6 +101,8 @@ class Observer:
         self.names = Names()
         self.nesting = Nesting()
         self.models: weakref.WeakValueDictionary = weakref.WeakValueDictionary()
+        self.spares: dict[str, list[Named]] = {}
+        self.origin = ""  # of the samples, while evaluate() runs
 
     def when_it_runs(self, what: str, action: Callable[[list], None], tensors: list) -> list:
         """Calls the action with the tensors' values. Returns the operations to wait for."""
@@ -105,13 +131,17 @@ class Observer:
     def note_call(self, layer: Any, arguments: list, result: Any, says_training: bool) -> None:
         outputs = list(leaves(result, tf.Tensor))
         is_training = says_training or is_under_a_tape()
-        if not (outputs and is_training and layer.weights):
+        if not outputs or (is_a_model(layer) and not layer.built) or not layer.weights:
             return
-        self.add_model(layer)
+        if is_training or is_a_model(layer):  # it may be a teacher
+            self.add_model(layer)
         inputs = list(leaves(arguments, (tf.Tensor, np.ndarray)))
         inputs = [each for each in inputs if not hasattr(each, "_is_a_models_output")]
         if not layer.trainable_weights or is_in_xla():
             return
+        if not is_training:
+            return self.note_validation(inputs)
+        preprocessing.report_variables(self.recorder, as_data)
         for output in outputs:
             output._is_a_models_output = True
         key = self.names.key_of(layer, layer.weights)
@@ -124,6 +154,25 @@ class Observer:
             self.recorder.add_inputs(key, samples, callers)
 
         self.when_it_runs(INPUTS, note_samples, inputs)
+
+    def note_validation(self, inputs: list) -> None:
+        """Not in any other graph, which may be one that the script exports."""
+        validation, callers = self.recorder.validation, stack()
+
+        def note_samples(values: list) -> None:
+            if validation.wants_more:
+                samples = digests.of_samples([np.asarray(value) for value in values])
+                validation.add(samples, callers, self.origin)
+
+        if self.origin or tf.executing_eagerly():
+            self.when_it_runs(INPUTS, note_samples, inputs)
+
+    def evaluate(self, original: Callable, model: Any, *args: Any, **kwargs: Any) -> Any:
+        self.origin = "shard" if is_sharded(args[0] if args else kwargs.get("x")) else "loader"
+        try:
+            return original(model, *args, **kwargs)
+        finally:
+            self.origin = ""
 
     def note_weights(self, key: str, layer: Any, callers: list) -> None:
         trained = [(as_tf(weight), name_of(weight)) for weight in layer.trainable_weights]
@@ -143,7 +192,7 @@ class Observer:
         for layer in model._flatten_layers():
             is_of_keras = type(layer).__module__.startswith(("keras.", "tf_keras."))
             if is_of_keras and getattr(layer, "synchronized", False):
-                self.recorder.emit("local-batch-norm", layer=layer.name)
+                self.recorder.emit("native-batch-norm", layer=layer.name)
 
     # ---- Steps ----
 
@@ -179,9 +228,12 @@ class Observer:
         models = {}
         for model_key, model in self.models.items():
             models[model_key] = [each for each in named(model) if id(each[0]) not in local]
-        entries, variables = self.names.lay_out(key, trained, models)
+        if self.recorder.is_news("spares", key):
+            self.spares |= copies_of(trained, weights_in)
+        entries, variables = self.names.lay_out(key, trained, models, self.spares)
         count = sum(entry.is_trained for entry in entries)
-        step = Step(key, entries, stack(), members_of(optimizer))
+        step = Step(key, entries, stack(), members_of(optimizer), live=variables)
+        step.algorithm = algorithm_of(optimizer)
 
         def note_before(values: list) -> None:
             rate, *tensors = values
@@ -193,7 +245,9 @@ class Observer:
         def note_after(values: list) -> None:
             step.after = digests.of_each(map(as_array, values[:count]))
             step.gradients = digests.of_each(map(as_array, values[count:]))
-            self.recorder.add_step(replace(step))
+            self.recorder.add_step(
+                replace(step, read_gradients=lambda: map(as_array, values[count:]))
+            )
 
         def finish() -> list:
             used = [tf.convert_to_tensor(gradients[id(each)]) for each in variables[:count]]
@@ -203,6 +257,8 @@ class Observer:
         return self.when_it_runs(STEPS, note_before, watched), finish
 
     def apply_3(self, original: Callable, optimizer: Any, gradients: Any, variables: Any) -> Any:
+        if hasattr(optimizer, "_horovod"):
+            self.recorder.emit_once("keras-3-optimizer")
         pairs = list(zip(gradients, variables))
         return self.step(optimizer, pairs, lambda: original(optimizer, gradients, variables))
 
@@ -227,6 +283,8 @@ def observe(keras: Any, recorder: Recorder) -> None:
     observer = Observer(recorder)
     around(keras.layers.Layer, "__call__", observer.call)
     around(keras.Model, "make_train_function", without_xla)
+    around(keras.Model, "evaluate", observer.evaluate)
+    keras_preprocessing.observe(keras, recorder)
     optimizers = keras.optimizers
     around(optimizers.Optimizer, "__init__", recorder.note_an_optimizer)
     if hasattr(optimizers.Optimizer, "_backend_apply_gradients"):

@@ -1,94 +1,111 @@
-"""Tells a DataLoader's samples apart by what the data set holds for them, such as their paths.
-
-Random augmentation makes a sample's values new each time, but leaves that as it is.
-"""
+"""Observes PyTorch's DataLoader: which samples it hands out, and what each worker has read."""
 
 from __future__ import annotations
 
-import bisect
-import os
+import contextlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from hvdbook.check.in_env.observer import digests
 from hvdbook.check.in_env.observer.hooks import around, leaves
-from hvdbook.check.in_env.observer.recorder import INPUTS, Recorder
+from hvdbook.check.in_env.observer.identities import Identities
+from hvdbook.check.in_env.observer.preview import Preview, by_index, in_a_fork, look
+from hvdbook.check.in_env.observer.recorder import INPUTS, Recorder, Samples, as_text
 
-FEWEST_NUMBERS = 16  # an array with fewer may be a label, which does not identify a sample
-TEXT = (str, os.PathLike)
-
-
-def identity_of(dataset: Any, index: int) -> bytes:
-    """Nothing, unless the data set has a list or an array with an entry for each sample."""
-    if isinstance(dataset, Subset):
-        return identity_of(dataset.dataset, int(dataset.indices[index]))
-    if isinstance(dataset, ConcatDataset):
-        return identity_in_a_part(dataset, index)
-    attributes = list(getattr(dataset, "__dict__", {}).values())
-    columns = [each for each in attributes if has_rows(each) and len(each) == len(dataset)]
-    entries = [column[index] for column in columns]
-    parts = [str(text).encode(errors="replace") for text in leaves(entries, TEXT)]
-    for entry in entries:
-        array = entry.numpy() if isinstance(entry, torch.Tensor) and entry.is_cpu else entry
-        if isinstance(array, np.ndarray) and array.size >= FEWEST_NUMBERS:
-            parts.append(digests.bytes_of(array))
-    # Each rank may have the same names in a folder of its own.
-    settings = [each for each in attributes if isinstance(each, (*TEXT, int))]
-    return b"|".join([*parts, ascii(settings).encode()]) if parts else b""
+BATCHES_OF_WORKERS = 200  # at the start of the first epoch, in which the workers are compared
 
 
-def identity_in_a_part(dataset: ConcatDataset, index: int) -> bytes:
-    """Includes the part's number, since a script may repeat a data set on purpose."""
-    part = bisect.bisect_right(dataset.cumulative_sizes, index)
-    start = dataset.cumulative_sizes[part - 1] if part else 0
-    identity = identity_of(dataset.datasets[part], index - start)
-    return b"%d|%s" % (part, identity) if identity else b""
+@dataclass
+class Delivery:
+    loader: DataLoader
+    keys: Any
+    worker: int
+    contents: Samples | None  # if the workers are still being compared
 
-
-def has_rows(value: Any) -> bool:
-    is_an_array = isinstance(value, (np.ndarray, torch.Tensor)) and value.ndim > 0
-    return is_an_array or isinstance(value, (list, tuple))
+    @property
+    def origin(self) -> str:
+        samplers = self.loader.sampler, getattr(self.loader.batch_sampler, "sampler", None)
+        is_sharded = any(getattr(sampler, "num_replicas", 1) > 1 for sampler in samplers)
+        return "shard" if is_sharded else "loader"
 
 
 class Loaders:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, as_array: Callable[[Any], np.ndarray | None]) -> None:
         self.recorder = recorder
-        self.latest = b""  # the digests of the batch that was last handed out
+        self.as_array = as_array
+        self.identities = Identities(as_array, torch.Tensor)
+        self.latest: Delivery | None = None
+        self.previews: dict[int, tuple[Any, Preview]] = {}  # with the data set, to keep its id
+        around(_BaseDataLoaderIter, "__init__", self.create)
         around(_BaseDataLoaderIter, "_next_index", self.next_index)
         around(_BaseDataLoaderIter, "__next__", self.next_batch)
         around(_BaseDataLoaderIter, "_reset", self.reset)
 
-    def take(self) -> bytes:
-        latest, self.latest = self.latest, b""
+    def take(self) -> Delivery | None:
+        latest, self.latest = self.latest, None
         return latest
 
-    def ordered_by(self, iterator: Any) -> deque:
-        """The indices of the batches that its workers have been asked for."""
-        return vars(iterator).setdefault("_ordered_batches", deque())
+    def create(self, original: Callable, iterator: Any, loader: Any, *args: Any) -> None:
+        # A copy, as a loader with persistent workers holds its iterator, and must be freed.
+        iterator._observed_loader = object.__new__(DataLoader)
+        vars(iterator._observed_loader).update(vars(loader), _iterator=None)
+        iterator._ordered_batches = deque()  # the keys that its workers have been asked for
+        original(iterator, loader, *args)
 
     def reset(self, original: Callable, iterator: Any, *args: Any, **kwargs: Any) -> Any:
-        self.ordered_by(iterator).clear()
+        iterator._ordered_batches.clear()
         return original(iterator, *args, **kwargs)
 
     def next_index(self, original: Callable, iterator: Any) -> Any:
-        indices = original(iterator)
-        self.ordered_by(iterator).append(indices)
-        return indices
+        keys = original(iterator)
+        iterator._ordered_batches.append(keys)
+        return keys
 
     def next_batch(self, original: Callable, iterator: Any) -> Any:
         batch = original(iterator)
-        self.latest = b""
-        ordered = self.ordered_by(iterator)
-        indices = ordered.popleft() if ordered else None
-        if isinstance(indices, list) and all(isinstance(index, int) for index in indices):
-            with self.recorder.carefully(INPUTS):
-                identities = [identity_of(iterator._dataset, index) for index in indices]
-                if all(identities):
-                    self.latest = b"".join(map(digests.of_bytes, identities))
+        with self.recorder.carefully(INPUTS):
+            self.note_batch(iterator, batch)
         return batch
+
+    def note_batch(self, iterator: Any, batch: Any) -> None:
+        self.recorder.emit_once("loader")
+        loader, ordered = iterator._observed_loader, iterator._ordered_batches
+        keys = ordered.popleft() if ordered else None
+        if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
+            keys = None
+        number = iterator._num_yielded - 1
+        contents = None
+        is_in_the_first_epoch = number >= self.recorder.number
+        if loader.num_workers > 1 and is_in_the_first_epoch and number < BATCHES_OF_WORKERS:
+            arrays = [self.as_array(each) for each in leaves(batch, torch.Tensor)]
+            groups = digests.of_samples([each for each in arrays if each is not None]).values()
+            contents = max(groups, key=lambda group: group.width, default=None)
+        self.latest = Delivery(loader, keys, number % max(loader.num_workers, 1), contents)
+
+    def preview_of(self, loader: DataLoader) -> Preview:
+        if not self.previews:  # of one data set only, as a script may make a new one for each step
+            preview = in_a_fork(lambda: look(loader, self.identities))
+            self.previews[id(loader.dataset)] = loader.dataset, preview
+            epoch = list(map(as_text, preview.epoch))
+            self.recorder.emit("preview", epoch=epoch)
+        return self.previews.get(id(loader.dataset), (None, Preview()))[1]
+
+    def note_training(self, delivery: Delivery, callers: Sequence) -> None:
+        if delivery.contents:
+            self.recorder.add_samples(f"worker/{delivery.worker}", delivery.contents, callers)
+        if delivery.keys is None:
+            return
+        preview = self.preview_of(delivery.loader)
+        if identities := self.identities.of_batch(delivery.loader.dataset, delivery.keys):
+            self.recorder.add_samples("loader/", Samples(identities), callers)
+        elif preview.fingerprint:
+            with contextlib.suppress(LookupError):
+                samples = Samples(by_index(delivery.keys))
+                self.recorder.add_samples(f"loader/{preview.fingerprint}", samples, callers)

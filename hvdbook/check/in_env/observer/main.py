@@ -19,14 +19,18 @@ from functools import partial
 from pathlib import Path
 from types import ModuleType
 
-from hvdbook.check.in_env.observer import collectives, loggers
+from hvdbook.check.in_env.imitation import hosts
+from hvdbook.check.in_env.observer import collectives, loggers, reads
 from hvdbook.check.in_env.observer.hooks import after_import, around
 from hvdbook.check.in_env.observer.recorder import Recorder
 from hvdbook.files import flush_text_files
 from hvdbook.launcher_variables import own_rank
 
-# They are imported only then, as the script may set variables that NumPy reads at its import.
-OBSERVERS = {"torch": "pytorch", "keras": "keras", "tf_keras": "keras", "mxnet": "mxnet"}
+# For each package of ours, the module that acts once the script has imported another. It is
+# imported only then, as the script may set variables that NumPy reads at its import.
+FRAMEWORKS = {"torch": "pytorch", "tensorflow": "tensorflow", "mxnet": "mxnet"}
+KERAS = {"keras": "keras", "tf_keras": "keras"}
+OBSERVERS = FRAMEWORKS | KERAS | {"hvd_utils.images.loader": "threaded_loader"}
 VARIABLES = {
     "HOROVOD_STALL_CHECK_TIME_SECONDS": "2",  # its warning names a collective inside a graph
     "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": "0",
@@ -37,7 +41,12 @@ VARIABLES = {
 
 def start_observer(name: str, recorder: Recorder, framework: ModuleType) -> None:
     with recorder.carefully("the framework"):
-        importlib.import_module(f"{__package__}.{name}").observe(framework, recorder)
+        importlib.import_module(f"hvdbook.check.in_env.{name}").observe(framework, recorder)
+
+
+def observe_with(package: str, modules: dict[str, str], recorder: Recorder) -> None:
+    for imported, module in modules.items():
+        after_import(imported, partial(start_observer, f"{package}.{module}", recorder))
 
 
 def without_our_frames(error: BaseException) -> str:
@@ -61,6 +70,7 @@ def run_script(script: str, flags: list[str], recorder: Recorder) -> None:
 def end(recorder: Recorder) -> None:
     if "mxnet" in sys.modules:
         sys.modules["mxnet"].nd.waitall()  # its collectives, and its errors, come late
+    recorder.validation.end()
     flush_text_files()  # so that each writer is known
     recorder.emit("end")
     recorder.wait_for_the_others("the end of the script")
@@ -79,9 +89,14 @@ def main() -> None:
     rank = own_rank()
     os.environ.update(VARIABLES)
     loggers.turn_off(folder / f"logger-{rank}")
-    recorder = Recorder(folder, rank, settings["ranks"], settings["steps"])
-    for module, observer in OBSERVERS.items():
-        after_import(module, partial(start_observer, observer, recorder))
+    recorder = Recorder(folder, rank, settings)
+    hosts.imitate(recorder)
+    observe_with("observer", OBSERVERS, recorder)
+    if settings["imitates_gpus"]:
+        observe_with("imitation", FRAMEWORKS, recorder)
+    if settings["recording"]:
+        observe_with("comparison", FRAMEWORKS | KERAS, recorder)
+    reads.observe(recorder)
     collectives.observe(recorder)
     around(os, "_exit", partial(exit_at_once, recorder))
     try:

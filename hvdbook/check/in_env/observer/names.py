@@ -34,18 +34,23 @@ class Names:
         return self.remember(owner, f"{family}-{self.counts[family]}")
 
     def lay_out(
-        self, optimizer: str, trained: list[Named], models: dict[str, list[Named]]
+        self,
+        optimizer: str,
+        trained: list[Named],
+        models: dict[str, list[Named]],
+        spares: dict[str, list[Named]] | None = None,
     ) -> tuple[list[Tensor], list[Any]]:
         """What a step reports on, and the same as the framework's tensors. Each comes once."""
+        spares = spares or {}
         entries: dict[int, Tensor] = {}
         tensors: dict[int, Any] = {}
-        for owner, its_tensors in {optimizer: trained, **models}.items():
+        for owner, its_tensors in {optimizer: trained, **models, **spares}.items():
             for place, (tensor, name) in enumerate(its_tensors):
                 if id(tensor) in entries:
                     continue
                 # With the shape: the unequal shards of a table, say, are not meant to be equal.
                 key = self.remember(tensor, f"{owner}/{place}{tuple(tensor.shape)}")
-                entries[id(tensor)] = Tensor(key, name, is_trained=owner == optimizer)
+                entries[id(tensor)] = Tensor(key, name, owner == optimizer, owner in spares)
                 tensors[id(tensor)] = tensor
         return list(entries.values()), list(tensors.values())
 
@@ -55,3 +60,9 @@ def members_of(optimizer: Any) -> list[int] | None:
     attributes = vars(optimizer)
     process_set = attributes.get("process_set") or attributes.get("_process_set")
     return list(process_set.ranks) if process_set and process_set.process_set_id else None
+
+
+def algorithm_of(optimizer: Any) -> str:
+    """Such as SGD, whatever Horovod has put around it."""
+    classes = type(optimizer).__mro__
+    return next(each.__name__ for each in classes if not each.__module__.startswith("horovod"))

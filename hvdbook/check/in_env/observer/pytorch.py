@@ -16,12 +16,13 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from hvdbook.check.in_env.observer import digests
+from hvdbook.check.in_env.observer import digests, distributed, preprocessing
 from hvdbook.check.in_env.observer.hooks import Nesting, around, leaves
 from hvdbook.check.in_env.observer.loaders import Loaders
-from hvdbook.check.in_env.observer.names import Named, Names, members_of
+from hvdbook.check.in_env.observer.names import Named, Names, algorithm_of, members_of
 from hvdbook.check.in_env.observer.recorder import INPUTS, STEPS, Recorder, Samples, Step, stack
 from hvdbook.check.in_env.observer.shards import is_horovods
+from hvdbook.check.in_env.observer.variables import copies_of
 
 # In these, stock Horovod takes optimizer steps for its own purposes.
 NO_TRAINING = {"broadcast_optimizer_state", "_allreduce_grad_async"}
@@ -42,6 +43,13 @@ def as_array(tensor: torch.Tensor | None) -> np.ndarray:
 
 def is_plain(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested
+
+
+def as_data(value: Any) -> np.ndarray | None:
+    """Only what is cheap to look at."""
+    if type(value) is not torch.Tensor or value.requires_grad:
+        return None
+    return as_array(value) if is_plain(value) and value.is_cpu else None
 
 
 def storage_of(tensor: torch.Tensor) -> StorageWeakRef:
@@ -88,19 +96,31 @@ def named(model: torch.nn.Module, prefix: str) -> Iterator[Named]:
             yield buffer, name
 
 
+def weights_in(value: Any) -> list[torch.Tensor]:
+    """Of a model, or of a list or a dictionary of tensors."""
+    kind = type(value)
+    if issubclass(kind, torch.nn.Module) and "_modules" in vars(value):
+        return list(filter(is_made, value.parameters()))
+    if not issubclass(kind, (dict, list)):
+        return []
+    parts = list(value.values() if issubclass(kind, dict) else value)
+    return parts if all(type(each) is torch.Tensor and is_plain(each) for each in parts) else []
+
+
 class Observer:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self.names = Names()
         self.nesting = Nesting()
-        self.loaders = Loaders(recorder)
+        self.loaders = Loaders(recorder, as_data)
         self.shards = recorder.shards
         self.outside_the_models: set[str] = set()  # optimizers that train no model's parameters
         self.models: weakref.WeakValueDictionary = weakref.WeakValueDictionary()
         self.outputs: set[StorageWeakRef] = set()  # of the trained models
         self.outputs_kept = 0  # when freed outputs were last removed
         self.depths: Counter[int] = Counter()  # a subclass's step() calls its parent's
-        self.steps: dict[int, Step] = {}
+        self.steps: dict[int, tuple[Step, list[torch.Tensor]]] = {}
+        self.spares: dict[str, list[Named]] = {}
 
     # ---- Models and their inputs ----
 
@@ -113,10 +133,10 @@ class Observer:
         return result
 
     def note_call(self, module: torch.nn.Module, arguments: list, result: Any) -> None:
+        self.add_model(module)  # it may be a teacher, or a backbone that is frozen
         if not any(parameter.requires_grad for parameter in module.parameters()):
-            self.add_model(module)  # a teacher, or a backbone that is frozen
             return
-        loaded = self.loaders.take()
+        preprocessing.report_variables(self.recorder, as_data)
         inputs = [each for each in leaves(arguments, torch.Tensor) if self.is_data(each)]
         outputs = list(filter(is_plain, leaves(result, torch.Tensor)))
         if len(self.outputs) > 2 * self.outputs_kept:
@@ -125,22 +145,28 @@ class Observer:
         self.outputs.update(map(storage_of, outputs))
         self.outputs.difference_update(map(storage_of, inputs))  # a model may hand them back
         outputs = [output for output in outputs if output.grad_fn is not None]
-        if not outputs:
+        validation = self.recorder.validation
+        is_validating = not (outputs and module.training) and validation.wants_more
+        delivery = self.loaders.take() if outputs else self.loaders.latest
+        if not (outputs or is_validating):
             return
         samples = digests.of_samples([as_array(each) for each in inputs])
         callers = stack()
+        if is_validating:
+            validation.add(samples, callers, delivery.origin if delivery else "")
+        elif module.training:
+            validation.end()  # before backward() reduces the gradients
 
         # Only a backward pass tells training from validation: many scripts forget no_grad or eval.
         def note_training(gradient: torch.Tensor) -> None:
             with self.recorder.carefully(INPUTS):
-                self.add_model(module)
                 key = self.names.key_of(module, module.parameters())
                 if not self.recorder.has_an_optimizer:
                     trained = [each for each in module.parameters() if each.requires_grad]
                     self.recorder.add_weights(self.step_of(f"{key} by hand", trained, callers))
                 self.recorder.add_inputs(key, samples, callers)
-                if loaded:
-                    self.recorder.add_samples("loader", Samples(loaded), callers)
+                if delivery:
+                    self.loaders.note_training(delivery, callers)
                 if self.recorder.is_news("loss"):
                     digest = digests.of_bytes(digests.of_each([as_array(gradient)]))
                     self.recorder.add_samples("loss", Samples(digest), callers)
@@ -160,11 +186,9 @@ class Observer:
             return
         self.models[key] = model
         has_its_own_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
-        horovod_lends_it_ranks = hasattr(torch.nn.SyncBatchNorm.forward, "__wrapped__")
-        if not (has_its_own_ranks or horovod_lends_it_ranks):
-            for name, layer in model.named_modules():
-                if isinstance(layer, torch.nn.SyncBatchNorm):
-                    self.recorder.emit("local-batch-norm", layer=name)
+        for name, layer in model.named_modules():
+            if isinstance(layer, torch.nn.SyncBatchNorm) and not has_its_own_ranks:
+                self.recorder.emit("native-batch-norm", layer=name)
 
     # ---- Steps ----
 
@@ -178,7 +202,7 @@ class Observer:
         self.depths[id(optimizer)] -= 1
         if self.depths[id(optimizer)] == 0 and id(optimizer) in self.steps:
             with self.recorder.carefully(STEPS):
-                self.finish(optimizer, self.steps.pop(id(optimizer)))
+                self.finish(optimizer, *self.steps.pop(id(optimizer)))
 
     def step_of(self, key: str, parameters: list[torch.Tensor], callers: list) -> Step:
         """With the digests of all tensors as they are now."""
@@ -191,8 +215,11 @@ class Observer:
             (parameter, known.get(id(parameter), f"parameter {place}"))
             for place, parameter in enumerate(parameters)
         ]
-        entries, tensors = self.names.lay_out(key, trained, models)
-        return Step(key, entries, callers, before=digests.of_each(map(as_array, tensors)))
+        if self.recorder.is_news("spares", key) and self.recorder.number < 2:
+            self.spares |= copies_of(trained, weights_in)
+        entries, tensors = self.names.lay_out(key, trained, models, self.spares)
+        before = digests.of_each(map(as_array, tensors))
+        return Step(key, entries, callers, before=before, live=tensors)
 
     def replicated(self, tensors: Iterator[Named]) -> Iterator[Named]:
         for tensor, name in tensors:
@@ -202,7 +229,11 @@ class Observer:
                 self.recorder.emit("shard", name=name)
 
     def trained_by(self, optimizer: Any) -> list[torch.Tensor]:
-        return [each for each in parameters_of(optimizer) if each not in self.shards]
+        """In the models' order, which does not depend on how a script groups its parameters."""
+        in_models = [each for model in self.models.values() for each in model.parameters()]
+        places = {id(each): place for place, each in reversed(list(enumerate(in_models)))}
+        trained = [each for each in parameters_of(optimizer) if each not in self.shards]
+        return sorted(trained, key=lambda each: places.get(id(each), len(in_models)))
 
     def add_step_on_slices(self, key: str, rates: list[float], callers: list) -> None:
         """After a reducescatter, each rank trains a slice. The models show what comes of that."""
@@ -230,17 +261,18 @@ class Observer:
         step = self.step_of(key, parameters, callers)
         step.members = members_of(optimizer)
         step.rates = rates_of(optimizer)
+        step.algorithm = algorithm_of(optimizer)
         if self.recorder.wants_state(key):
             state = leaves([optimizer.state.get(each) for each in parameters], torch.Tensor)
             step.state = digests.of_all(map(as_array, state))
-        self.steps[id(optimizer)] = step
+        self.steps[id(optimizer)] = step, parameters
 
-    def finish(self, optimizer: Any, step: Step) -> None:
-        parameters = self.trained_by(optimizer)
-        if len(parameters) != sum(entry.is_trained for entry in step.tensors):
+    def finish(self, optimizer: Any, step: Step, parameters: list[torch.Tensor]) -> None:
+        if len(parameters) != len(self.trained_by(optimizer)):
             return  # a closure has only now made a lazy layer's weights
         step.after = digests.of_each(map(as_array, parameters))
-        step.gradients = digests.of_each(as_array(parameter.grad) for parameter in parameters)
+        step.read_gradients = lambda: (as_array(parameter.grad) for parameter in parameters)
+        step.gradients = digests.of_each(step.read_gradients())
         self.recorder.add_step(step)
 
 
@@ -251,3 +283,5 @@ def observe(_torch: Any, recorder: Recorder) -> None:
     around(torch.optim.Optimizer, "__init__", recorder.note_an_optimizer)
     register_optimizer_step_pre_hook(observer.before_step)
     register_optimizer_step_post_hook(observer.after_step)
+    if torch.distributed.is_available():
+        distributed.observe(recorder)

@@ -1,7 +1,7 @@
 """What one rank reports, and the files that it reports in. hvdbook/check/records.py reads them.
 
 rank-N.jsonl    events, a line each
-rank-N.status   what the rank is waiting for now, overwritten in place
+rank-N.status   how far the rank has come and what it is waiting for, overwritten in place
 rank-N.stacks   the main thread's stack, each time that SIGURG asks for it
 process-PID     a link to the rank's number, for the sandbox
 """
@@ -21,12 +21,13 @@ import threading
 import time
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hvdbook.check.in_env.observer.shards import Shards
+from hvdbook.check.in_env.observer.validation import Validation
 from hvdbook.check.in_env.sandbox.syscalls import UNWATCHED_DESCRIPTORS
 
 STATUS_BYTES = 1024
@@ -38,12 +39,14 @@ STEPS_WITH_STATE = 2  # the optimizer's state is compared at the start, and afte
 # What the observer may fail to see.
 STEPS = "an optimizer's steps"
 INPUTS = "a model's inputs"
+VARIABLES = "the script's variables"
 
 
 class Tensor(NamedTuple):
     key: str  # the same on all ranks, which a name need not be
     name: str
     is_trained: bool  # by this optimizer
+    is_spare: bool = False  # in a copy of a model that has not been called, such as an EMA
 
 
 class Samples(NamedTuple):
@@ -64,6 +67,10 @@ class Step:
     gradients: bytes = b""  # as the optimizer used them, so after any averaging
     state: bytes = b""
     rates: list[float] = field(default_factory=list)
+    # For the comparison with one process. A step without an optimizer has none of these.
+    algorithm: str = ""
+    live: list = field(default_factory=list)  # the framework's own tensors
+    read_gradients: Callable[[], Iterable] | None = None
 
 
 def stack() -> list[tuple[str, int, str]]:
@@ -81,11 +88,12 @@ def as_text(digests: bytes) -> str:
 
 
 class Recorder:
-    def __init__(self, folder: Path, rank: int, ranks: int, most_steps: int) -> None:
+    def __init__(self, folder: Path, rank: int, settings: dict[str, Any]) -> None:
         self.folder = folder
         self.rank = rank
-        self.ranks = ranks
-        self.most_steps = most_steps
+        self.settings = settings
+        self.ranks = settings["ranks"]
+        self.most_steps = settings["steps"]
         self.process = os.getpid()
         self.events = self.open_file("jsonl", os.O_APPEND)
         self.status = self.open_file("status")
@@ -93,6 +101,8 @@ class Recorder:
         (folder / f"process-{self.process}").symlink_to(str(rank))
 
         self.waits = 0
+        self.collectives = 0  # since the last step
+        self.waited_at: tuple[int, int] | None = None  # when it last slept, or took a lock
         self.number = 0  # of the step, in which several optimizers may take their turns
         self.stepped: set[str] = set()  # the optimizers that have had their turn in it
         self.steps_of: Counter[str] = Counter()
@@ -104,6 +114,8 @@ class Recorder:
         self.said: set[tuple] = set()
         self.local_variables: dict[int, Any] = {}  # which the script keeps from Horovod on purpose
         self.shards = Shards()
+        self.validation = Validation(self)
+        self.listeners: list[Callable[[Step], None]] = []
         self.emit("start", process=self.process)
 
     def open_file(self, suffix: str, flags: int = 0) -> int:
@@ -119,6 +131,10 @@ class Recorder:
     def emit(self, event: str, **facts: Any) -> None:
         if self.is_the_rank:
             os.write(self.events, json.dumps({"event": event, **facts}).encode() + b"\n")
+
+    def emit_once(self, event: str, **facts: Any) -> None:
+        if self.is_news(event, repr(facts)):
+            self.emit(event, **facts)
 
     def is_news(self, *subject: object) -> bool:
         known = subject in self.said
@@ -144,17 +160,18 @@ class Recorder:
             batches.append(samples.digests)
 
     def add_inputs(self, model: str, inputs: dict[int, Samples], callers: Sequence) -> None:
+        self.validation.end()
         for place, samples in inputs.items():
             self.add_samples(f"{model}/{place}", samples, callers)
 
     def take_samples(self) -> dict[str, str]:
         taken = {}
-        for source, batches in self.samples.items():
+        samples, self.samples = self.samples, {}  # a loader's thread may add more meanwhile
+        for source, batches in list(samples.items()):
             digests = b"".join(batches)
             if self.samples_of[source] < MOST_SAMPLES:
                 taken[source] = as_text(digests)
             self.samples_of[source] += len(digests) // SAMPLE_BYTES
-        self.samples = {}
         return taken
 
     def wants_state(self, optimizer: str) -> bool:
@@ -166,6 +183,10 @@ class Recorder:
             self.stepped.clear()
         self.stepped.add(step.optimizer)
         self.steps_of[step.optimizer] += 1
+        self.collectives = 0
+        self.set_status()
+        for listener in self.listeners:
+            listener(step)
 
         if self.layouts.get(step.optimizer) != step.tensors:
             self.layouts[step.optimizer] = step.tensors
@@ -206,9 +227,20 @@ class Recorder:
 
     # ---- Waiting ----
 
+    @property
+    def moment(self) -> tuple[int, int]:
+        """Nothing orders what two ranks do at the same moment, as no collective lies between."""
+        return self.number, self.collectives
+
+    def note_collective(self, kind: str) -> None:
+        self.collectives += 1
+        self.set_status()
+        if "reduce" in kind or "gather" in kind:
+            self.validation.is_combined = True
+
     def set_status(self, **status: Any) -> None:
         if self.is_the_rank:
-            text = json.dumps({"waits": self.waits, **status})
+            text = json.dumps({"waits": self.waits, "moment": self.moment, **status})
             os.pwrite(self.status, text.encode().ljust(STATUS_BYTES), 0)
 
     @contextlib.contextmanager

@@ -33,7 +33,8 @@ class Supervisor:
         self.view = view
         self.writable = writable
         self.shared_memory: set[Path] = set()  # the files that the job has made in the real folder
-        self.reported: set[tuple] = set()
+        self.reported: dict[tuple, tuple[int, ...]] = {}
+        self.ranks: dict[int, int | None] = {}  # of each thread
         self.last_move: dict[int, list[Path]] = {}  # of each thread
 
     def serve(self, listener: int) -> None:
@@ -78,7 +79,7 @@ class Supervisor:
         if refused:
             self.report(call, refused[-1], "refused")
         if call.kind is Kind.RENAME or empties:
-            self.report(call, target, "empty" if empties and not refused else "write")
+            self.report(call, target, "write" if refused else "empty" if empties else "rename")
         if refused:
             return errno.EROFS
         if call.kind is Kind.RENAME and not call.flags:
@@ -115,22 +116,33 @@ class Supervisor:
                 return int(os.readlink(self.scratch / f"process-{group}"))
         return None
 
+    def moment_of(self, rank: int) -> tuple[int, ...]:
+        try:
+            return tuple(json.loads((self.scratch / f"rank-{rank}.status").read_bytes())["moment"])
+        except ValueError:  # it has sent no collective yet
+            return 0, 0
+
     def report(self, call: Call, path: Path, event: str) -> None:
-        if (call.thread, path, event) in self.reported:
-            return
-        self.reported.add((call.thread, path, event))
+        """Once for each moment of the rank at which it happens."""
         if path.parent == self.scratch or not is_a_file(path):
             return
         with contextlib.suppress(OSError):  # the process has gone, or the disk is full
-            rank = self.rank_of(call.thread)
+            rank = self.ranks.get(call.thread)
+            if rank is None:
+                rank = self.ranks[call.thread] = self.rank_of(call.thread)
             if rank is None:
                 return
-            # The rank answers this signal by dumping its stack. Other programs ignore it.
+            subject, moment = (call.thread, path, event), self.moment_of(rank)
+            if self.reported.get(subject) == moment:
+                return
             offset = (self.scratch / f"rank-{rank}.stacks").stat().st_size
             # HDF5 crashes if another rank writes just after its open, so it must not pause there.
-            if not (event == "empty" and call.flags & os.O_RDWR):
+            is_hdf5 = event == "empty" and call.flags & os.O_RDWR
+            if subject not in self.reported and not is_hdf5:
+                # The rank answers this signal by dumping its stack. Other programs ignore it.
                 libc.call("syscall", TKILL, call.thread, signal.SIGURG)
-            facts = {"event": event, "path": str(path), "stack_offset": offset}
+            self.reported[subject] = moment
+            facts = {"event": event, "path": str(path), "moment": moment, "stack_offset": offset}
             with (self.scratch / f"rank-{rank}.writes").open("a") as file:
                 print(json.dumps(facts), file=file)
 
