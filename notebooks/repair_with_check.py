@@ -120,8 +120,8 @@ print(check(INHERITED.replace("sampler = ", BROADCAST + "sampler = ")), end="")
 
 # %% [markdown]
 # Always check again after a fix, because one mistake can hide another. A clean report is strong
-# evidence, but it is not a proof. `check` compares the ranks with each other, so it [cannot
-# see](../docs/how-to/check.md#what-it-cannot-see) a mistake that all ranks share.
+# evidence, but it is not a proof. For example, `check` [cannot
+# see](../docs/how-to/check.md#what-it-cannot-see) a mistake that comes after the last step it watches.
 
 # %% [markdown]
 # ## Exercises

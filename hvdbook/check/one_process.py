@@ -18,6 +18,7 @@ from hvdbook.envs.environments import Environment
 from hvdbook.launch.launcher import Job
 
 RECORDED_STEPS = 4
+SPARE_STEPS = 3  # the first step, one for a prefetcher, and one for a second optimizer
 WINDOWS = range(2, RECORDED_STEPS + 1)  # window 2 holds the batches that come after step 1
 
 Entry = tuple[int, list[int]]  # of a plan: a recorded window, and the ranks whose batches to join
@@ -101,9 +102,7 @@ def replay(
             return is_through and bool(found) and all(each.agrees for each in found)
 
         stage = replace(recording.stage, hosts=(1,), plan=plan)
-        steps = (
-            len(plan) + 3
-        )  # the first step, one for a prefetcher, and one for a second optimizer
+        steps = len(plan) + SPARE_STEPS
         run = observe(job, environment, limits._replace(steps=steps), stage, is_enough=has_agreed)
         found = evidence_of(recorded, run.ranks[0], plan, ranks)
         if found or not (run.ending is Ending.CRASHED and run.steps):

@@ -26,7 +26,7 @@ def difference(mine: Fitted, theirs: Fitted) -> tuple[str, str] | None:
         if mine.kept and mine.kept == theirs.kept:
             effect = (
                 "The broadcast of the Cookbook's Horovod then gives all ranks a vocabulary that "
-                "knows only one shard. With a stock Horovod, the gradient mixes up different tokens."
+                "knows only one shard. With a stock one, the gradient mixes up different tokens."
             )
         return "error", (
             f"gives {len(moved)} of {len(shared)} tokens different ids. For example, {moved[0]!r} "

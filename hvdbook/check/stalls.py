@@ -167,9 +167,8 @@ def position_of(reader: Reader, is_idle: bool, missed: dict[int, list[str]]) -> 
     elif rank.library and rank.library.name == "torch.distributed":
         is_backward = "/autograd/" in frames[0][0]
         position.collective = "DDP's all_reduce of the gradients" if is_backward else "a collective"
-    elif not (
-        missed or (rank.library and rank.library.is_ours)
-    ):  # a stock Horovod is silent under Gloo
+    elif not (missed or (rank.library and rank.library.is_ours)):
+        # A stock Horovod gives no warning under Gloo.
         last = f" (the last one sent was {list(rank.sent)[-1]})" if rank.sent else ""
         position.collective = f"a collective{last}"
     return position

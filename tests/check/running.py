@@ -35,6 +35,10 @@ class Report:
     def fix(self, name):
         return self.finding(name)["cure"]
 
+    def evidence(self, name):
+        (passed,) = [each for each in self.content["checked"] if each["name"] == name]
+        return passed["evidence"]
+
     def gives(self, alarms, status=None):
         """These alarms and no other, with the exit status that goes with them."""
         shown = json.dumps(self.content, indent=1)

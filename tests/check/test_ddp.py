@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.check.running import SCRIPTS, check, edited
+from tests.check.running import SCRIPTS, check, edited, place_of
 
 pytestmark = pytest.mark.more
 
@@ -28,8 +28,7 @@ FAULTS = {
 def test_a_constant_global_batch_needs_no_scaling(pytorch, tmp_path, edits):
     report = check(edited(DDP, tmp_path, *edits), cwd=tmp_path).gives({})
     assert report.names("findings") == report.names("not_checked") == set()
-    evidence = {entry["name"]: entry["evidence"] for entry in report.content["checked"]}
-    assert "32 samples" in evidence["learning-rate-unscaled"]
+    assert "32 samples" in report.evidence("learning-rate-unscaled")
 
 
 def test_a_growing_global_batch_gets_the_note(pytorch, tmp_path):
@@ -42,6 +41,21 @@ def test_a_fault_gets_a_fix_without_horovod(pytorch, tmp_path, name):
     edit, words = FAULTS[name]
     fix = check(edited(DDP, tmp_path, edit), cwd=tmp_path).gives({name: "error"}).fix(name)
     assert words in fix and "hvd" not in fix
+
+
+@pytest.mark.parametrize(
+    ("code", "words"),
+    [
+        ("dist.get_rank() or dist.barrier()", "waits in barrier at"),
+        ("if dist.get_rank(): break", "waits in DDP's all_reduce of the gradients at"),
+    ],
+    ids=["a barrier on one rank", "an early end"],
+)
+def test_a_stall_names_its_collective(pytorch, tmp_path, code, words):
+    path = edited(DDP, tmp_path, ("# between", code))
+    cause = check(path, cwd=tmp_path).gives({"stall": "error"}).cause("stall")
+    line = "barrier" if "barrier" in code else "backward"
+    assert f"{words} {place_of(path, line)}" in cause
 
 
 def test_only_a_script_without_a_sampler_is_told_to_add_one(pytorch, tmp_path):

@@ -1,8 +1,11 @@
 """Scripts that crash, stall, dawdle or never end; and words that the command refuses."""
 
+import textwrap
+
 import pytest
 
 from tests.check.running import SCRIPTS, check, edited, place_of
+from tests.conftest import set_up
 from tests.support.jobs import hvdbook, write
 
 LINE = SCRIPTS / "line.py"
@@ -47,6 +50,32 @@ def test_no_evidence_is_no_pass(any_framework, tmp_path, code, name, words):
 def test_lightnings_missing_strategy_points_to_the_recipe(pytorch, tmp_path, code):
     report = check(write(tmp_path / "train.py", code), "--framework", "pytorch", cwd=tmp_path)
     assert "pytorch_lightning_mnist" in report.gives({"crashed": "error"}, status=2).fix("crashed")
+
+
+@pytest.mark.more
+def test_a_script_for_one_process_is_told_so(pytorch):
+    report = check(SCRIPTS / "plain.py").gives({"not-distributed": "error"}, status=2)
+    assert "neither Horovod nor torch.distributed" in report.cause("not-distributed")
+
+
+@pytest.mark.more
+def test_a_tensorflow_1_session_is_named(tmp_path):
+    set_up("tensorflow")
+    code = """
+        import horovod.tensorflow as hvd
+        import tensorflow.compat.v1 as tf
+
+        tf.disable_eager_execution()
+        hvd.init()
+        optimizer = hvd.DistributedOptimizer(tf.train.GradientDescentOptimizer(0.1))
+        step = optimizer.minimize(tf.square(tf.Variable(1.0)))
+        with tf.train.MonitoredTrainingSession() as session:
+            session.run(step)
+    """
+    report = check(write(tmp_path / "train.py", textwrap.dedent(code))).gives(
+        {"no-step": "error"}, status=2
+    )
+    assert "TensorFlow 1 session" in report.cause("no-step")
 
 
 def test_text_that_the_terminal_cannot_show_is_escaped(any_framework, tmp_path):
@@ -100,6 +129,9 @@ def test_a_rank_that_is_merely_slow_is_no_stall(pytorch, tmp_path, wait):
     [
         (["pytorch_minimal", "-np", 1], "-np must be from 2"),
         (["pytorch_minimal", "--steps", 1], "--steps must be at least 2"),
+        (["pytorch_minimal", "-H", "node1:1,node2:1"], "runs on this machine only"),
+        (["pytorch_minimal", "--against", "keras_minimal"], "two scripts of one framework"),
+        (["pytorch_minimal", "--against-flags=-x"], "needs --against"),
         (["missing.py"], "there is no file missing.py"),
         (["collectives"], "is a notebook"),
         (["pytorch_minimal", "--use-env", "nowhere"], "nowhere lacks bin/python"),

@@ -7,7 +7,8 @@ from tests.check.running import KERAS_2, check, edited, place_of
 from tests.support import stock
 from tests.support.jobs import MINIMAL, ROOT, SAMPLE, SCRIPTS
 
-ALL_HOLD = {name for name, _ in FINDINGS.values()} | {"learning-rate-unscaled"}
+EQUALITY = "differs-from-one-process"
+ALL_HOLD = {name for name, _ in FINDINGS.values()} | {"learning-rate-unscaled", EQUALITY}
 LAST_LAYER = {
     "pytorch": "2 tensor(s) (2.weight, 2.bias)",
     "keras": "1 tensor(s) (sequential/dense_1/kernel)",
@@ -42,8 +43,11 @@ def check_for(path, *faults, env=None):
 
 def test_with_no_fault_all_is_checked_and_holds(script, tmp_path):
     report = check_for(plant(script, tmp_path))
-    assert report.names("checked") == ALL_HOLD
-    assert report.content["findings"] == report.content["not_checked"] == []
+    not_checked = {EQUALITY} if api_of(script) == "module" else set()
+    assert report.names("checked") == ALL_HOLD - not_checked
+    assert report.names("not_checked") == not_checked
+    assert report.names("findings") == ({"cookbook-only"} if api_of(script) == "keras" else set())
+    assert report.content["library"].startswith("the Cookbook's Horovod 0.28")
 
 
 def test_one_run_finds_several_faults_and_none_of_their_echoes(script, tmp_path):

@@ -201,6 +201,7 @@ def test_a_gan_that_is_updated_by_hand_is_judged_by_its_real_samples(pytorch, tm
     ("edit", "alarms"),
     [
         (("hvd.size(), hvd.rank()", "hvd.size(), 0"), {"same-data": "error"}),
+        (("1 + hvd.rank()", "1"), {"same-data": "error"}),
         (("hvd.allreduce(weight.grad)", "weight.grad"), {"not-averaged": "error"}),
     ],
 )

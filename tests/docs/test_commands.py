@@ -1,6 +1,5 @@
 """Every command on every page is run, or is marked as one that CI cannot run."""
 
-import json
 import re
 import shutil
 
@@ -126,16 +125,13 @@ def test_your_own_model_and_data_give_what_the_page_promises(clone):
     outputs = read_through(YOUR_OWN, clone)
     accuracies = re.findall(r"epoch 10 .* val_accuracy ([\d.]+)", "".join(outputs))
     assert len(accuracies) == 4 and min(map(float, accuracies)) > 0.95
-    comparisons = [output for output in outputs if "\n+ cat " in output]
-    assert len(comparisons) == 4
-    for output in comparisons:
-        one, two = map(json.loads, output.splitlines()[-2:])
-        assert (one["world_size"], two["world_size"]) == (1, 2)
-        assert one["val_samples"] == two["val_samples"] == 601
-        assert one["val_loss"] == pytest.approx(two["val_loss"], rel=1e-4)
+    (by_hand,) = [output for output in outputs if "module_mnist.py -np 1" in output]
+    one, two = map(float, re.findall(r"val_loss ([\d.]+)", by_hand))
+    assert one == pytest.approx(two, abs=1e-4)
     reports = reports_in(outputs)
-    assert len(reports) == 4
-    assert all(is_clean(report) and "Not checked" not in report for report in reports), reports
+    assert len(reports) == 4 and all(map(is_clean, reports)), reports
+    for report in reports[:3]:
+        assert "it equals one process" in report and "Not checked" not in report, report
 
 
 @pytest.mark.full

@@ -1,4 +1,4 @@
-"""A GAN whose ranks draw the same noise. Its discriminator is also given constant prototypes."""
+"""A GAN whose discriminator is also given constant prototypes."""
 
 import horovod.torch as hvd
 import torch
@@ -16,6 +16,7 @@ torch.manual_seed(0)
 data, prototypes = torch.randn(256, 6) + 2, torch.randn(40, 3)
 generator, discriminator = nn.Linear(8, 6), Discriminator(6, 3)
 sampler = DistributedSampler(data, hvd.size(), hvd.rank())
+torch.manual_seed(1 + hvd.rank())
 
 
 def descend(model, loss):

@@ -17,7 +17,8 @@ from hvdbook.check.in_env.observer.recorder import Recorder
 
 
 def write(array: NDArray, value: np.ndarray) -> None:
-    array[:] = value
+    """An assignment to a slice fails on a weight that oneDNN has laid out in its own way."""
+    mx.nd.array(value, array.context, array.dtype).copyto(array)
 
 
 def batch_norm(original: Callable, layer: Any, ops: Any, inputs: Any, *args: Any, **kw: Any) -> Any:

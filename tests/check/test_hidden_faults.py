@@ -1,0 +1,126 @@
+"""Faults that leave the trained weights equal, and sound scripts that look like faults."""
+
+import pytest
+
+from tests.check.running import SCRIPTS, check, edited
+
+pytestmark = pytest.mark.more
+
+PORTED = SCRIPTS / "ported.py"
+LOSS = "nn.functional.cross_entropy(model(inputs), labels)"
+COPY = "import copy\nteacher = copy.deepcopy(model).requires_grad_(False)"
+EMA = (
+    "# between",
+    "for mean, weight in zip(teacher.parameters(), model.parameters()):\n"
+    "            mean.lerp_(weight.data, 0.01)",
+)
+DISTILLING = (LOSS, "(model(inputs) - teacher.eval()(inputs) - 1).square().mean()")
+MIXUP = (
+    "optimizer.zero_grad()",
+    "optimizer.zero_grad()\n        inputs = inputs.lerp(inputs.flip(0), torch.rand(()))",
+)
+VALIDATION = (
+    "held_out = torch.randn(64, 6, generator=torch.Generator().manual_seed(1))\n"
+    "    with torch.no_grad():\n"
+    "        score = model(held_out[hvd.rank() :: hvd.size()]).mean()\n"
+    "    print({})"
+)
+full = pytest.mark.full
+
+
+def run(folder, *edits, script=PORTED):
+    return check(edited(script, folder, *edits), cwd=folder)
+
+
+def test_a_local_inner_loop_is_no_error(pytorch, tmp_path):
+    assert "inner-loop" in run(tmp_path, script=SCRIPTS / "reptile.py").gives({}).names(
+        "not_checked"
+    )
+
+
+@full
+def test_but_its_outer_step_must_be_averaged(pytorch, tmp_path):
+    report = run(tmp_path, ("hvd.allreduce(", "("), script=SCRIPTS / "reptile.py")
+    report.gives({"not-averaged": "error"})
+
+
+@pytest.mark.parametrize(
+    "uses",
+    [[EMA], pytest.param([DISTILLING], marks=full), pytest.param([EMA, DISTILLING], marks=full)],
+    ids=["an EMA", "a teacher", "a mean teacher"],
+)
+@pytest.mark.parametrize(
+    ("place", "alarms"),
+    [("# early", {"no-broadcast": "error"}), pytest.param("# before", {}, marks=full)],
+)
+def test_a_copy_must_be_made_after_the_broadcast(pytorch, tmp_path, uses, place, alarms):
+    run(tmp_path, (place, COPY), *uses).gives(alarms)
+
+
+@pytest.mark.parametrize(
+    ("words", "alarms"),
+    [
+        ("words[hvd.rank() :: hvd.size()]", {"preprocessing-differs": "error"}),
+        pytest.param("words", {}, marks=full),
+    ],
+)
+def test_a_vocabulary_must_be_fitted_to_all_shards(pytorch, tmp_path, words, alarms):
+    code = (
+        "words = 'the cat sat on the mat and the dog sat on the cat'.split()\n"
+        f"ids = {{word: id_ for id_, word in enumerate(dict.fromkeys({words}))}}"
+    )
+    run(tmp_path, ("# before", code)).gives(alarms)
+
+
+def test_so_must_a_mean_and_a_deviation(pytorch, tmp_path):
+    standardising = "rows = (rows - rows.mean(0)) / rows.std(0)\nmodel = "
+    report = run(tmp_path, ("model = ", standardising), script=SCRIPTS / "streamed.py")
+    report.gives({"preprocessing-differs": "warning"})
+
+
+@pytest.mark.parametrize(
+    ("seed", "alarms"),
+    [("0", {"same-data": "warning"}), pytest.param("hvd.rank()", {}, marks=full)],
+)
+def test_each_rank_must_draw_its_own_noise(pytorch, tmp_path, seed, alarms):
+    noisy = ("model(inputs)", "model(inputs) + torch.randn(len(inputs), 3)")
+    run(tmp_path, ("# before", f"torch.manual_seed({seed})"), noisy).gives(alarms)
+
+
+def test_state_other_than_batch_norms_must_not_drift(pytorch, tmp_path):
+    centre = ("# early", "model.register_buffer('centre', torch.zeros(6))")
+    update = ("# between", "model.centre.lerp_(inputs.mean(0), 0.1)")
+    report = run(tmp_path, centre, update).gives({"buffers-drift": "warning"})
+    assert "(centre)" in report.cause("buffers-drift")
+
+
+@pytest.mark.parametrize(
+    ("edits", "alarms"),
+    [([("[worker.id :: worker.num_workers]", "")], {"same-data": "error"}), ([], {})],
+    ids=["repeated", "split"],
+)
+def test_a_stream_must_be_split_among_the_workers(pytorch, tmp_path, edits, alarms):
+    report = run(tmp_path, *edits, script=SCRIPTS / "streamed.py").gives(alarms)
+    assert not alarms or "get_worker_info()" in report.fix("same-data")
+
+
+@pytest.mark.parametrize(
+    ("shown", "alarms"),
+    [("score", {"partial-validation": "warning"}), ("hvd.allreduce(score)", {})],
+)
+def test_a_sharded_validation_must_be_combined(pytorch, tmp_path, shown, alarms):
+    run(tmp_path, ("# after an epoch", VALIDATION.format(shown))).gives(alarms)
+
+
+@pytest.mark.parametrize(
+    ("rank", "alarms"), [("0", {"same-data": "error"}), pytest.param("hvd.rank()", {}, marks=full)]
+)
+def test_mixup_does_not_hide_the_shards(pytorch, tmp_path, rank, alarms):
+    report = run(tmp_path, MIXUP, ("hvd.size(), hvd.rank()", f"hvd.size(), {rank}")).gives(alarms)
+    assert "same-data" not in report.names("not_checked")
+
+
+def test_a_fix_is_never_a_line_that_the_script_has(pytorch, tmp_path):
+    report = run(tmp_path, ("# before", "model[0].reset_parameters()"))
+    fix = report.gives({"no-broadcast": "error"}).fix("no-broadcast")
+    assert "hvd.broadcast_parameters(" not in fix and "ported.py:17" in fix

@@ -1,0 +1,131 @@
+"""Mistakes that all ranks share, which only the comparison with one process can show."""
+
+import pytest
+
+from tests.check.running import KERAS_2, SCRIPTS, check, edited
+from tests.conftest import set_up
+from tests.support.jobs import MINIMAL, ROOT
+
+NAME = "differs-from-one-process"
+PADDED, PLAIN, PORTED = (SCRIPTS / f"{name}.py" for name in ("padded", "plain", "ported"))
+SUM = ("model.named_parameters())", "model.named_parameters(), op=hvd.Sum)")
+STEP = "        optimizer.step()\n        optimizer.zero_grad()\n"
+more, full = pytest.mark.more, pytest.mark.full
+
+
+def accumulating(passes):
+    return [
+        (
+            "model.named_parameters())",
+            f"model.named_parameters(), backward_passes_per_step={passes})",
+        ),
+        ("for ids in loader:", "for number, ids in enumerate(loader, 1):"),
+        ('total / hvd.allreduce(tokens, name="tokens")', f"total / len(ids) / ({passes})"),
+        (STEP, f"        if number % ({passes}):\n            continue\n{STEP}"),
+    ]
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [
+        pytest.param(
+            [("nn.Identity()", "nn.BatchNorm1d(16)"), ("number % 29", "29")], id="BatchNorm"
+        ),
+        pytest.param([], id="weighted by all tokens", marks=more),
+        pytest.param([SUM, (" * hvd.size()", "")], id="a sum, and the same rate", marks=more),
+        pytest.param(accumulating("2"), id="accumulation", marks=full),
+        pytest.param(accumulating("4 // hvd.size()"), id="a constant global batch", marks=more),
+    ],
+)
+def test_a_sound_script_equals_one_process(pytorch, tmp_path, edits):
+    assert NAME in check(edited(PADDED, tmp_path, *edits)).gives({}).names("checked")
+
+
+@pytest.mark.parametrize(
+    ("edit", "level", "words"),
+    [
+        (('hvd.allreduce(tokens, name="tokens")', "tokens"), "warning", "its own tokens"),
+        pytest.param(("total /", "total / hvd.size() /"), "error", "0.5 times", marks=more),
+        pytest.param(SUM, "error", "2 times", marks=more),
+    ],
+    ids=["each rank's mean", "divided twice", "a sum, and a scaled rate"],
+)
+def test_a_shared_mistake_is_found_with_its_cause(pytorch, tmp_path, edit, level, words):
+    assert words in check(edited(PADDED, tmp_path, edit)).gives({NAME: level}).cause(NAME)
+
+
+@full
+def test_a_factor_in_one_tensor_names_it(pytorch, tmp_path):
+    scaling = ("# before", "model[3].bias.register_hook(lambda gradient: gradient / hvd.size())")
+    report = check(edited(PORTED, tmp_path, scaling), "-np", 3).gives({NAME: "error"})
+    assert "1 tensor(s) (3.bias) is 0.333 times" in report.cause(NAME)
+
+
+@full
+def test_two_checks_find_the_same_gap(pytorch, tmp_path):
+    path = edited(PADDED, tmp_path, ('hvd.allreduce(tokens, name="tokens")', "tokens"))
+    assert check(path).gives({NAME: "warning"}) == check(path)
+
+
+@more
+@pytest.mark.parametrize(
+    ("keras", "edit", "words"),
+    [
+        ({}, ("Tape(tape)", "Tape(tape, op=hvd.Sum)"), "2 times"),
+        pytest.param(KERAS_2, ("logits))", "logits)) / hvd.size()"), "0.5 times", marks=full),
+    ],
+    ids=["keras 3", "keras 2"],
+)
+def test_a_factor_under_adam_is_a_warning(tmp_path, keras, edit, words):
+    set_up("tensorflow")
+    report = check(edited(SCRIPTS / "tape.py", tmp_path, edit), cwd=tmp_path, env=keras)
+    assert words in report.gives({NAME: "warning"}).cause(NAME)
+
+
+@more
+@pytest.mark.parametrize(
+    ("name", "edit", "words"),
+    [
+        ("keras_minimal", ("Optimizer(sgd)", "Optimizer(sgd, op=hvd.Sum)"), "2 times"),
+        ("gluon_minimal", ("trainer.step(", "trainer.step(hvd.size() * "), "0.5 times"),
+    ],
+    ids=["fit", "gluon"],
+)
+def test_the_other_loaders_are_replayed_too(tmp_path, name, edit, words):
+    set_up(MINIMAL[name].framework)
+    path = edited(MINIMAL[name].path, tmp_path, edit)
+    report = check(path, "--no-cuda", "--steps", 20, cwd=ROOT)
+    assert words in report.gives({NAME: "error"}).cause(NAME)
+
+
+@pytest.mark.parametrize(
+    ("port", "original"),
+    [(PORTED, PLAIN), pytest.param(SCRIPTS / "on_gpus.py", PORTED, marks=more)],
+    ids=["a port and its original", "DDP and Horovod"],
+)
+def test_another_script_can_be_the_one_process(pytorch, port, original):
+    report = check(port, "--against", original).gives({})
+    assert f"{original.name} on one process has the same gradients" in report.evidence(NAME)
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        pytest.param(
+            ("labels).back", "labels, label_smoothing=0.1).back"), "different things", marks=more
+        ),
+        pytest.param(("(16, 3)", "(16, 4)"), "different shapes", marks=full),
+        pytest.param(("optim.SGD", "optim.Adam"), "uses Adam, and plain.py SGD", marks=full),
+    ],
+    ids=["loss", "model", "optimizer"],
+)
+def test_a_port_that_has_changed_the_training_is_an_error(pytorch, tmp_path, edit, words):
+    report = check(edited(PORTED, tmp_path, edit), "--against", PLAIN)
+    assert words in report.gives({NAME: "error"}).cause(NAME)
+
+
+@full
+def test_an_original_that_crashes_is_no_pass(pytorch, tmp_path):
+    broken = edited(PLAIN, tmp_path, ("lr=0.05", "lr=1 / 0"))
+    report = check(PORTED, "--against", broken).gives({"failed": "error"}, status=2)
+    assert "ZeroDivisionError" in report.cause("failed")
