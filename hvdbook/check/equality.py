@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from hvdbook.check import fixes, gradients
 from hvdbook.check.gradients import OF_ONE_TENSOR, Sketches, agree, differ_by, gap_between
+from hvdbook.check.input_streams import is_a_models_input
 from hvdbook.check.places import at
 from hvdbook.check.records import Gradient, Rank
 from hvdbook.check.verdict import Verdict
@@ -54,9 +55,28 @@ class Evidence:
         return self.recorded[min(self.recorded)]
 
     @property
+    def mixes_its_samples(self) -> bool:
+        """As mixup does. Padding would leave the samples of at least one rank as they are."""
+        joined = self.joined.get(min(self.recorded))
+        if not (joined and self.mean_of_the_turns):
+            return False
+        for source in filter(is_a_models_input, joined.inputs):
+            whole = joined.inputs[source]
+            parts = [turn.inputs.get(source, ()) for turn in self.in_turn.values()]
+            has_all_rows = sum(map(len, parts)) == len(whole)
+            if has_all_rows and not any(set(part) <= set(whole) for part in parts):
+                return True
+        return False
+
+    @property
+    def is_joined(self) -> bool:
+        """Whether the joined batches set the standard, and not each rank's batch in turn."""
+        return bool(self.joined) and not self.mixes_its_samples
+
+    @property
     def pairs(self) -> list[tuple[Sketches, Sketches]]:
         """The ranks' gradient, and the one that it should equal."""
-        if not self.joined and self.mean_of_the_turns:
+        if not self.is_joined and self.mean_of_the_turns:
             return [(self.first.sketches, self.mean_of_the_turns)]
         return [(self.recorded[key].sketches, each.sketches) for key, each in self.joined.items()]
 
@@ -141,7 +161,7 @@ def of_other_gaps(evidence: Evidence, whose: str, has_an_original: bool) -> Outc
 def outcome_of(evidence: Evidence, original: str, is_constant: bool) -> Outcome:
     whose = f"{original} on one process" if original else "one process"
     if evidence.agrees:
-        batches = "joined" if evidence.joined else "in turn"
+        batches = "joined" if evidence.is_joined else "in turn"
         return Outcome("", f"Given the ranks' batches {batches}, {whose} has the same gradients.")
     for power in POWERS:
         if evidence.has_the_factor(float(evidence.ranks**power)):

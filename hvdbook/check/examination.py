@@ -57,8 +57,20 @@ def may_have_tripped_over_the_hosts(seen: Observations) -> bool:
     return len(seen.stage.hosts) > 1 and has_met and has_failed
 
 
+def may_want_more_gpus(seen: Observations, job: launcher.Job) -> bool:
+    """An imitated host has one GPU for each of its ranks."""
+    has_given_up = len(seen.stage.hosts) > 1 and not (seen.steps or seen.library)
+    counts_gpus = seen.stage.imitates_gpus and bool(job.script.source.calls_to("device_count"))
+    return has_given_up and counts_gpus
+
+
 def note_one_host(failed: Observations, verdict: Verdict) -> None:
     """For a script that trains on one host, and has failed on several."""
+    if not failed.library:
+        verdict.not_checked["two-hosts"] = (
+            "The script wants more GPUs on each host, so it was checked on one host. Raise -np."
+        )
+        return
     if writes.clashes_of(failed.ranks):
         verdict.not_checked["two-hosts"] = (
             "Each host prepares files for itself, and the imitated hosts share one disk. The "
@@ -100,7 +112,7 @@ def watch_the_ranks(
     if may_have_missed_a_gpu(seen, job):
         seen = observe(job, environment, limits, seen.stage.with_imitated_gpus())
     failed = None
-    if may_have_tripped_over_the_hosts(seen):
+    if may_have_tripped_over_the_hosts(seen) or may_want_more_gpus(seen, job):
         again = observe(job, environment, limits, seen.stage.on_one_host())
         if again.steps:
             failed, seen = seen, again

@@ -150,8 +150,12 @@ class Reader:
             key: numbers[place * width : (place + 1) * width]
             for place, key in enumerate(facts["names"])
         }
+        inputs = {
+            source: array("q", base64.b64decode(digests))
+            for source, digests in facts.pop("inputs").items()
+        }
         turn = facts.pop("step"), facts.pop("optimizer")
-        self.rank.gradients[turn] = records.Gradient(sketches, **facts)
+        self.rank.gradients[turn] = records.Gradient(sketches, inputs=inputs, **facts)
 
     def take_step(self, facts: dict[str, Any]) -> None:
         rank, optimizer = self.rank, facts["optimizer"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -97,6 +98,7 @@ class Gradient(NamedTuple):
     is_pinned: bool  # whether the weights were those that both runs use
     is_replayed: bool = False  # whether the step had exactly the planned batches
     lag: int = 0  # the steps by which the script reads ahead
+    inputs: Mapping[str, Sequence[int]] = {}  # the digests of the samples, for each source
 
 
 Moment = tuple[int, int]  # the steps so far, and the collectives since the last one

@@ -66,6 +66,14 @@ def ranks_on_each_host(job: launcher.Job) -> tuple[int, ...]:
     return tuple(filter(None, counts))
 
 
+def local_rank_flag(job: launcher.Job) -> str | None:
+    """For a script that expects torch.distributed.launch, which passes the local rank as a flag."""
+    strings = job.script.source.strings
+    if not job.uses_torchrun or "LOCAL_RANK" in strings:
+        return None
+    return next((flag for flag in ("--local_rank", "--local-rank") if flag in strings), None)
+
+
 def real_gpus() -> list[str]:
     present = re.findall(r"(?m)^GPU (\d+):", machine.ask(["nvidia-smi", "-L"]) or "")
     visible = os.getenv("CUDA_VISIBLE_DEVICES")

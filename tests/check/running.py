@@ -5,7 +5,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.support.jobs import finish, started, write
+from tests.support.jobs import MINIMAL, SAMPLE, finish, started, write
 
 SCRIPTS = Path(__file__).with_name("scripts")
 KERAS_2 = {"TF_USE_LEGACY_KERAS": 1}
@@ -63,6 +63,13 @@ def edited(source, folder, *edits):
         assert text.count(old) == 1, f"{source.name} holds {old!r} {text.count(old)} times"
         text = text.replace(old, new)
     return write(folder / source.name, text)
+
+
+def edited_minimal(name, folder, *edits):
+    """With the data that it looks for beside itself."""
+    (folder / "data").mkdir()
+    (folder / "data/mnist-sample").symlink_to(SAMPLE)
+    return edited(MINIMAL[name].path, folder, *edits)
 
 
 def place_of(path, words):

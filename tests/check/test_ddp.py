@@ -11,7 +11,8 @@ BATCH = "32 // dist.get_world_size()"
 ACCUMULATION = (
     "(model(inputs) - inputs.sum(1, keepdim=True)).square().mean().backward()",
     "for part in inputs.split(8):\n"
-    "            (model(part) - part.sum(1, keepdim=True)).square().mean().backward()",
+    "            loss = (model(part) - part.sum(1, keepdim=True)).square().sum()\n"
+    "            (loss / len(inputs)).backward()",
 )
 IDLING = "import time\n    while dist.get_rank():\n        time.sleep(0.5)"
 FAULTS = {

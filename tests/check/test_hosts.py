@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.check.running import SCRIPTS, check, edited, place_of
+from tests.check.running import SCRIPTS, check, edited, edited_minimal, place_of
 from tests.conftest import set_up
-from tests.support.jobs import MINIMAL, ROOT
+from tests.support.jobs import MINIMAL
 
 PORTED, DDP, ON_GPUS = (SCRIPTS / f"{name}.py" for name in ("ported", "ddp", "on_gpus"))
 LOCAL_SHARD = ("hvd.size(), hvd.rank()", "hvd.size(), hvd.local_rank()")
@@ -19,6 +19,16 @@ SPAWNING = [
     ('train(int(os.environ["LOCAL_RANK"]))', "torch.multiprocessing.spawn(train, nprocs=SIZE)"),
     ("def train(", "SIZE = torch.cuda.device_count()\ndef train("),
     ('"nccl")', '"nccl", "tcp://127.0.0.1:23456", world_size=SIZE, rank=gpu)'),
+]
+OLD_LAUNCHER = [
+    ("import os\n", "import argparse\n"),
+    (
+        'train(int(os.environ["LOCAL_RANK"]))',
+        "parser = argparse.ArgumentParser()\n"
+        "    parser.add_argument('--local_rank', type=int, required=True)\n"
+        "    assert torch.cuda.device_count() > 1\n"
+        "    train(parser.parse_args().local_rank)",
+    ),
 ]
 more, full = pytest.mark.more, pytest.mark.full
 
@@ -75,7 +85,9 @@ def test_a_read_must_wait_for_another_ranks_write(pytorch, tmp_path, barrier, al
 
 
 @pytest.mark.parametrize(
-    "edits", [[], pytest.param(SPAWNING, marks=more)], ids=["torchrun", "spawn"]
+    "edits",
+    [[], pytest.param(SPAWNING, marks=more), pytest.param(OLD_LAUNCHER, marks=full)],
+    ids=["torchrun", "spawn", "a flag, and two GPUs on a host"],
 )
 def test_a_ddp_script_for_gpus_is_checked_unedited(pytorch, tmp_path, edits):
     report = check(edited(ON_GPUS, tmp_path, *edits)).gives({})
@@ -104,6 +116,6 @@ def test_and_its_faults_are_found(pytorch, tmp_path):
 )
 def test_a_horovod_script_for_gpus_is_checked_unedited(tmp_path, name, line):
     set_up(MINIMAL[name].framework)
-    path = edited(MINIMAL[name].path, tmp_path, ("hvd.init()\n", f"hvd.init()\n{line}\n"))
-    report = check(path, "--steps", 20, cwd=ROOT).gives({})
+    path = edited_minimal(name, tmp_path, ("hvd.init()\n", f"hvd.init()\n{line}\n"))
+    report = check(path, "--steps", 20, cwd=tmp_path).gives({})
     assert report.content["imitated_gpus"] and "not-averaged" in report.names("checked")

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.check.running import KERAS_2, SCRIPTS, check, edited
+from tests.check.running import KERAS_2, SCRIPTS, check, edited, edited_minimal
 from tests.conftest import set_up
-from tests.support.jobs import MINIMAL, ROOT
+from tests.support.jobs import MINIMAL
 
 NAME = "differs-from-one-process"
 PADDED, PLAIN, PORTED = (SCRIPTS / f"{name}.py" for name in ("padded", "plain", "ported"))
@@ -93,8 +93,8 @@ def test_a_factor_under_adam_is_a_warning(tmp_path, keras, edit, words):
 )
 def test_the_other_loaders_are_replayed_too(tmp_path, name, edit, words):
     set_up(MINIMAL[name].framework)
-    path = edited(MINIMAL[name].path, tmp_path, edit)
-    report = check(path, "--no-cuda", "--steps", 20, cwd=ROOT)
+    path = edited_minimal(name, tmp_path, edit)
+    report = check(path, "--no-cuda", "--steps", 20, cwd=tmp_path)
     assert words in report.gives({NAME: "error"}).cause(NAME)
 
 

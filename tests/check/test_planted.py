@@ -3,9 +3,9 @@
 import pytest
 
 from tests.check.faults import EDITS, FINDINGS
-from tests.check.running import KERAS_2, check, edited, place_of
+from tests.check.running import KERAS_2, check, edited_minimal, place_of
 from tests.support import stock
-from tests.support.jobs import MINIMAL, ROOT, SAMPLE, SCRIPTS
+from tests.support.jobs import ROOT, SCRIPTS
 
 EQUALITY = "differs-from-one-process"
 ALL_HOLD = {name for name, _ in FINDINGS.values()} | {"learning-rate-unscaled", EQUALITY}
@@ -30,10 +30,8 @@ def api_of(script):
 
 def plant(script, folder, *faults):
     """In the minimal script of a paired script's API."""
-    (folder / "data").mkdir()
-    (folder / "data/mnist-sample").symlink_to(SAMPLE)
     edits = [edit for fault in faults for edit in EDITS[api_of(script)][fault]]
-    return edited(MINIMAL[f"{api_of(script)}_minimal"].path, folder, *edits)
+    return edited_minimal(f"{api_of(script)}_minimal", folder, *edits)
 
 
 def check_for(path, *faults, env=None):

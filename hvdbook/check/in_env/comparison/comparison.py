@@ -117,6 +117,7 @@ class Comparison:
             rate=max(step.rates, default=0),
             names={self.keys[entry.key]: entry.name for entry, _ in used if entry.is_trained},
             sketches=as_text(sketches),
+            inputs={name: as_text(b"".join(each)) for name, each in self.recorder.samples.items()},
             is_pinned=are_all_pinned,
             stack=step.stack,
             **self.batches.facts(),

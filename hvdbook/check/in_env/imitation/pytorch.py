@@ -19,7 +19,7 @@ from hvdbook.check.in_env.imitation.claims import Claims
 from hvdbook.check.in_env.observer.hooks import after_import, around, with_arguments
 from hvdbook.check.in_env.observer.recorder import Recorder
 
-CPU = torch.device("cpu")
+CPU, GPU = torch.device("cpu"), torch.device("cuda")
 NAME = "a CPU in place of a GPU"
 MEMORY = 2**34
 TYPES = ("Float", "Double", "Half", "BFloat16", "Byte", "Char", "Short", "Int", "Long", "Bool")
@@ -96,7 +96,7 @@ def answer_for_cuda(claims: Claims) -> None:
         setattr(cuda, f"{name}Tensor", getattr(torch, f"{name}Tensor"))
     if accelerator := getattr(torch, "accelerator", None):
         claims.say(accelerator, is_available=True, device_count=claims.gpus)
-        claims.say(accelerator, current_accelerator=CPU, current_device_index=0)
+        claims.say(accelerator, current_accelerator=GPU, current_device_index=0)
         claims.say(accelerator, set_device_index=None, set_device_idx=None, synchronize=None)
 
 

@@ -91,6 +91,8 @@ def main() -> None:
     loggers.turn_off(folder / f"logger-{rank}")
     recorder = Recorder(folder, rank, settings)
     hosts.imitate(recorder)
+    if flag := settings["local_rank_flag"]:
+        flags.insert(0, f"{flag}={os.environ['LOCAL_RANK']}")
     observe_with("observer", OBSERVERS, recorder)
     if settings["imitates_gpus"]:
         observe_with("imitation", FRAMEWORKS, recorder)
