@@ -121,7 +121,7 @@ print(check(INHERITED.replace("sampler = ", BROADCAST + "sampler = ")), end="")
 # %% [markdown]
 # Always check again after a fix, because one mistake can hide another. A clean report is strong
 # evidence, but it is not a proof. For example, `check` [cannot
-# see](../docs/how-to/check.md#what-it-cannot-see) a mistake that comes after the last step it watches.
+# see](../docs/how-to/check.md#what-it-cannot-see) a mistake that comes after it has stopped.
 
 # %% [markdown]
 # ## Exercises

@@ -32,6 +32,7 @@ class Evidence:
     """The gradients of one optimizer, all at the same weights."""
 
     ranks: int
+    is_constant: bool  # whether the global batch stays the same as ranks are added
     recorded: dict[int, Gradient] = field(default_factory=dict)  # the ranks', by window
     joined: dict[int, Gradient] = field(default_factory=dict)  # one process's, on all their batches
     in_turn: dict[int, Gradient] = field(default_factory=dict)  # and on each rank's first batch
@@ -71,7 +72,9 @@ class Evidence:
     @property
     def is_joined(self) -> bool:
         """Whether the joined batches set the standard, and not each rank's batch in turn."""
-        return bool(self.joined) and not self.mixes_its_samples
+        # A sum that is divided by a fixed batch size is too large for a joined batch.
+        outgrows_its_divisor = self.sums_over_the_batch and not self.is_constant
+        return bool(self.joined) and not (self.mixes_its_samples or outgrows_its_divisor)
 
     @property
     def pairs(self) -> list[tuple[Sketches, Sketches]]:
@@ -108,23 +111,19 @@ class Evidence:
         return "error" if self.first.algorithm.endswith(PROPORTIONAL) else "warning"
 
 
-def of_a_power(evidence: Evidence, power: int, whose: str, is_constant: bool) -> Outcome:
+def of_a_power(evidence: Evidence, power: int, whose: str) -> Outcome:
     """For a gradient that is off by a power of the number of ranks, and by nothing else."""
     ranks = evidence.ranks
     factor = float(ranks**power)
     size = f"gradient is {factor:.3g} times that of {whose}"
     is_made_up_for = evidence.has_rates_of(1 / factor)
-    if power == -1 and evidence.sums_over_the_batch:
-        if is_made_up_for or not is_constant:
-            text = (
-                f"The ranks average their sums over a batch. Apart from that, they equal {whose}."
-            )
-            return Outcome("", text)
+    scales_the_step = not evidence.is_constant and evidence.has_rates_of(ranks / factor)
+    averages_sums = power == -1 and evidence.is_joined and evidence.sums_over_the_batch
+    if scales_the_step or (is_made_up_for and (power > 0 or averages_sums)):
+        return Outcome("", f"The ranks' {size}, and the learning rate makes up for that.")
+    if averages_sums:
         cause = f"{size}, because the loss is a sum over the batch, and the ranks average it."
         return Outcome("warning", cause, fixes.SUMMED_LOSS)
-    scales_the_step = not is_constant and evidence.has_rates_of(ranks / factor)
-    if scales_the_step or (power > 0 and is_made_up_for):
-        return Outcome("", f"The ranks' {size}, and the learning rate makes up for that.")
     if power > 0:
         cause = f"{size}, and the learning rate does not make up for that. The ranks seem to sum."
         return Outcome(evidence.level_of_a_factor, cause, fixes.TOO_LARGE)
@@ -158,20 +157,19 @@ def of_other_gaps(evidence: Evidence, whose: str, has_an_original: bool) -> Outc
     return Outcome("warning", cause, fixes.OTHER_GAP)
 
 
-def outcome_of(evidence: Evidence, original: str, is_constant: bool) -> Outcome:
+def outcome_of(evidence: Evidence, original: str) -> Outcome:
     whose = f"{original} on one process" if original else "one process"
     if evidence.agrees:
         batches = "joined" if evidence.is_joined else "in turn"
         return Outcome("", f"Given the ranks' batches {batches}, {whose} has the same gradients.")
     for power in POWERS:
         if evidence.has_the_factor(float(evidence.ranks**power)):
-            return of_a_power(evidence, power, whose, is_constant)
+            return of_a_power(evidence, power, whose)
     return of_other_gaps(evidence, whose, bool(original))
 
 
-def judge(found: list[Evidence], original: str, is_constant: bool, verdict: Verdict) -> None:
-    """`is_constant` says that the global batch does not grow with the number of ranks."""
-    outcomes = [(outcome_of(each, original, is_constant), each) for each in found]
+def judge(found: list[Evidence], original: str, verdict: Verdict) -> None:
+    outcomes = [(outcome_of(each, original), each) for each in found]
     order = ["error", "warning", ""]
     outcome, evidence = min(outcomes, key=lambda each: order.index(each[0].level))
     if not outcome.level:

@@ -74,9 +74,10 @@ def plans(ranks: int) -> Iterator[list[Entry]]:
 
 
 def evidence_of(
-    recorded: dict[tuple[int, int], Gradient], alone: Rank, plan: list[Entry], ranks: int
+    recorded: dict[tuple[int, int], Gradient], alone: Rank, plan: list[Entry], ranks: list[Rank]
 ) -> list[Evidence]:
     """One for each optimizer."""
+    is_constant = rates.constant_global_batch(ranks, alone) is not None
     found: dict[int, Evidence] = {}
     for (step, optimizer), replayed in sorted(alone.gradients.items()):
         place = step - replayed.lag - WINDOWS[0]
@@ -84,7 +85,7 @@ def evidence_of(
             continue
         window, whose = plan[place]
         if of_the_ranks := recorded.get((window + replayed.lag, optimizer)):
-            evidence = found.setdefault(optimizer, Evidence(ranks))
+            evidence = found.setdefault(optimizer, Evidence(len(ranks), is_constant))
             evidence.add(window, whose, of_the_ranks, replayed)
     return [evidence for evidence in found.values() if evidence.pairs]
 
@@ -92,19 +93,11 @@ def evidence_of(
 def replay(
     recording: Observations, job: Job, environment: Environment, limits: Limits
 ) -> tuple[Observations, list[Evidence]]:
-    recorded, ranks = recorded_gradients(recording), len(recording.ranks)
-    last_step = max((step for step, _ in recorded), default=0)
-    for plan in plans(ranks):
-
-        def has_agreed(alone: list[Rank], plan: list[Entry] = plan) -> bool:
-            found = evidence_of(recorded, alone[0], plan, ranks)
-            is_through = alone[0].steps >= last_step and len(plan[0][1]) == ranks
-            return is_through and bool(found) and all(each.agrees for each in found)
-
+    recorded = recorded_gradients(recording)
+    for plan in plans(len(recording.ranks)):
         stage = replace(recording.stage, hosts=(1,), plan=plan)
-        steps = len(plan) + SPARE_STEPS
-        run = observe(job, environment, limits._replace(steps=steps), stage, is_enough=has_agreed)
-        found = evidence_of(recorded, run.ranks[0], plan, ranks)
+        run = observe(job, environment, limits._replace(steps=len(plan) + SPARE_STEPS), stage)
+        found = evidence_of(recorded, run.ranks[0], plan, recording.ranks)
         if found or not (run.ending is Ending.CRASHED and run.steps):
             break
     return run, found
@@ -145,8 +138,7 @@ def compare_gradients(
             )
         if recording.has("inner-gradient"):
             raise NotComparable("An inner loop depends on the batch that it is given.")
-    is_constant = rates.constant_global_batch(seen.ranks, alone) is not None
-    equality.judge(found, name, is_constant, verdict)
+    equality.judge(found, name, verdict)
 
 
 def compare(

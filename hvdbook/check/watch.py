@@ -9,7 +9,6 @@ import re
 import signal
 import subprocess
 import time
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -72,15 +71,9 @@ class Observations:
         return any(trait in rank.traits for rank in self.ranks)
 
 
-Condition = Callable[[list[Rank]], bool]
-
-
 class Watch:
-    def __init__(
-        self, scratch: Path, ranks: int, limits: Limits, log: Path, is_enough: Condition | None
-    ) -> None:
+    def __init__(self, scratch: Path, ranks: int, limits: Limits, log: Path) -> None:
         self.scratch = scratch
-        self.is_enough = is_enough
         self.limits = limits
         self.log = log
         self.readers = [Reader(scratch, number) for number in range(ranks)]
@@ -114,8 +107,6 @@ class Watch:
             return Ending.SESSION
         if len(self.ranks) > 1 and any(rank.steps and not rank.library for rank in self.ranks):
             return Ending.NOT_DISTRIBUTED
-        if self.is_enough and self.is_enough(self.ranks):
-            return Ending.STEPS
         if all(rank.has_ended for rank in self.ranks):
             return Ending.FINISHED if status is not None or has_settled else None
         if status is not None:
@@ -173,7 +164,6 @@ def observe(
     limits: Limits,
     stage: Stage,
     scratch: Path | None = None,
-    is_enough: Condition | None = None,
 ) -> Observations:
     """Pass an empty scratch folder to keep what the job leaves in it."""
     job = stage.launching(job)
@@ -190,7 +180,7 @@ def observe(
         log = scratch / "output.log"
         file = stack.enter_context(log.open("wb"))
         streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
-        watch = Watch(scratch, job.ranks, limits, log, is_enough)
+        watch = Watch(scratch, job.ranks, limits, log)
         process = stack.enter_context(supervised(command, env=variables, **streams))
         stack.callback(watch.kill_the_ranks)
 

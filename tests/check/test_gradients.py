@@ -31,11 +31,11 @@ def outcome(ranks, of_the_ranks, joined=lambda mean: mean, rate=1, algorithm="SG
     turns = [drawn(generator) for _ in range(ranks)]
     mean = mean_of(turns)
     recorded = gradient(of_the_ranks(mean), rate * RATE)
-    evidence = Evidence(ranks)
+    evidence = Evidence(ranks, constant)
     evidence.add(2, list(range(ranks)), recorded, gradient(joined(mean)))
     for rank, turn in enumerate(turns):
         evidence.add(2, [rank], recorded, gradient(turn))
-    return outcome_of(evidence, "", constant)
+    return outcome_of(evidence, "")
 
 
 def test_rounding_passes_and_two_percent_do_not(ranks):
@@ -60,8 +60,17 @@ def test_a_small_tensor_does_not_hide_behind_a_large_one(ranks):
 
 
 def test_a_loss_that_sums_over_the_batch_is_told_from_a_second_division(ranks):
-    assert outcome(ranks, lambda mean: mean, lambda mean: scaled(mean, ranks)).level == ""
-    assert "twice" in outcome(ranks, lambda mean: scaled(mean, 1 / ranks), rate=ranks).text
+    def of_a_sum(factor, **options):
+        return outcome(
+            ranks, lambda mean: scaled(mean, factor), lambda mean: scaled(mean, ranks), **options
+        )
+
+    assert of_a_sum(1, rate=ranks).level == ""
+    assert of_a_sum(ranks, rate=ranks).level == "error"
+    assert f"{1 / ranks:.3g} times" in of_a_sum(1 / ranks, rate=ranks).text
+    assert of_a_sum(1, constant=True).level == "warning"
+    assert of_a_sum(1, rate=ranks, constant=True).level == ""
+    assert of_a_sum(ranks, constant=True).level == ""
 
 
 def test_a_right_average_of_the_wrong_parts_is_blamed_on_the_loss(ranks):

@@ -85,14 +85,18 @@ def test_a_read_must_wait_for_another_ranks_write(pytorch, tmp_path, barrier, al
 
 
 @pytest.mark.parametrize(
-    "edits",
-    [[], pytest.param(SPAWNING, marks=more), pytest.param(OLD_LAUNCHER, marks=full)],
-    ids=["torchrun", "spawn", "a flag, and two GPUs on a host"],
+    "edits", [[], pytest.param(SPAWNING, marks=more)], ids=["torchrun", "spawn"]
 )
 def test_a_ddp_script_for_gpus_is_checked_unedited(pytorch, tmp_path, edits):
     report = check(edited(ON_GPUS, tmp_path, *edits)).gives({})
     assert report.content["imitated_gpus"]
     assert {"not-averaged", "same-data", "differs-from-one-process"} <= report.names("checked")
+
+
+@full
+def test_and_so_is_one_that_wants_its_local_rank_in_a_flag_and_two_gpus(pytorch, tmp_path):
+    report = check(edited(ON_GPUS, tmp_path, *OLD_LAUNCHER)).gives({})
+    assert "not-averaged" in report.names("checked") and "two-hosts" in report.names("not_checked")
 
 
 @full
