@@ -5,6 +5,8 @@ import pytest
 from hvdbook.content import catalog
 from tests.check.running import check
 from tests.conftest import set_up
+from tests.support import photos
+from tests.support.jobs import IMAGENET
 
 SMALL_IMAGENET = ["--synthetic", "--batch-size", 4, "--image-size", 64, "--steps-per-epoch", 4]
 IN_CI = {"pytorch_uneven"}  # the steps that a rank misses in join() could pass for a fault
@@ -12,6 +14,16 @@ IN_CI = {"pytorch_uneven"}  # the steps that a rank misses in join() could pass 
 
 def case(name):
     return pytest.param(name, marks=pytest.mark.more if name in IN_CI else pytest.mark.full)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", IMAGENET)
+def test_an_imagenet_scripts_augmented_images_are_told_apart(name, tmp_path):
+    set_up(IMAGENET[name].framework)
+    photos.write_digits(tmp_path, train=160, val=10)
+    flags = ["--train-dir", "train", "--val-dir", "val", "--batch-size", 8, "--image-size", 64]
+    report = check(name, "--no-cuda", "--epochs", 2, "--steps", 20, *flags, cwd=tmp_path)
+    assert {"same-data", "no-reshuffle"} <= report.gives({}).names("checked")
 
 
 @pytest.mark.parametrize("name", [case(name) for name in catalog.examples()])

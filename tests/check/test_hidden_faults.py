@@ -118,6 +118,22 @@ def test_a_sharded_validation_must_be_combined(pytorch, tmp_path, shown, alarms)
 def test_mixup_does_not_hide_the_shards(pytorch, tmp_path, rank, alarms):
     report = run(tmp_path, MIXUP, ("hvd.size(), hvd.rank()", f"hvd.size(), {rank}")).gives(alarms)
     assert "same-data" not in report.names("not_checked")
+    assert alarms or "in turn" in report.evidence("differs-from-one-process")
+
+
+@full
+def test_a_data_set_that_draws_its_own_samples_passes(pytorch, tmp_path):
+    drawing = (
+        "import numpy\n"
+        "class Drawn(torch.utils.data.IterableDataset):\n"
+        "    def __iter__(self):\n"
+        "        for _ in range(160):\n"
+        "            yield torch.randn(6), numpy.random.randint(3)\n"
+        "loader = DataLoader(Drawn(), 16)"
+    )
+    assert "differs-from-one-process" in run(tmp_path, ("# before", drawing)).gives({}).names(
+        "checked"
+    )
 
 
 def test_a_fix_is_never_a_line_that_the_script_has(pytorch, tmp_path):

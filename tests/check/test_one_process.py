@@ -98,6 +98,22 @@ def test_the_other_loaders_are_replayed_too(tmp_path, name, edit, words):
     assert words in report.gives({NAME: "error"}).cause(NAME)
 
 
+@pytest.mark.ci_only_with("gluon_mnist")
+def test_a_template_equals_one_process(script, tmp_path):
+    report = check(script.path, "--no-cuda", "--steps", 10, cwd=tmp_path).gives({})
+    is_replayed = not script.path.stem.startswith("module")
+    assert NAME in report.names("checked" if is_replayed else "not_checked")
+
+
+@full
+def test_gluons_dropout_and_batch_norm_are_taken_out(mxnet, tmp_path):
+    layers = "model.add(gluon.nn.BatchNorm(), gluon.nn.Dropout(0.3))\nmodel.hybridize()\n"
+    path = edited_minimal(
+        "gluon_minimal", tmp_path, ("model.initialize(", f"{layers}model.initialize(")
+    )
+    assert NAME in check(path, "--no-cuda", "--steps", 10, cwd=tmp_path).gives({}).names("checked")
+
+
 @pytest.mark.parametrize(
     ("port", "original"),
     [(PORTED, PLAIN), pytest.param(SCRIPTS / "on_gpus.py", PORTED, marks=more)],

@@ -15,6 +15,7 @@ import numpy as np
 
 from hvdbook.check.in_env.comparison.batches import Join, Recording, Replay
 from hvdbook.check.in_env.observer import digests
+from hvdbook.check.in_env.observer.hooks import around
 from hvdbook.check.in_env.observer.recorder import Recorder, Step, as_text, stack
 
 BATCHES = "the batches"
@@ -52,6 +53,8 @@ class Comparison:
         self.shapes: Counter[tuple] = Counter()
         self.optimizers: list[str] = []
         self.is_loading = False
+        self.loader_seeds = random.Random(recorder.rank)
+        around(np.random, "beta", self.fixed_share)
         recorder.listeners.append(self.after_step)
         self.seed(recorder.rank)  # so the one process draws what rank 0 has drawn
 
@@ -67,12 +70,19 @@ class Comparison:
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
-        """A loader's own random numbers stay as they are."""
+        """A loader's numbers stay random, and differ by rank."""
+        if self.recorder.number:
+            self.seed(self.loader_seeds.getrandbits(32))
         earlier, self.is_loading = self.is_loading, True
         try:
             yield
         finally:
             self.is_loading = earlier
+
+    def fixed_share(self, original: Callable, *args: Any, **kwargs: Any) -> Any:
+        """Mixup's weight. A script may have seeded it again since the batch was handed out."""
+        drawn = original(*args, **kwargs)
+        return 0 * drawn + UNIFORM if self.fixes_noise else drawn
 
     def hand_out(self, iterator: Any, dataset: Any, batch: Any, join: Join) -> Any:
         if threading.current_thread() is not threading.main_thread():
@@ -80,7 +90,7 @@ class Comparison:
         with self.recorder.carefully(BATCHES):
             batch = self.batches.hand_out(iterator, dataset, batch, join)
         if self.recorder.number:
-            self.seed(self.batches.window)  # mixup, say, then draws one weight for all ranks
+            self.seed(0)  # CutMix, say, then draws one box for all batches
         return batch
 
     def note_labels(self, arrays: list[np.ndarray]) -> None:

@@ -23,17 +23,13 @@ def write(array: NDArray, value: np.ndarray) -> None:
 
 def batch_norm(original: Callable, layer: Any, ops: Any, inputs: Any, *args: Any, **kw: Any) -> Any:
     """Scales each sample by itself. Running statistics alone could let a deep model overflow."""
+    layer._kwargs["use_global_stats"] = True
     power = ops.mean(ops.square(inputs), axis=0, exclude=True, keepdims=True)
     return original(layer, ops, ops.broadcast_mul(inputs, ops.rsqrt(power + 1e-3)), *args, **kw)
 
 
-def in_predict_mode(original: Callable, *_: Any, **__: Any) -> Any:
-    """Turns off dropout, and BatchNorm's use of the batch, in a hybridized block too."""
-    return original(train_mode=False)
-
-
-def backward(original: Callable, *args: Any, **kwargs: Any) -> Any:
-    return original(*args, **kwargs | {"train_mode": False})
+def without_dropout(original: Callable, *args: Any, **kwargs: Any) -> Any:
+    return original(*args, **kwargs | {"p": 0})
 
 
 def fixed(comparison: Comparison, original: Callable, draw: Any, *args: Any) -> Any:
@@ -76,9 +72,10 @@ def observe(_mxnet: Any, recorder: Recorder) -> None:
     comparison = Comparison(recorder, NDArray.asnumpy, write)
     around(mx.gluon.nn.BatchNorm, "hybrid_forward", batch_norm)
     around(mx.gluon.contrib.nn.SyncBatchNorm, "hybrid_forward", batch_norm)
-    around(mx.autograd, "record", in_predict_mode)
-    around(mx.autograd, "backward", backward)
-    around(NDArray, "backward", backward)
+    # Not through predict mode, in which oneDNN's layers give wrong gradients.
+    for operations in (mx.nd, mx.sym):
+        around(operations, "Dropout", lambda _original, data, *_, **__: data)
+        around(operations, "RNN", without_dropout)
     around(mx.nd.random, "_random_helper", partial(fixed, comparison))
     around(DataLoader, "__init__", create_loader)
     around(DataLoader, "__iter__", partial(iterate, comparison))

@@ -55,6 +55,8 @@ def fixed_value(name: str, given: dict[str, Any], drawn: torch.Tensor) -> Any:
         return (1 - UNIFORM) * given.get("from", 0) + UNIFORM * given.get("to", 1)
     if name == "bernoulli":  # its mean, which turns dropout off
         return given.get("p", given["self"])
+    if name == "_sample_dirichlet":  # and so torch.distributions.Beta
+        return 1 / drawn.shape[-1]
     if name == "randint":
         return (given.get("low", 0) + given["high"]) // 2
     return torch.arange(drawn.numel()) if name == "randperm" else None
