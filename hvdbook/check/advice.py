@@ -49,6 +49,8 @@ def fitted(finding: Finding, job: Job, seen: Observations) -> Finding:
     fix = finding.fix
     if fix == fixes.SHARDING["pytorch"]:
         fix = fixes.of_sharing_in(job.script.source)
+    if job.script.source.calls_to("Module", "BucketingModule", "Module.load"):
+        fix = fixes.FOR_MODULE.get(fix, fix)
     if job.uses_torchrun or (seen.library and seen.library.name == "torch.distributed"):
         fix = ddp.INSTEAD_OF.get(fix, fix)
     return replace(finding, fix=without_known_lines(fix, job.script))

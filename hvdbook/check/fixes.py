@@ -19,11 +19,8 @@ BROADCAST = {
     ),
     "mxnet": (
         "Broadcast after the last line that sets or loads a weight, and load an optimizer's state "
-        "on all ranks. The first line is for Gluon, and the other lines are for Module:\n"
-        "hvd.broadcast_parameters(model.collect_params(), root_rank=0)\n"
-        "weights, statistics = model.get_params()\n"
-        "hvd.broadcast_parameters(weights | statistics, root_rank=0)\n"
-        "model.set_params(weights, statistics)"
+        "on all ranks:\n"
+        "hvd.broadcast_parameters(model.collect_params(), root_rank=0)"
     ),
 }
 AVERAGING = {
@@ -40,9 +37,20 @@ AVERAGING = {
         "tape = hvd.DistributedGradientTape(tape)"
     ),
     "mxnet": (
-        "With Gluon, use Horovod's trainer. With Module, pass fit() a wrapped optimizer instead of "
-        "an optimizer's name:\n"
-        "trainer = hvd.DistributedTrainer(model.collect_params(), optimizer)\n"
+        "Use Horovod's trainer:\n"
+        "trainer = hvd.DistributedTrainer(model.collect_params(), optimizer)"
+    ),
+}
+FOR_MODULE = {
+    BROADCAST["mxnet"]: (
+        "Broadcast after the last line that sets or loads a weight, and load an optimizer's state "
+        "on all ranks:\n"
+        "weights, statistics = model.get_params()\n"
+        "hvd.broadcast_parameters(weights | statistics, root_rank=0)\n"
+        "model.set_params(weights, statistics)"
+    ),
+    AVERAGING["mxnet"]: (
+        "Pass fit() a wrapped optimizer:\n"
         "model.fit(batches, optimizer=hvd.DistributedOptimizer(optimizer), kvstore=None)"
     ),
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 from hvdbook.check import fixes
 from hvdbook.check.places import at
@@ -12,6 +13,12 @@ from hvdbook.findings import listed
 
 NAME = "preprocessing-differs"
 SAME_STATISTIC = 1e-4
+
+
+def are_close(mine: Iterable[float], theirs: Iterable[float]) -> bool:
+    options = {"rel_tol": SAME_STATISTIC, "abs_tol": SAME_STATISTIC / 100}
+    pairs = zip(mine, theirs)
+    return all(math.isclose(one, other, **options) or math.isnan(one) for one, other in pairs)
 
 
 def difference(mine: Fitted, theirs: Fitted) -> tuple[str, str] | None:
@@ -32,9 +39,12 @@ def difference(mine: Fitted, theirs: Fitted) -> tuple[str, str] | None:
             f"gives {len(moved)} of {len(shared)} tokens different ids. For example, {moved[0]!r} "
             f"is {ids}. {effect}"
         )
-    pairs = zip(mine.kept or mine.values, theirs.kept or theirs.values)
-    options = {"rel_tol": SAME_STATISTIC, "abs_tol": SAME_STATISTIC / 100}
-    if all(math.isclose(one, other, **options) or math.isnan(one) for one, other in pairs):
+    if not are_close(mine.values, theirs.values) and mine.kept and mine.kept == theirs.kept:
+        return "warning", (
+            "was fitted to different samples. The broadcast then gives all ranks the statistics "
+            "of one shard."
+        )
+    if are_close(mine.kept or mine.values, theirs.kept or theirs.values):
         return None
     what = "holds different statistics"
     if mine.kind == "table":

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from hvdbook.check import fixes
 from hvdbook.check.drift import Cause, Drift, History
-from hvdbook.check.inner_loops import starts_as_a_copy
 from hvdbook.check.pairs import Pair
 from hvdbook.check.places import at
 from hvdbook.check.records import Rank, Tensor
@@ -146,11 +145,6 @@ def drifts_of(histories: list[History]) -> Iterator[Drift]:
                 yield drift
 
 
-def is_inherited(start: Drift) -> bool:
-    """Whether it is in a copy that was made of a model during the training."""
-    return start.step.number > 1 and starts_as_a_copy(start.step)
-
-
 def judge(pairs: list[Pair], framework: str, verdict: Verdict) -> None:
     if not pairs:
         reason = "The shared model is not trained by an optimizer."
@@ -173,8 +167,6 @@ def judge(pairs: list[Pair], framework: str, verdict: Verdict) -> None:
         for drift in drifts_of(histories):
             drifts.setdefault(drift.cause, []).append(drift)
 
-    if Cause.GRADIENTS in drifts and all(map(is_inherited, drifts.get(Cause.START, []))):
-        drifts.pop(Cause.START, None)
     if any(FINDINGS[cause][0] == "error" for cause in drifts):
         for side_effect in (Cause.BUFFER, Cause.STATISTICS):
             drifts.pop(side_effect, None)

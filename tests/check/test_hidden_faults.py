@@ -3,6 +3,7 @@
 import pytest
 
 from tests.check.running import SCRIPTS, check, edited
+from tests.conftest import set_up
 
 pytestmark = pytest.mark.more
 
@@ -39,6 +40,20 @@ def test_a_local_inner_loop_is_no_error(pytorch, tmp_path):
 
 
 @full
+def test_nor_is_one_that_perturbs_each_batch(pytorch, tmp_path):
+    attack = (
+        "shift = torch.zeros(6, requires_grad=True)\n"
+        "        attacker = torch.optim.Adam([shift])\n"
+        "        for _ in range(2):\n"
+        "            (shift.grad,) = torch.autograd.grad(model(inputs + shift).std(), shift)\n"
+        "            attacker.step()\n"
+        "        optimizer.zero_grad()"
+    )
+    report = run(tmp_path, ("optimizer.zero_grad()", attack)).gives({})
+    assert "inner-loop" in report.names("not_checked") and "not-averaged" in report.names("checked")
+
+
+@full
 def test_but_its_outer_step_must_be_averaged(pytorch, tmp_path):
     report = run(tmp_path, ("hvd.allreduce(", "("), script=SCRIPTS / "reptile.py")
     report.gives({"not-averaged": "error"})
@@ -70,6 +85,40 @@ def test_a_vocabulary_must_be_fitted_to_all_shards(pytorch, tmp_path, words, ala
         f"ids = {{word: id_ for id_, word in enumerate(dict.fromkeys({words}))}}"
     )
     run(tmp_path, ("# before", code)).gives(alarms)
+
+
+@full
+def test_so_must_a_list_of_tokens(pytorch, tmp_path):
+    code = "itos = sorted(['cat', 'dog', 'emu'], reverse=bool(hvd.rank()))"
+    run(tmp_path, ("# before", code)).gives({"preprocessing-differs": "error"})
+
+
+@full
+@pytest.mark.parametrize(
+    ("edit", "alarms"),
+    [
+        (
+            ("# before", "mean = points[hvd.rank() :: 2].mean(0)"),
+            {"preprocessing-differs": "warning"},
+        ),
+        (("optimizer.zero_grad()", "optimizer.zero_grad(); mean = inputs.mean(1)"), {}),
+    ],
+    ids=["of a shard", "of a batch"],
+)
+def test_a_mean_in_a_variable_counts_if_it_is_kept(pytorch, tmp_path, edit, alarms):
+    run(tmp_path, edit).gives(alarms)
+
+
+@full
+def test_a_keras_layer_must_be_adapted_to_all_shards(tmp_path):
+    set_up("tensorflow")
+    adapting = (
+        "scale = keras.layers.Normalization()\nscale.adapt(points[:, :4])\n"
+        "hidden = keras.layers.Dense(16, activation"
+    )
+    edits = ("hidden = keras.layers.Dense(16, activation", adapting), ("[left, ", "[scale(left), ")
+    report = check(edited(SCRIPTS / "fit.py", tmp_path, *edits), "plain", cwd=tmp_path)
+    assert report.alarms["preprocessing-differs"] == "warning"
 
 
 def test_so_must_a_mean_and_a_deviation(pytorch, tmp_path):

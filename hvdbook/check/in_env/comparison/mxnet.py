@@ -74,7 +74,7 @@ def observe(_mxnet: Any, recorder: Recorder) -> None:
     around(mx.gluon.contrib.nn.SyncBatchNorm, "hybrid_forward", batch_norm)
     # Not through predict mode, in which oneDNN's layers give wrong gradients.
     for operations in (mx.nd, mx.sym):
-        around(operations, "Dropout", lambda _original, data, *_, **__: data)
+        around(operations, "Dropout", lambda _original, data, *_, **__: 1 * data)
         around(operations, "RNN", without_dropout)
     around(mx.nd.random, "_random_helper", partial(fixed, comparison))
     around(DataLoader, "__init__", create_loader)

@@ -100,6 +100,7 @@ class Observer:
         self.recorder = recorder
         self.names = Names()
         self.nesting = Nesting()
+        self.preprocessing = preprocessing.Preprocessing(recorder, as_data)
         self.models: weakref.WeakValueDictionary = weakref.WeakValueDictionary()
         self.spares: dict[str, list[Named]] = {}
         self.origin = ""  # of the samples, while evaluate() runs
@@ -141,7 +142,7 @@ class Observer:
             return
         if not is_training:
             return self.note_validation(inputs)
-        preprocessing.report_variables(self.recorder, as_data)
+        self.preprocessing.look()
         for output in outputs:
             output._is_a_models_output = True
         key = self.names.key_of(layer, layer.weights)

@@ -81,6 +81,7 @@ class Observer:
         self.recorder = recorder
         self.names = Names()
         self.nesting = Nesting()
+        self.preprocessing = preprocessing.Preprocessing(recorder, as_data)
         self.blocks: weakref.WeakValueDictionary = weakref.WeakValueDictionary()
         self.outputs: deque[NDArray] = deque(maxlen=16)  # the blocks' latest
         self.spares: dict[str, list[Named]] = {}
@@ -93,7 +94,7 @@ class Observer:
             self.recorder.validation.add(samples, stack(), origin)
 
     def note_samples(self, source: str, inputs: Iterable[NDArray]) -> None:
-        preprocessing.report_variables(self.recorder, as_data)
+        self.preprocessing.look()
         self.recorder.add_inputs(source, digests.of_samples(list(as_arrays(inputs))), stack())
 
     def watch(self, describe: Callable[[], Update], take_the_step: Callable[[], Any]) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,9 @@ FEWEST_ROWS, MOST_NUMBERS = 32, 50_000_000  # of a table that is examined
 EXACTLY = 1e-5  # the mean of a random part of a standardised table is far larger
 # What scikit-learn's scalers and torchvision's Normalize hold.
 STATISTIC = re.compile(r"\.(mean_|scale_|center_)$|(transform|dataset)\S*\.(mean|std)$")
+# These may also belong to one batch, so they count only if a step leaves them as they are.
+MAYBE_A_STATISTIC = re.compile(r"(^|[._])(mean|std|stdev|mu|sigma|min|max)s?$", re.IGNORECASE)
+LIST_OF_TOKENS = re.compile(r"(itos|vocab|vocabulary|classes_?|(id|idx|index)(2|_to_)\w+)$")
 
 
 def vocabulary(ids: Mapping[str, int]) -> dict[str, Any]:
@@ -37,6 +40,13 @@ def is_a_vocabulary(value: Any) -> bool:
         return False
     ids = sorted(value.values())
     return 0 <= ids[0] <= MOST_SPECIAL_TOKENS and ids == list(range(ids[0], ids[0] + len(ids)))
+
+
+def is_a_list_of_tokens(name: str, value: Any) -> bool:
+    if not (LIST_OF_TOKENS.search(name) and type(value) in (list, tuple, np.ndarray)):
+        return False
+    are_strings = np.iterable(value) and all(isinstance(token, str) for token in value)
+    return are_strings and len(set(value)) == len(value) > 1
 
 
 def is_standardised(table: np.ndarray, axis: int | None) -> bool:
@@ -61,6 +71,8 @@ def was_standardised_by_itself(array: np.ndarray) -> bool:
 def fitted_state(name: str, value: Any, array: np.ndarray | None) -> dict[str, Any] | None:
     if is_a_vocabulary(value):
         return vocabulary(value)
+    if is_a_list_of_tokens(name, value):
+        return vocabulary({str(token): id_ for id_, token in enumerate(value)})
     if STATISTIC.search(name):
         numbers = value if type(value) in (list, tuple, float) else array
         is_numeric = numbers is not None and all(map(np.isreal, np.ravel(numbers)))
@@ -70,13 +82,37 @@ def fitted_state(name: str, value: Any, array: np.ndarray | None) -> dict[str, A
     return None
 
 
-def report_variables(recorder: Recorder, as_array: Callable[[Any], np.ndarray | None]) -> None:
-    """Call it at the first batch. `as_array` gives None for all but the framework's data."""
-    if not recorder.is_news("variables"):
-        return
-    with recorder.carefully(VARIABLES), np.errstate(all="ignore"):
+class Preprocessing:
+    """`as_array` gives None for all but the framework's data."""
+
+    def __init__(self, recorder: Recorder, as_array: Callable[[Any], np.ndarray | None]) -> None:
+        self.recorder = recorder
+        self.as_array = as_array
+        self.candidates: dict[str, dict[str, Any]] = {}
+
+    def arrays(self) -> Iterator[tuple[str, Any, np.ndarray | None]]:
         for name, value in variables():
             is_numpys = issubclass(type(value), (np.ndarray, np.floating))
-            array = np.asarray(value) if is_numpys else as_array(value)
+            yield name, value, np.asarray(value) if is_numpys else self.as_array(value)
+
+    def look(self) -> None:
+        """Call it at each batch."""
+        if self.recorder.is_news("variables"):
+            with self.recorder.carefully(VARIABLES), np.errstate(all="ignore"):
+                self.look_first()
+        elif self.candidates and self.recorder.number:
+            with self.recorder.carefully(VARIABLES):
+                self.look_again()
+
+    def look_first(self) -> None:
+        for name, value, array in self.arrays():
             if state := fitted_state(name, value, array):
-                recorder.emit("fitted", name=name, stack=[], **state)
+                self.recorder.emit("fitted", name=name, stack=[], **state)
+            elif array is not None and array.dtype.kind == "f" and MAYBE_A_STATISTIC.search(name):
+                self.candidates[name] = statistics(array)
+
+    def look_again(self) -> None:
+        candidates, self.candidates = self.candidates, {}
+        for name, _, array in self.arrays():
+            if name in candidates and array is not None and statistics(array) == candidates[name]:
+                self.recorder.emit("fitted", name=name, stack=[], **candidates[name])

@@ -112,6 +112,7 @@ class Observer:
         self.recorder = recorder
         self.names = Names()
         self.nesting = Nesting()
+        self.preprocessing = preprocessing.Preprocessing(recorder, as_data)
         self.loaders = Loaders(recorder, as_data)
         self.shards = recorder.shards
         self.outside_the_models: set[str] = set()  # optimizers that train no model's parameters
@@ -136,7 +137,7 @@ class Observer:
         self.add_model(module)  # it may be a teacher, or a backbone that is frozen
         if not any(parameter.requires_grad for parameter in module.parameters()):
             return
-        preprocessing.report_variables(self.recorder, as_data)
+        self.preprocessing.look()
         inputs = [each for each in leaves(arguments, torch.Tensor) if self.is_data(each)]
         outputs = list(filter(is_plain, leaves(result, torch.Tensor)))
         if len(self.outputs) > 2 * self.outputs_kept:
