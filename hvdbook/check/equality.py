@@ -10,7 +10,7 @@ from hvdbook.check import fixes, gradients
 from hvdbook.check.gradients import OF_ONE_TENSOR, Sketches, agree, differ_by, gap_between
 from hvdbook.check.input_streams import is_a_models_input
 from hvdbook.check.places import at
-from hvdbook.check.records import Gradient, Rank
+from hvdbook.check.records import Gradient
 from hvdbook.check.verdict import Verdict
 from hvdbook.check.weights import percent
 from hvdbook.findings import listed
@@ -33,6 +33,7 @@ class Evidence:
 
     ranks: int
     is_constant: bool  # whether the global batch stays the same as ranks are added
+    draws_for_a_batch: bool = False  # random numbers that the check has seeded, but not fixed
     recorded: dict[int, Gradient] = field(default_factory=dict)  # the ranks', by window
     joined: dict[int, Gradient] = field(default_factory=dict)  # one process's, on all their batches
     in_turn: dict[int, Gradient] = field(default_factory=dict)  # and on each rank's first batch
@@ -74,7 +75,8 @@ class Evidence:
         """Whether the joined batches set the standard, and not each rank's batch in turn."""
         # A sum that is divided by a fixed batch size is too large for a joined batch.
         outgrows_its_divisor = self.sums_over_the_batch and not self.is_constant
-        return bool(self.joined) and not (self.mixes_its_samples or outgrows_its_divisor)
+        draws = self.draws_for_a_batch and self.averages_the_turns
+        return bool(self.joined) and not (self.mixes_its_samples or outgrows_its_divisor or draws)
 
     @property
     def pairs(self) -> list[tuple[Sketches, Sketches]]:
@@ -178,25 +180,3 @@ def judge(found: list[Evidence], original: str, verdict: Verdict) -> None:
     where = at(evidence.first.stack)
     cause = f"In the step{where}, with the same weights and samples, the ranks' {outcome.text}"
     verdict.add(outcome.level, NAME, cause, outcome.fix)
-
-
-def judge_models(ranks: Rank, alone: Rank, original: str, verdict: Verdict) -> bool:
-    """Returns whether the two scripts train different tensors, or use different optimizers."""
-    both = [list(each.gradients.values()) for each in (ranks, alone)]
-    if not all(both):
-        return False
-    mine, theirs = ({key: name for one in each for key, name in one.names.items()} for each in both)
-    algorithms = [sorted({one.algorithm for one in each}) for each in both]
-    if mine.keys() != theirs.keys():
-        only_here = listed(mine[key] for key in mine if key not in theirs) or "nothing"
-        only_there = listed(theirs[key] for key in theirs if key not in mine) or "nothing"
-        cause = (
-            f"The two scripts train tensors of different shapes. Only this one trains {only_here}, "
-            f"and only {original} trains {only_there}."
-        )
-    elif algorithms[0] != algorithms[1]:
-        cause = f"This script uses {listed(algorithms[0])}, and {original} {listed(algorithms[1])}."
-    else:
-        return False
-    verdict.add("error", NAME, cause, fixes.PORT)
-    return True

@@ -198,11 +198,11 @@ UNEQUAL_PARTS = (
     "all ranks first. The recipe pytorch_transformer shows the first of these."
 )
 OTHER_GAP = (
-    "Look for anything that changes a rank's gradients before they are averaged, such as clipping "
-    "or compression, and for a collective in the loss that does not pass gradients back."
+    "Look for anything that changes a rank's gradients before they are averaged, such as "
+    "compression, and for a collective in the loss that does not pass gradients back."
 )
 PORT = (
-    "Compare the two scripts' models, losses and clipping, and the flags that each one gets. To "
+    "Compare the two scripts' models, losses and optimizers, and the flags that each one gets. To "
     "give the original other flags than the script, pass --against-flags."
 )
 NOT_DISTRIBUTED = (

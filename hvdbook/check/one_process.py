@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from hvdbook.check import duplicates, equality, gradients, rates, sandbox
+from hvdbook.check import duplicates, equality, gradients, ports, rates, sandbox
 from hvdbook.check.endings import cause_of_the_crash
 from hvdbook.check.equality import NAME, Evidence
 from hvdbook.check.limits import Limits
@@ -20,6 +20,7 @@ from hvdbook.launch.launcher import Job
 RECORDED_STEPS = 4
 SPARE_STEPS = 3  # the first step, one for a prefetcher, and one for a second optimizer
 WINDOWS = range(2, RECORDED_STEPS + 1)  # window 2 holds the batches that come after step 1
+NO_LOADER = "The batches do not come straight from a DataLoader, from fit() or from tf.data."
 
 Entry = tuple[int, list[int]]  # of a plan: a recorded window, and the ranks whose batches to join
 
@@ -28,7 +29,7 @@ class NotComparable(Exception):
     """Its message says why."""
 
 
-def obstacle(seen: Observations, verdict: Verdict) -> str:
+def obstacle(seen: Observations, job: Job, verdict: Verdict) -> str:
     """What the main run has shown that rules a comparison out."""
     if groups_of(seen.ranks) != [seen.ranks] or "shards" in verdict.not_checked:
         return "The ranks are meant to hold different weights."
@@ -36,8 +37,9 @@ def obstacle(seen: Observations, verdict: Verdict) -> str:
         return "An inner loop depends on the batch that it is given."
     if seen.has("adasum"):
         return "Adasum is meant to give another gradient than one process."
-    if not seen.has("loader"):
-        return "The batches do not come from a DataLoader, from fit() or from tf.data."
+    # Without a loader, the recording is still worth making if it may show shared noise.
+    if not (seen.has("loader") or job.script.source.calls_to("randn_like", "rsample")):
+        return NO_LOADER
     return ""
 
 
@@ -61,7 +63,7 @@ def recorded_gradients(recording: Observations) -> dict[tuple[int, int], Gradien
             if mine.is_pinned and not gradients.agree(mine.sketches, theirs.sketches):
                 raise NotComparable("The ranks combine their weights, and not their gradients.")
     if not any(each.loaders for each in first.gradients.values()):
-        raise NotComparable("The training batches do not come straight from a loader.")
+        raise NotComparable(NO_LOADER)
     return {key: each for key, each in first.gradients.items() if each.is_pinned}
 
 
@@ -78,6 +80,7 @@ def evidence_of(
 ) -> list[Evidence]:
     """One for each optimizer."""
     is_constant = rates.constant_global_batch(ranks, alone) is not None
+    draws = "draws-for-a-batch" in alone.traits
     found: dict[int, Evidence] = {}
     for (step, optimizer), replayed in sorted(alone.gradients.items()):
         place = step - replayed.lag - WINDOWS[0]
@@ -85,7 +88,7 @@ def evidence_of(
             continue
         window, whose = plan[place]
         if of_the_ranks := recorded.get((window + replayed.lag, optimizer)):
-            evidence = found.setdefault(optimizer, Evidence(len(ranks), is_constant))
+            evidence = found.setdefault(optimizer, Evidence(len(ranks), is_constant, draws))
             evidence.add(window, whose, of_the_ranks, replayed)
     return [evidence for evidence in found.values() if evidence.pairs]
 
@@ -111,7 +114,7 @@ def compare_gradients(
     limits: Limits,
     verdict: Verdict,
 ) -> None:
-    if reason := obstacle(seen, verdict):
+    if reason := obstacle(seen, job, verdict):
         raise NotComparable(reason)
     with sandbox.scratch_folder() as scratch:
         (scratch / "recording").mkdir()
@@ -124,7 +127,7 @@ def compare_gradients(
     alone = run.ranks[0]
     rates.judge_scaling(seen.ranks, alone, verdict)
     name = original.script.path.name if original is not job else ""
-    if name and equality.judge_models(recording.ranks[0], alone, name, verdict):
+    if name and ports.judge_models(recording.ranks[0], alone, name, verdict):
         return
     if not found:
         has_run_well = run.ending is Ending.STEPS and not alone.blind
@@ -139,6 +142,8 @@ def compare_gradients(
         if recording.has("inner-gradient"):
             raise NotComparable("An inner loop depends on the batch that it is given.")
     equality.judge(found, name, verdict)
+    if name:
+        ports.judge_settings(found, name, verdict)
 
 
 def compare(
@@ -162,7 +167,9 @@ def compare(
         verdict.not_checked[NAME] = str(reason)
         if original is not job:
             cause = f"The script could not be compared with {original.script.path.name}. {reason}"
-            verdict.add("error", "failed", cause, "Check each of the two scripts by itself.")
+            verdict.add(
+                "error", "failed", cause, "Remove that obstacle, or check without --against."
+            )
     if not rates.has_judged_scaling(verdict):
         stage = Stage((1,), seen.stage.gpus, seen.stage.imitates_gpus)
         run = observe(job, environment, limits._replace(steps=rates.STEPS_ALONE), stage)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable
 
 from hvdbook.check import fixes
@@ -13,6 +14,7 @@ from hvdbook.findings import listed
 
 NAME = "preprocessing-differs"
 SAME_STATISTIC = 1e-4
+OF_TOKENS = re.compile(r"class|label|vocab|stoi|itos|token|word", re.IGNORECASE)
 
 
 def are_close(mine: Iterable[float], theirs: Iterable[float]) -> bool:
@@ -21,11 +23,13 @@ def are_close(mine: Iterable[float], theirs: Iterable[float]) -> bool:
     return all(math.isclose(one, other, **options) or math.isnan(one) for one, other in pairs)
 
 
-def difference(mine: Fitted, theirs: Fitted) -> tuple[str, str] | None:
+def difference(name: str, mine: Fitted, theirs: Fitted) -> tuple[str, str] | None:
     """A finding's level, and what differs."""
     if mine.kind == "vocabulary":
         shared = [token for token in mine.values if token in theirs.values]
         moved = [token for token in shared if mine.values[token] != theirs.values[token]]
+        if not shared and OF_TOKENS.search(name):  # others may number a rank's own files
+            return "error", "gives the same ids to entirely different tokens."
         if not moved:
             return None
         ids = f"{mine.values[moved[0]]} on one rank and {theirs.values[moved[0]]} on the other"
@@ -62,7 +66,7 @@ def judge(ranks: list[Rank], verdict: Verdict) -> None:
             if theirs is None or theirs.kind != mine.kind:
                 continue
             compared.append(name)
-            if result := difference(mine, theirs):
+            if result := difference(name, mine, theirs):
                 level, what = result
                 both = f"On ranks {first.number} and {other.number}"
                 found.append((level, f"{both}, {name}{at(mine.stack)} {what}"))

@@ -98,6 +98,7 @@ class Gradient(NamedTuple):
     is_pinned: bool  # whether the weights were those that both runs use
     is_replayed: bool = False  # whether the step had exactly the planned batches
     lag: int = 0  # the steps by which the script reads ahead
+    settings: Mapping[str, float] = {}  # of the optimizer, such as its momentum
     inputs: Mapping[str, Sequence[int]] = {}  # the digests of the samples, for each source
 
 

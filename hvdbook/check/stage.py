@@ -40,10 +40,14 @@ class Stage:
         return replace(job, ranks=self.ranks, hosts=slots if is_spread else None)
 
 
+def spawns_its_ranks(job: launcher.Job) -> bool:
+    return job.uses_torchrun and bool(job.script.source.calls_to("multiprocessing.spawn"))
+
+
 def why_one_host(job: launcher.Job) -> str:
     if job.mpi:
         return "MPI cannot imitate a second host. Check with Gloo, or run on real hosts."
-    if job.uses_torchrun and job.script.source.calls_to("multiprocessing.spawn"):
+    if spawns_its_ranks(job):
         return "The script spawns its own ranks, so they are all on one host."
     return ""
 

@@ -17,7 +17,7 @@ from hvdbook.check import sandbox
 from hvdbook.check.limits import Limits
 from hvdbook.check.reader import Reader
 from hvdbook.check.records import Library, Rank
-from hvdbook.check.stage import Stage, local_rank_flag
+from hvdbook.check.stage import Stage, local_rank_flag, spawns_its_ranks
 from hvdbook.check.stalls import Standstill
 from hvdbook.envs.cores import usable_cores
 from hvdbook.envs.environments import Environment
@@ -173,7 +173,7 @@ def observe(
     with contextlib.ExitStack() as stack:
         scratch = scratch or stack.enter_context(sandbox.scratch_folder())
         settings = {"folder": str(scratch), "ranks": job.ranks, "steps": limits.steps}
-        settings["local_rank_flag"] = local_rank_flag(job)
+        settings |= {"local_rank_flag": local_rank_flag(job), "spawns": spawns_its_ranks(job)}
         job = replace(job, runner=[str(OBSERVER), json.dumps(settings | asdict(stage))])
         command = launcher.whole_command(job, environment)
         command = sandbox.confined(command, job, scratch, limits.protects_files)

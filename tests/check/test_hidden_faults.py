@@ -1,5 +1,7 @@
 """Faults that leave the trained weights equal, and sound scripts that look like faults."""
 
+import textwrap
+
 import pytest
 
 from tests.check.running import SCRIPTS, check, edited
@@ -88,8 +90,15 @@ def test_a_vocabulary_must_be_fitted_to_all_shards(pytorch, tmp_path, words, ala
 
 
 @full
-def test_so_must_a_list_of_tokens(pytorch, tmp_path):
-    code = "itos = sorted(['cat', 'dog', 'emu'], reverse=bool(hvd.rank()))"
+@pytest.mark.parametrize(
+    "code",
+    [
+        "itos = sorted(['cat', 'dog', 'emu'], reverse=bool(hvd.rank()))",
+        "classes = ['yak', 'zebra'] if hvd.rank() else ['cat', 'dog']",
+    ],
+    ids=["in another order", "with nothing in common"],
+)
+def test_so_must_a_list_of_tokens(pytorch, tmp_path, code):
     run(tmp_path, ("# before", code)).gives({"preprocessing-differs": "error"})
 
 
@@ -183,6 +192,56 @@ def test_a_data_set_that_draws_its_own_samples_passes(pytorch, tmp_path):
     assert "differs-from-one-process" in run(tmp_path, ("# before", drawing)).gives({}).names(
         "checked"
     )
+
+
+@full
+def test_a_teacher_in_each_step_does_not_hide_the_validation(pytorch, tmp_path):
+    edits = [
+        ("16, sampler", "2, sampler"),
+        ("# between", "with torch.no_grad():\n            model(torch.randn(2, 6))"),
+        ("# after an epoch", VALIDATION.format("score")),
+    ]
+    run(tmp_path, *edits).gives({"partial-validation": "warning"})
+
+
+@full
+@pytest.mark.parametrize(
+    ("entry", "reading", "sampler", "alarms"),
+    [
+        (
+            "(f'film{n // 50}', n)",
+            "entry[1]",
+            "DistributedSampler(dataset, hvd.size(), hvd.rank(), False)",
+            {},
+        ),
+        ("(str(n), n)", "torch.randint(200, ())", "None", {}),
+        (
+            "(n, 'cat' if n % 2 else 'dog')",
+            "entry[0]",
+            "RandomSampler(dataset)",
+            {"same-data": "warning"},
+        ),
+    ],
+    ids=["clips of one file", "the index is ignored", "labels in words"],
+)
+def test_a_data_sets_entries_identify_only_what_they_can(
+    pytorch, tmp_path, entry, reading, sampler, alarms
+):
+    code = textwrap.dedent(f"""
+        from torch.utils.data import RandomSampler
+        class Entries(Dataset):
+            def __init__(self):
+                self.entries = [{entry} for n in range(200)]
+            def __len__(self):
+                return 200
+            def __getitem__(self, index):
+                entry = self.entries[index]
+                return torch.rand(20) + {reading} / 200
+        dataset = Entries()
+        loader = DataLoader(dataset, 10, sampler={sampler})
+        model = """)
+    path = edited(SCRIPTS / "joined.py", tmp_path, ("model = ", code))
+    check(path, "--steps", 8).gives(alarms)
 
 
 def test_a_fix_is_never_a_line_that_the_script_has(pytorch, tmp_path):

@@ -15,8 +15,13 @@ CACHE = (
     "hvd.barrier()\n"
     "torch.load('cache.pt')"
 )
+PARENT = (
+    "os.mkdir('run')\n"
+    "    open('run/flags.txt', 'w').write('once')\n"
+    "    torch.multiprocessing.spawn(train, (), SIZE, False).join()"
+)
 SPAWNING = [
-    ('train(int(os.environ["LOCAL_RANK"]))', "torch.multiprocessing.spawn(train, nprocs=SIZE)"),
+    ('train(int(os.environ["LOCAL_RANK"]))', PARENT),
     ("def train(", "SIZE = torch.cuda.device_count()\ndef train("),
     ('"nccl")', '"nccl", "tcp://127.0.0.1:23456", world_size=SIZE, rank=gpu)'),
 ]
@@ -88,7 +93,7 @@ def test_a_read_must_wait_for_another_ranks_write(pytorch, tmp_path, barrier, al
     "edits", [[], pytest.param(SPAWNING, marks=more)], ids=["torchrun", "spawn"]
 )
 def test_a_ddp_script_for_gpus_is_checked_unedited(pytorch, tmp_path, edits):
-    report = check(edited(ON_GPUS, tmp_path, *edits)).gives({})
+    report = check(edited(ON_GPUS, tmp_path, *edits), cwd=tmp_path).gives({})
     assert report.content["imitated_gpus"]
     assert {"not-averaged", "same-data", "differs-from-one-process"} <= report.names("checked")
 
@@ -97,6 +102,33 @@ def test_a_ddp_script_for_gpus_is_checked_unedited(pytorch, tmp_path, edits):
 def test_and_so_is_one_that_wants_its_local_rank_in_a_flag_and_two_gpus(pytorch, tmp_path):
     report = check(edited(ON_GPUS, tmp_path, *OLD_LAUNCHER)).gives({})
     assert "not-averaged" in report.names("checked") and "two-hosts" in report.names("not_checked")
+
+
+@full
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ("train, (), SIZE", "lambda gpu: train(gpu), (), SIZE"),
+        (
+            "torch.multiprocessing.spawn(",
+            "train(int(os.environ['RANK'])) if SIZE else torch.multiprocessing.spawn(",
+        ),
+    ],
+    ids=["nothing can be sent", "nothing is spawned"],
+)
+def test_the_other_ranks_do_not_wait_for_a_spawn_in_vain(pytorch, tmp_path, edit):
+    once = ("os.mkdir('run')\n    open('run/flags.txt', 'w').write('once')", "")
+    report = check(edited(ON_GPUS, tmp_path, *SPAWNING, once, edit)).gives({})
+    assert "not-averaged" in report.names("checked")
+
+
+@full
+def test_a_thread_may_use_the_gpu_too(pytorch, tmp_path):
+    code = (
+        "from concurrent.futures import ThreadPoolExecutor\n"
+        "assert ThreadPoolExecutor().submit(lambda: points.cuda()).result().is_cuda"
+    )
+    assert check(edited(PORTED, tmp_path, ("# before", code))).gives({}).content["imitated_gpus"]
 
 
 @full

@@ -55,6 +55,26 @@ def test_a_shared_mistake_is_found_with_its_cause(pytorch, tmp_path, edit, level
 
 
 @full
+def test_clipping_does_not_hide_a_factor(pytorch, tmp_path):
+    clipping = (
+        "optimizer.step()",
+        "optimizer.synchronize()\n"
+        "        nn.utils.clip_grad_norm_(model.parameters(), 0.01)\n"
+        "        with optimizer.skip_synchronize():\n"
+        "            optimizer.step()",
+    )
+    report = check(edited(PORTED, tmp_path, SUM, clipping)).gives({NAME: "error"})
+    assert "2 times" in report.cause(NAME)
+
+
+@full
+def test_noise_from_numpy_is_no_difference(pytorch, tmp_path):
+    noise = "model(inputs) + torch.tensor(numpy.random.normal(size=(len(inputs), 3)))"
+    path = edited(PORTED, tmp_path, ("# before", "import numpy"), ("model(inputs)", noise))
+    assert "in turn" in check(path).gives({}).evidence(NAME)
+
+
+@full
 def test_a_factor_in_one_tensor_names_it(pytorch, tmp_path):
     scaling = ("# before", "model[3].bias.register_hook(lambda gradient: gradient / hvd.size())")
     report = check(edited(PORTED, tmp_path, scaling), "-np", 3).gives({NAME: "error"})
@@ -138,6 +158,13 @@ def test_another_script_can_be_the_one_process(pytorch, port, original):
 def test_a_port_that_has_changed_the_training_is_an_error(pytorch, tmp_path, edit, words):
     report = check(edited(PORTED, tmp_path, edit), "--against", PLAIN)
     assert words in report.gives({NAME: "error"}).cause(NAME)
+
+
+@full
+def test_a_port_with_other_settings_gets_a_warning(pytorch, tmp_path):
+    path = edited(PORTED, tmp_path, ("0.05 * hvd.size()", "0.5, momentum=0.5"))
+    cause = check(path, "--against", PLAIN).gives({NAME: "warning"}).cause(NAME)
+    assert "momentum is 0.5 here and 0 there" in cause and "0.5 here and 0.05 there" in cause
 
 
 @full

@@ -15,13 +15,14 @@ import numpy as np
 
 from hvdbook.check.in_env.comparison.batches import Join, Recording, Replay
 from hvdbook.check.in_env.observer import digests
-from hvdbook.check.in_env.observer.hooks import around
+from hvdbook.check.in_env.observer.hooks import around, with_arguments
 from hvdbook.check.in_env.observer.recorder import Recorder, Step, as_text, stack
 
 BATCHES = "the batches"
 # What every random number becomes, so that it does not depend on the size of a batch.
 UNIFORM = 0.9  # dropout keeps a value if this is above its rate
 NORMAL = 0.5
+NO_LIMIT = 1e30  # for clipping, which would hide a gradient's size
 
 
 def concatenated(batches: list, concatenate: Callable[[list], Any]) -> Any:
@@ -33,6 +34,14 @@ def concatenated(batches: list, concatenate: Callable[[list], Any]) -> Any:
         parts = [concatenated(list(each), concatenate) for each in zip(*batches)]
         return type(first)(*parts) if hasattr(first, "_fields") else type(first)(parts)
     return concatenate(batches)
+
+
+def unclipped(limit: str, original: Callable, *args: Any, **kwargs: Any) -> Any:
+    return with_arguments(original, args, kwargs, **{limit: NO_LIMIT})
+
+
+def random_state() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 class Comparison:
@@ -53,6 +62,7 @@ class Comparison:
         self.shapes: Counter[tuple] = Counter()
         self.optimizers: list[str] = []
         self.is_loading = False
+        self.seeded_state: bytes | None = None
         self.loader_seeds = random.Random(recorder.rank)
         around(np.random, "beta", self.fixed_share)
         recorder.listeners.append(self.after_step)
@@ -71,6 +81,7 @@ class Comparison:
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
         """A loader's numbers stay random, and differ by rank."""
+        self.note_draws()
         if self.recorder.number:
             self.seed(self.loader_seeds.getrandbits(32))
         earlier, self.is_loading = self.is_loading, True
@@ -78,6 +89,12 @@ class Comparison:
             yield
         finally:
             self.is_loading = earlier
+
+    def note_draws(self) -> None:
+        """NumPy and Python draw other numbers for a joined batch than for its parts."""
+        if self.seeded_state not in (None, random_state()):
+            self.recorder.emit_once("draws-for-a-batch")
+        self.seeded_state = None
 
     def fixed_share(self, original: Callable, *args: Any, **kwargs: Any) -> Any:
         """Mixup's weight. A script may have seeded it again since the batch was handed out."""
@@ -91,6 +108,7 @@ class Comparison:
             batch = self.batches.hand_out(iterator, dataset, batch, join)
         if self.recorder.number:
             self.seed(0)  # CutMix, say, then draws one box for all batches
+            self.seeded_state = random_state()
         return batch
 
     def note_labels(self, arrays: list[np.ndarray]) -> None:
@@ -124,6 +142,7 @@ class Comparison:
             step=self.recorder.number,
             optimizer=self.optimizers.index(step.optimizer),
             algorithm=step.algorithm,
+            settings=step.settings,
             rate=max(step.rates, default=0),
             names={self.keys[entry.key]: entry.name for entry, _ in used if entry.is_trained},
             sketches=as_text(sketches),

@@ -11,7 +11,7 @@ import numpy as np
 from mxnet.gluon.data import DataLoader
 from mxnet.ndarray import NDArray
 
-from hvdbook.check.in_env.comparison.comparison import NORMAL, UNIFORM, Comparison
+from hvdbook.check.in_env.comparison.comparison import NORMAL, UNIFORM, Comparison, unclipped
 from hvdbook.check.in_env.observer.hooks import around, leaves, with_arguments
 from hvdbook.check.in_env.observer.recorder import Recorder
 
@@ -76,6 +76,7 @@ def observe(_mxnet: Any, recorder: Recorder) -> None:
     for operations in (mx.nd, mx.sym):
         around(operations, "Dropout", lambda _original, data, *_, **__: 1 * data)
         around(operations, "RNN", without_dropout)
+    around(mx.gluon.utils, "clip_global_norm", partial(unclipped, "max_norm"))
     around(mx.nd.random, "_random_helper", partial(fixed, comparison))
     around(DataLoader, "__init__", create_loader)
     around(DataLoader, "__iter__", partial(iterate, comparison))

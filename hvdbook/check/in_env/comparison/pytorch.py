@@ -17,7 +17,13 @@ from torch.utils.data import DataLoader
 from torch.utils.data._utils import worker
 from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
-from hvdbook.check.in_env.comparison.comparison import NORMAL, UNIFORM, Comparison, concatenated
+from hvdbook.check.in_env.comparison.comparison import (
+    NORMAL,
+    UNIFORM,
+    Comparison,
+    concatenated,
+    unclipped,
+)
 from hvdbook.check.in_env.observer.hooks import around, leaves, with_arguments
 from hvdbook.check.in_env.observer.pytorch import as_array
 from hvdbook.check.in_env.observer.recorder import Recorder, Step
@@ -178,6 +184,8 @@ def observe(_torch: Any, recorder: Recorder) -> None:
 
     recorder.listeners.append(fix_the_noise)
     around(torch.autograd, "grad", grad)
+    around(torch.nn.utils, "clip_grad_norm_", partial(unclipped, "max_norm"))
+    around(torch.nn.utils, "clip_grad_value_", partial(unclipped, "clip_value"))
     around(functional, "batch_norm", batch_norm)
     around(torch.nn.Module, "__call__", call)
     around(torch.autocast, "__init__", in_full_precision)

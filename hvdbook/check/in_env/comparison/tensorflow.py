@@ -12,7 +12,13 @@ import tensorflow as tf
 from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 from tensorflow.python.ops import gen_random_ops, gen_stateless_random_ops_v2
 
-from hvdbook.check.in_env.comparison.comparison import NORMAL, UNIFORM, Comparison, concatenated
+from hvdbook.check.in_env.comparison.comparison import (
+    NORMAL,
+    UNIFORM,
+    Comparison,
+    concatenated,
+    unclipped,
+)
 from hvdbook.check.in_env.observer.hooks import Nesting, around, leaves
 from hvdbook.check.in_env.observer.recorder import Recorder
 
@@ -99,6 +105,7 @@ def observe(_tensorflow: Any, recorder: Recorder) -> None:
     for module, values in RANDOM_OPERATIONS.items():
         for name, value in values.items():
             around(module, name, partial(fixed, comparison, value))
+    around(tf, "clip_by_global_norm", partial(unclipped, "clip_norm"))
     iterators = Iterators(comparison)
     around(OwnedIterator, "__init__", iterators.create)
     around(OwnedIterator, "_next_internal", iterators.next)

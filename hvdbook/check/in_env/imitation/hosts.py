@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-import pickle
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
@@ -38,32 +36,6 @@ def meet_at_the_launcher(
     return with_arguments(original, args, kwargs, init_method=None)
 
 
-def be_spawned(
-    recorder: Recorder, _original: Callable, fn: Callable, args: Any = (), nprocs: int = 1, **_: Any
-) -> None:
-    """The ranks exist already. So rank 0 stands for the parent, and each rank is one child."""
-    if nprocs != recorder.ranks:
-        sys.exit(f"The script spawns {nprocs} ranks, and the check has {recorder.ranks}. Set -np.")
-    shared = recorder.folder / "spawned-with"
-    if recorder.rank == 0:
-        try:
-            content = pickle.dumps(args)
-        except (pickle.PicklingError, RuntimeError, TypeError, AttributeError):  # such as a queue
-            content = b""
-        shared.with_suffix(".part").write_bytes(content)
-        shared.with_suffix(".part").rename(shared)
-    else:
-        while not shared.exists():
-            time.sleep(0.05)
-        args = pickle.loads(shared.read_bytes()) if shared.stat().st_size else args
-    recorder.note_collective("spawn")
-    fn(recorder.rank, *args)
-    recorder.note_collective("spawn")
-    recorder.wait_for_the_others("the end of the spawned function")
-    if recorder.rank:
-        sys.exit()
-
-
 def imitate(recorder: Recorder) -> None:
     settings, mine = recorder.settings, neighbours(recorder)
     if settings["gpus"] is not None:
@@ -82,7 +54,5 @@ def imitate(recorder: Recorder) -> None:
     def change(torch: ModuleType) -> None:
         meet = partial(meet_at_the_launcher, variables, recorder)
         around(torch.distributed, "init_process_group", meet)
-        for owner in (torch.multiprocessing, sys.modules["torch.multiprocessing.spawn"]):
-            around(owner, "spawn", partial(be_spawned, recorder))
 
     after_import("torch", change)

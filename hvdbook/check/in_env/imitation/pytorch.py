@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import sys
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -18,8 +20,10 @@ from torch.overrides import TorchFunctionMode
 from hvdbook.check.in_env.imitation.claims import Claims
 from hvdbook.check.in_env.observer.hooks import after_import, around, with_arguments
 from hvdbook.check.in_env.observer.recorder import Recorder
+from hvdbook.check.places import is_the_users
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
+IS_CUDA = torch.Tensor.is_cuda.__get__
 NAME = "a CPU in place of a GPU"
 MEMORY = 2**34
 TYPES = ("Float", "Double", "Half", "BFloat16", "Byte", "Char", "Short", "Int", "Long", "Bool")
@@ -44,6 +48,8 @@ class OnTheCpu(TorchFunctionMode):
         if name in ("cuda", "pin_memory", "record_stream"):
             self.claims.note()
             return args[0]
+        if function == IS_CUDA and is_the_users((sys._getframe(1).f_code.co_filename, 0, "")):
+            return True
         place = {"to": 1, "_parse_to": 0, "device": 0}.get(name, len(args))
         if len(args) > place and is_a_gpu(args[place]):
             self.claims.note()
@@ -83,6 +89,7 @@ def answer_for_cuda(claims: Claims) -> None:
     claims.say(cuda, get_device_capability=(8, 0), is_bf16_supported=True)
     claims.say(cuda, init=None, set_device=None, synchronize=None, empty_cache=None)
     claims.say(cuda, reset_peak_memory_stats=None, reset_max_memory_allocated=None)
+    claims.say(cuda, reset_accumulated_memory_stats=None, memory_summary=NAME)
     claims.say(cuda, mem_get_info=(MEMORY, MEMORY), memory_stats=defaultdict(int))
     claims.say(cuda, current_stream=Stream(), default_stream=Stream())
     claims.say(cuda, stream=contextlib.nullcontext())
@@ -112,9 +119,15 @@ def changing(owner: Any, name: str, claims: Claims, **changes: Any) -> None:
     around(owner, name, call)
 
 
+def run_thread(claims: Claims, original: Callable, thread: threading.Thread) -> None:
+    with OnTheCpu(claims):  # a mode holds for one thread only
+        original(thread)
+
+
 def observe(_torch: Any, recorder: Recorder) -> None:
     claims = Claims(recorder)
     OnTheCpu(claims).__enter__()
+    around(threading.Thread, "_bootstrap_inner", partial(run_thread, claims))
     answer_for_cuda(claims)
     claims.answer(torch, "set_default_device", lambda _: None)
     torch.serialization.default_restore_location = lambda storage, _location: storage

@@ -82,4 +82,6 @@ class Identities:
                 continue
             if array.size >= (FEWEST_FLOATS if array.dtype.kind == "f" else FEWEST_INTEGERS):
                 parts.append(digests.bytes_of(array))
-        return b"".join(parts)
+        # Numbers alone may be labels. Beside a path, they may choose a clip or an offset.
+        numbers_beside = [ascii(each).encode() for each in leaves(entry, numbers.Integral)]
+        return b"|".join([*parts, *numbers_beside]) if parts else b""

@@ -17,7 +17,7 @@ from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 
 from hvdbook.check.in_env.observer import digests, keras_preprocessing, preprocessing
 from hvdbook.check.in_env.observer.hooks import Nesting, around, leaves
-from hvdbook.check.in_env.observer.names import Named, Names, algorithm_of, members_of
+from hvdbook.check.in_env.observer.names import Named, Names, algorithm_of, members_of, settings_of
 from hvdbook.check.in_env.observer.recorder import INPUTS, STEPS, Recorder, Step, stack
 from hvdbook.check.in_env.observer.variables import copies_of
 
@@ -235,6 +235,7 @@ class Observer:
         count = sum(entry.is_trained for entry in entries)
         step = Step(key, entries, stack(), members_of(optimizer), live=variables)
         step.algorithm = algorithm_of(optimizer)
+        step.settings = settings_of(optimizer)
 
         def note_before(values: list) -> None:
             rate, *tensors = values

@@ -89,6 +89,9 @@ class Loaders:
             contents = max(groups, key=lambda group: group.width, default=None)
         self.latest = Delivery(loader, keys, number % max(loader.num_workers, 1), contents)
 
+    def is_for_training(self, delivery: Delivery) -> bool:
+        return id(delivery.loader.dataset) in self.previews
+
     def preview_of(self, loader: DataLoader) -> Preview:
         if not self.previews:  # of one data set only, as a script may make a new one for each step
             preview = in_a_fork(lambda: look(loader, self.identities))
@@ -103,9 +106,11 @@ class Loaders:
         if delivery.keys is None:
             return
         preview = self.preview_of(delivery.loader)
-        if identities := self.identities.of_batch(delivery.loader.dataset, delivery.keys):
-            self.recorder.add_samples("loader/", Samples(identities), callers)
-        elif preview.fingerprint:
+        if preview.ignores_the_index:
+            return
+        if preview.fingerprint:
             with contextlib.suppress(LookupError):
                 samples = Samples(by_index(delivery.keys))
                 self.recorder.add_samples(f"loader/{preview.fingerprint}", samples, callers)
+        elif identities := self.identities.of_batch(delivery.loader.dataset, delivery.keys):
+            self.recorder.add_samples("loader/", Samples(identities), callers)

@@ -20,6 +20,7 @@ from pathlib import Path
 from types import ModuleType
 
 from hvdbook.check.in_env.imitation import hosts
+from hvdbook.check.in_env.imitation.spawning import Spawning
 from hvdbook.check.in_env.observer import collectives, loggers, reads
 from hvdbook.check.in_env.observer.hooks import after_import, around
 from hvdbook.check.in_env.observer.recorder import Recorder
@@ -59,11 +60,15 @@ def without_our_frames(error: BaseException) -> str:
 def run_script(script: str, flags: list[str], recorder: Recorder) -> None:
     sys.argv = [script, *flags]
     sys.path[0] = os.path.dirname(os.path.realpath(script))
+    spawning = Spawning(recorder) if "TORCHELASTIC_RUN_ID" in os.environ else None
     try:
-        _alive = runpy.run_path(script, run_name="__main__")  # keeps its objects alive
+        if not (spawning and recorder.settings["spawns"] and spawning.be_a_child(script)):
+            _alive = runpy.run_path(script, run_name="__main__")  # keeps its objects alive
     except SystemExit as stop:
         if stop.code:
             raise
+    if spawning:
+        spawning.release_the_others()
     end(recorder)
 
 

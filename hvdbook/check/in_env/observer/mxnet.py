@@ -14,7 +14,7 @@ from mxnet.ndarray import NDArray
 from hvdbook.check.in_env.observer import digests, preprocessing
 from hvdbook.check.in_env.observer.hooks import Nesting, around, leaves
 from hvdbook.check.in_env.observer.identities import Identities
-from hvdbook.check.in_env.observer.names import Named, Names, algorithm_of, members_of
+from hvdbook.check.in_env.observer.names import Named, Names, algorithm_of, members_of, settings_of
 from hvdbook.check.in_env.observer.recorder import (
     INPUTS,
     STEPS,
@@ -118,6 +118,7 @@ class Observer:
         optimizer = getattr(update.optimizer, "_optimizer", update.optimizer)
         step.rates = [float(optimizer.learning_rate)]
         step.algorithm = algorithm_of(optimizer)
+        step.settings = settings_of(optimizer)
         step.live = update.arrays
         scale = optimizer.rescale_grad
         step.read_gradients = lambda: (scale * each for each in as_arrays(update.gradients))

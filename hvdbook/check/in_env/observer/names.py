@@ -66,3 +66,13 @@ def algorithm_of(optimizer: Any) -> str:
     """Such as SGD, whatever Horovod has put around it."""
     classes = type(optimizer).__mro__
     return next(each.__name__ for each in classes if not each.__module__.startswith("horovod"))
+
+
+def settings_of(optimizer: Any) -> dict[str, float]:
+    """Those that a port keeps as they are, whatever the number of ranks."""
+    groups = getattr(optimizer, "param_groups", None) or [vars(optimizer)]
+    found: dict[str, float] = {}
+    for name in ("momentum", "weight_decay", "wd"):
+        values = [group.get(name) for group in groups]
+        found[name] = max((each for each in values if isinstance(each, (int, float))), default=0)
+    return found

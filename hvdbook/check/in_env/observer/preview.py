@@ -8,6 +8,7 @@ import os
 import pickle
 import random
 import signal
+from array import array
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -20,11 +21,13 @@ from hvdbook.check.in_env.observer.identities import Identities, index_in
 
 MOST_SAMPLES = 20_000
 MOST_SECONDS = 5
+MOSTLY = 0.8
 
 
 class Preview(NamedTuple):
     fingerprint: str = ""  # of a data set whose samples are known only by their indices
     epoch: tuple[bytes, ...] = ()  # the digests of the first batches of an epoch
+    ignores_the_index: bool = False
 
 
 def by_index(keys: Iterable) -> bytes:
@@ -37,7 +40,7 @@ def content_of(dataset: Any, key: Any) -> bytes:
     np.random.seed(0)
     torch.default_generator.manual_seed(0)
     arrays = leaves(dataset[key], (torch.Tensor, np.ndarray))
-    return b"".join(digests.bytes_of(np.asarray(array)) for array in arrays)
+    return b"".join(digests.bytes_of(np.asarray(each)) for each in arrays)
 
 
 def look(loader: Any, identities: Identities) -> Preview:
@@ -45,11 +48,17 @@ def look(loader: Any, identities: Identities) -> Preview:
     first = next(batches)
     planned = [first, *itertools.islice(batches, MOST_SAMPLES // len(first))]
     dataset = loader.dataset
-    if identities.of_batch(dataset, first):
-        return Preview("", tuple(identities.of_batch(dataset, keys) for keys in planned))
     contents = [content_of(dataset, index) for index in (0, len(dataset) // 2, len(dataset) - 1)]
-    if len(set(contents)) == 1:  # it ignores the index
-        return Preview()
+    if len(set(contents)) == 1 and contents[0]:
+        return Preview(ignores_the_index=True)
+    if identities.of_batch(dataset, first):
+        epoch = tuple(identities.of_batch(dataset, keys) for keys in planned)
+        indices = {index_in(key) for keys in planned for key in keys}
+        # Labels in words repeat, and so does the path of a file that holds many samples.
+        if len(set(array("q", b"".join(epoch)))) > MOSTLY * len(indices):
+            return Preview("", epoch)
+    if not contents[0]:
+        return Preview(ignores_the_index=True)  # for all that can be seen
     return Preview(digests.of_bytes(b"".join(contents)).hex(), tuple(map(by_index, planned)))
 
 

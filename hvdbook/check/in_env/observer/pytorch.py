@@ -19,7 +19,7 @@ from torch.optim.optimizer import (
 from hvdbook.check.in_env.observer import digests, distributed, preprocessing
 from hvdbook.check.in_env.observer.hooks import Nesting, around, leaves
 from hvdbook.check.in_env.observer.loaders import Loaders
-from hvdbook.check.in_env.observer.names import Named, Names, algorithm_of, members_of
+from hvdbook.check.in_env.observer.names import Named, Names, algorithm_of, members_of, settings_of
 from hvdbook.check.in_env.observer.recorder import INPUTS, STEPS, Recorder, Samples, Step, stack
 from hvdbook.check.in_env.observer.shards import is_horovods
 from hvdbook.check.in_env.observer.variables import copies_of
@@ -149,6 +149,8 @@ class Observer:
         validation = self.recorder.validation
         is_validating = not (outputs and module.training) and validation.wants_more
         delivery = self.loaders.take() if outputs else self.loaders.latest
+        if delivery and self.loaders.is_for_training(delivery):
+            is_validating = False  # such as a pass that updates BatchNorm's statistics
         if not (outputs or is_validating):
             return
         samples = digests.of_samples([as_array(each) for each in inputs])
@@ -263,6 +265,7 @@ class Observer:
         step.members = members_of(optimizer)
         step.rates = rates_of(optimizer)
         step.algorithm = algorithm_of(optimizer)
+        step.settings = settings_of(optimizer)
         if self.recorder.wants_state(key):
             state = leaves([optimizer.state.get(each) for each in parameters], torch.Tensor)
             step.state = digests.of_all(map(as_array, state))

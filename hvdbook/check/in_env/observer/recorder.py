@@ -69,6 +69,7 @@ class Step:
     rates: list[float] = field(default_factory=list)
     # For the comparison with one process. A step without an optimizer has none of these.
     algorithm: str = ""
+    settings: dict[str, float] = field(default_factory=dict)
     live: list = field(default_factory=list)  # the framework's own tensors
     read_gradients: Callable[[], Iterable] | None = None
 

@@ -19,6 +19,7 @@ class Validation:
         self.stretches = 0
         self.digests: dict[int, bytes] = {}  # by the width of a sample
         self.facts: dict = {}
+        self.in_each_step: set[tuple] = set()  # calls of a teacher, say. Two of each are reported
         self.is_combined = False  # whether a reduction or a gather has followed
 
     @property
@@ -28,9 +29,14 @@ class Validation:
 
     def add(self, inputs: dict[int, Samples], callers: Sequence, origin: str = "") -> None:
         """The origin is "loader", "shard" for a loader that is known to be sharded, or empty."""
-        if not self.wants_more:
+        if not self.wants_more or tuple(callers) in self.in_each_step:
             return
         if not self.digests:
+            if (self.facts.get("step"), self.facts.get("stack")) == (
+                self.recorder.number - 1,
+                callers,
+            ):
+                self.in_each_step.add(tuple(callers))
             self.facts = {"step": self.recorder.number, "origin": origin, "stack": callers}
             self.is_combined = False
         for digests, width in inputs.values():
