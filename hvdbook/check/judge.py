@@ -54,6 +54,9 @@ def judge(seen: Observations, framework: str) -> Verdict:
         f"Watched {verdict.steps} step(s) on {len(ranks)} ranks, until {seen.ending.value}."
     )
     builds.describe(seen, verdict)
+    if seen.ending is Ending.NOT_DISTRIBUTED:  # any other finding would only follow from this
+        endings.judge(seen, framework, verdict)
+        return verdict
     pairs = [pair for pair in pairs_of(ranks) if len(pair.steps) > 1]
     inner = inner_loops.among(list(pairs_of(ranks)))
     if inner:

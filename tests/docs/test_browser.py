@@ -87,8 +87,8 @@ def test_a_readers_visit(page):
     assert copied.strip() == ALL_SCRIPTS["gluon_mnist"].path.read_text().strip()
 
     page.goto("/docs/tutorials/your-own.html")
-    expect(shown).to_have_count(4)
-    expect(shown.filter(has_text="gluon_mnist")).to_have_count(4)
+    expect(shown).to_have_count(3)
+    expect(shown.filter(has_text="gluon_mnist")).to_have_count(3)
 
     background = "getComputedStyle(document.body).backgroundColor"
     light = page.evaluate(background)
