@@ -16,7 +16,7 @@ from hvdbook.check.records import Access, Layout, Rank, Source, Step, Tensor
 
 # Events that only say that something has happened.
 TRAITS = {
-    *("adasum", "inner-gradient", "keras-3-optimizer", "loader"),
+    *("adasum", "inner-gradient", "draws-for-a-batch", "keras-3-optimizer", "loader"),
     *("imitated-batch-norm", "imitated-gpu"),
 }
 
