@@ -4,8 +4,6 @@ import pytest
 
 from tests.check.running import SCRIPTS, check, edited, place_of
 
-pytestmark = pytest.mark.more
-
 DDP = SCRIPTS / "ddp.py"
 BATCH = "32 // dist.get_world_size()"
 ACCUMULATION = (
@@ -25,13 +23,18 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("edits", [[], [ACCUMULATION]], ids=["one pass", "accumulation"])
+@pytest.mark.parametrize(
+    "edits",
+    [[], pytest.param([ACCUMULATION], marks=pytest.mark.full)],
+    ids=["one pass", "accumulation"],
+)
 def test_a_constant_global_batch_needs_no_scaling(pytorch, tmp_path, edits):
     report = check(edited(DDP, tmp_path, *edits), cwd=tmp_path).gives({})
     assert report.names("findings") == report.names("not_checked") == set()
     assert "32 samples" in report.evidence("learning-rate-unscaled")
 
 
+@pytest.mark.full
 def test_a_growing_global_batch_gets_the_note(pytorch, tmp_path):
     report = check(edited(DDP, tmp_path, (BATCH, "16")), cwd=tmp_path).gives({})
     assert report.fix("learning-rate-unscaled").endswith("* dist.get_world_size()")

@@ -7,8 +7,6 @@ import pytest
 from tests.check.running import SCRIPTS, check, edited
 from tests.conftest import set_up
 
-pytestmark = pytest.mark.more
-
 PORTED = SCRIPTS / "ported.py"
 LOSS = "nn.functional.cross_entropy(model(inputs), labels)"
 COPY = "import copy\nteacher = copy.deepcopy(model).requires_grad_(False)"
@@ -130,6 +128,7 @@ def test_a_keras_layer_must_be_adapted_to_all_shards(tmp_path):
     assert report.alarms["preprocessing-differs"] == "warning"
 
 
+@full
 def test_so_must_a_mean_and_a_deviation(pytorch, tmp_path):
     standardising = "rows = (rows - rows.mean(0)) / rows.std(0)\nmodel = "
     report = run(tmp_path, ("model = ", standardising), script=SCRIPTS / "streamed.py")
@@ -145,6 +144,7 @@ def test_each_rank_must_draw_its_own_noise(pytorch, tmp_path, seed, alarms):
     run(tmp_path, ("# before", f"torch.manual_seed({seed})"), noisy).gives(alarms)
 
 
+@full
 def test_state_other_than_batch_norms_must_not_drift(pytorch, tmp_path):
     centre = ("# early", "model.register_buffer('centre', torch.zeros(6))")
     update = ("# between", "model.centre.lerp_(inputs.mean(0), 0.1)")

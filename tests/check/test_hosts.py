@@ -52,7 +52,7 @@ def test_and_under_ddp(pytorch, tmp_path):
     check(path).gives({"same-data": "error"})
 
 
-@more
+@full
 def test_the_hosts_can_be_chosen(pytorch, tmp_path):
     report = check(edited(PORTED, tmp_path, LOCAL_SHARD), "-H", "localhost:2").gives({})
     assert report.content["hosts"] == 1
@@ -137,11 +137,11 @@ def test_and_its_faults_are_found(pytorch, tmp_path):
     check(path).gives({"not-averaged": "error"})
 
 
-@more
+@full
 @pytest.mark.parametrize(
     ("name", "line"),
     [
-        pytest.param("pytorch_minimal", "torch.ones(1).to('cuda:1')", marks=full),
+        ("pytorch_minimal", "torch.ones(1).to('cuda:1')"),
         (
             "keras_minimal",
             "tf.config.set_visible_devices(tf.config.list_physical_devices('GPU')[0])",

@@ -34,7 +34,7 @@ def accumulating(passes):
         pytest.param([], id="weighted by all tokens", marks=more),
         pytest.param([SUM, (" * hvd.size()", "")], id="a sum, and the same rate", marks=more),
         pytest.param(accumulating("2"), id="accumulation", marks=full),
-        pytest.param(accumulating("4 // hvd.size()"), id="a constant global batch", marks=more),
+        pytest.param(accumulating("4 // hvd.size()"), id="a constant global batch", marks=full),
     ],
 )
 def test_a_sound_script_equals_one_process(pytorch, tmp_path, edits):
@@ -87,12 +87,12 @@ def test_two_checks_find_the_same_gap(pytorch, tmp_path):
     assert check(path).gives({NAME: "warning"}) == check(path)
 
 
-@more
+@full
 @pytest.mark.parametrize(
     ("keras", "edit", "words"),
     [
         ({}, ("Tape(tape)", "Tape(tape, op=hvd.Sum)"), "2 times"),
-        pytest.param(KERAS_2, ("logits))", "logits)) / hvd.size()"), "0.5 times", marks=full),
+        (KERAS_2, ("logits))", "logits)) / hvd.size()"), "0.5 times"),
     ],
     ids=["keras 3", "keras 2"],
 )
@@ -136,7 +136,7 @@ def test_gluons_dropout_and_batch_norm_are_taken_out(mxnet, tmp_path):
 
 @pytest.mark.parametrize(
     ("port", "original"),
-    [(PORTED, PLAIN), pytest.param(SCRIPTS / "on_gpus.py", PORTED, marks=more)],
+    [(PORTED, PLAIN), pytest.param(SCRIPTS / "on_gpus.py", PORTED, marks=full)],
     ids=["a port and its original", "DDP and Horovod"],
 )
 def test_another_script_can_be_the_one_process(pytorch, port, original):

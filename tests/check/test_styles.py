@@ -250,7 +250,7 @@ def test_state_that_one_rank_has_loaded(pytorch, tmp_path):
     load = "if hvd.rank() == 0:\n    optimizer.state[model.bias]['momentum_buffer'] = torch.ones(1)"
     report = run("line.py", tmp_path, ("# before", load)).gives({"no-broadcast": "error"})
     assert "the optimizer's state differs" in report.cause("no-broadcast")
-    assert report.names("not_checked") == EPOCH_CHECKS
+    assert report.names("not_checked") == EPOCH_CHECKS | {"differs-from-one-process"}
 
 
 @pytest.mark.full
