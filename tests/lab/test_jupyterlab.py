@@ -26,6 +26,8 @@ def test_it_opens_a_tutorial_in_its_kernel_and_leaves_nothing(any_framework, tmp
         assert specs["default"] == kernel and "python3" not in specs["kernelspecs"]
         ask("/api/kernels", {"name": kernel})
         (child,) = [member for member in family(process) if member.name().startswith("python")]
+        # The kernel starts with an exec, during which its environment reads as empty.
+        wait_until(lambda: child.num_threads() > 1, timeout=30)
         assert child.environ()["CUDA_VISIBLE_DEVICES"] == ""
         assert f"/{any_framework}-" in child.cmdline()[0]
         sockets = psutil.Process(process.pid).net_connections()
