@@ -40,8 +40,6 @@ class Evidence:
     is_repeatable: bool = True
 
     def add(self, window: int, whose: list[int], recorded: Gradient, replayed: Gradient) -> None:
-        if recorded.sketches.keys() != replayed.sketches.keys():
-            return
         self.recorded[window] = recorded
         known, key = (self.joined, window) if len(whose) > 1 else (self.in_turn, whose[0])
         self.is_repeatable &= agree(known.setdefault(key, replayed).sketches, replayed.sketches)

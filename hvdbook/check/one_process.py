@@ -78,7 +78,7 @@ def plans(ranks: int) -> Iterator[list[Entry]]:
 def evidence_of(
     recorded: dict[tuple[int, int], Gradient], alone: Rank, plan: list[Entry], ranks: list[Rank]
 ) -> list[Evidence]:
-    """One for each optimizer."""
+    """One for each optimizer that trains the same tensors in both runs."""
     is_constant = rates.constant_global_batch(ranks, alone) is not None
     draws = "draws-for-a-batch" in alone.traits
     found: dict[int, Evidence] = {}
@@ -87,7 +87,8 @@ def evidence_of(
         if not (replayed.is_pinned and replayed.is_replayed and 0 <= place < len(plan)):
             continue
         window, whose = plan[place]
-        if of_the_ranks := recorded.get((window + replayed.lag, optimizer)):
+        of_the_ranks = recorded.get((window + replayed.lag, optimizer))
+        if of_the_ranks and of_the_ranks.sketches.keys() == replayed.sketches.keys():
             evidence = found.setdefault(optimizer, Evidence(len(ranks), is_constant, draws))
             evidence.add(window, whose, of_the_ranks, replayed)
     return [evidence for evidence in found.values() if evidence.pairs]

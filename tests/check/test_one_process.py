@@ -150,7 +150,7 @@ def test_another_script_can_be_the_one_process(pytorch, port, original):
         pytest.param(
             ("labels).back", "labels, label_smoothing=0.1).back"), "different things", marks=more
         ),
-        pytest.param(("(16, 3)", "(16, 4)"), "different shapes", marks=full),
+        pytest.param(("(16, 3)", "(16, 4)"), "different shapes", marks=more),
         pytest.param(("optim.SGD", "optim.Adam"), "uses Adam, and plain.py SGD", marks=full),
     ],
     ids=["loss", "model", "optimizer"],
