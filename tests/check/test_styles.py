@@ -114,6 +114,27 @@ def test_and_with_a_legacy_optimizer(tensorflow, tmp_path):
     run("fit.py", tmp_path, words=["legacy"], env=KERAS_2).gives({})
 
 
+COUNT_THE_TUNERS = """
+import os
+def threads_for(dataset):
+    before = len(os.listdir("/proc/self/task"))
+    iterator = iter(dataset)
+    next(iterator)
+    kept.append(iterator)
+    return len(os.listdir("/proc/self/task")) - before
+kept, numbers, untuned = [], tf.data.Dataset.range(9), tf.data.Options()
+untuned.autotune.enabled = False
+threads_for(numbers)  # starts TensorFlow's own pools
+assert threads_for(numbers) == threads_for(numbers.with_options(untuned))
+"""
+
+
+@pytest.mark.full
+def test_no_iterator_has_a_tuning_thread_whose_sleep_would_look_like_a_stall(tensorflow, tmp_path):
+    edit = ("hvd.init()\n", f"hvd.init()\n{COUNT_THE_TUNERS}")
+    run("fit.py", tmp_path, edit, words=["plain"]).gives({"no-reshuffle": "warning"})
+
+
 @pytest.mark.full
 def test_a_callback_with_a_collective_on_one_rank_stalls(tensorflow, tmp_path):
     line = "callbacks.append(hvd.callbacks.MetricAverageCallback())"

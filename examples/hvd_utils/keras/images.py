@@ -19,7 +19,10 @@ def as_dataset(loader: ThreadedLoader, args: Namespace) -> tf.data.Dataset:
         images=tf.TensorSpec((samples, args.image_size, args.image_size, 3), "uint8"),
         labels=tf.TensorSpec((samples,), "int64"),
     )
-    return tf.data.Dataset.from_generator(loader.__iter__, output_signature=signature).prefetch(1)
+    batches = tf.data.Dataset.from_generator(loader.__iter__, output_signature=signature)
+    options = tf.data.Options()
+    options.autotune.enabled = False  # it has nothing to tune, and can delay fit's end by a minute
+    return batches.prefetch(1).with_options(options)
 
 
 def mixed_policy() -> str:

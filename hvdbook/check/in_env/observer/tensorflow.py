@@ -11,10 +11,19 @@ from hvdbook.check.in_env.observer.hooks import around
 from hvdbook.check.in_env.observer.recorder import Recorder, stack
 
 
+def without_autotuning(tf: Any, dataset: Any) -> Any:
+    """A deleted iterator may wait a minute for its tuner to wake up, which looks like a stall."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return dataset.with_options(options)
+
+
 def observe(tf: Any, recorder: Recorder) -> None:
-    def iterate(original: Callable, *args: Any, **kwargs: Any) -> None:
+    def iterate(original: Callable, iterator: Any, dataset: Any = None, **kwargs: Any) -> None:
         recorder.emit_once("loader")
-        original(*args, **kwargs)
+        if dataset is not None:
+            dataset = without_autotuning(tf, dataset)
+        original(iterator, dataset, **kwargs)
 
     def apply_gradients(original: Callable, *args: Any, **kwargs: Any) -> Any:
         if not tf.compat.v1.executing_eagerly_outside_functions():
