@@ -8,7 +8,6 @@ import re
 import shutil
 
 import numpy as np
-import pytest
 
 from hvdbook.launch.launcher import TORCHRUN
 from tests.support.jobs import ROOT, hvdbook, write
