@@ -6,7 +6,7 @@ GPU_PYTHON ?= 3.12
 HVDBOOK = $(PYTHON) -m hvdbook
 TOOLS = $(HVDBOOK) exec tools --
 
-.PHONY: test-quick test test-more test-cluster test-full test-gpu gpu-kit test-upstream horovod-tree horovod-patches pins lint docs notebooks bench setup
+.PHONY: test-quick test test-more test-cluster test-full test-gpu gpu-kit test-upstream horovod-tree horovod-patches pins lint docs excerpts notebooks bench setup
 
 # Many of these tests start a new hvdbook process, so let Python cache its bytecode.
 test-quick:  # the tests that need no launch and no framework
@@ -61,6 +61,9 @@ lint:
 docs:  # the site, in build/site. Needs no framework
 	$(TOOLS) sphinx-build --fresh-env --fail-on-warning --quiet -d build/doctrees . build/site
 	@echo "Open build/site/index.html"
+
+excerpts:  # copies the minimal scripts' code into the pages that show it
+	$(TOOLS) python docs/_ext/excerpts.py
 
 pins:  # after a change to a NAME.in: make pins NAMES=pytorch
 	$(TOOLS) python -m scripts.update_pins $(NAMES)

@@ -1,7 +1,7 @@
 """Turns `<!-- Index: one; another -->` into index entries for the section that holds the comment.
 
-A comment is invisible on a git host too, which a directive is not. The site's search puts the
-entries of the troubleshooting page first: see docs/_static/search.js.
+A comment is invisible on a git host too, which a directive is not. The site's search treats each
+entry as another heading of its section: see docs/_static/search.js.
 """
 
 from __future__ import annotations

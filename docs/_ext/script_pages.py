@@ -1,4 +1,4 @@
-"""Turns each example into a page: its docstring, its flags, and the whole file.
+"""Turns each example into a page: its docstring, its outline, its flags, and the whole file.
 
 The script is parsed and never run, so the site needs no framework.
 """
@@ -13,10 +13,10 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from docutils import nodes
 from sphinx.application import Sphinx
 from sphinx.errors import ExtensionError
 
+from docs._ext.script_listing import listing, outline
 from hvdbook.content import catalog, scaffold
 
 # Defaults that a script works out as it starts, by the name of the variable that holds them.
@@ -25,13 +25,19 @@ COMPUTED = {
     "run": "a new folder under `runs/`",
     "workers": "the rank's share of the cores",
 }
+# What a download can hold beside the script, by its folder.
+PACKED = {"hvd_utils": "its part of `hvd_utils`", "data": "its data"}
 # Added to a framework's README here, because a git host would show it as code.
 MENU_OF_SCRIPTS = "\n```{toctree}\n:hidden:\n:glob:\n\n*\n```\n"
 
 
 def escape(text: str) -> str:
-    """Plain text as Markdown, with its flags as code."""
-    return re.sub(r"--[a-z][a-z0-9-]*", r"`\g<0>`", re.sub(r"[\\`*_<>|\[\]{}#]", r"\\\g<0>", text))
+    """Plain text as Markdown. Its flags, and what it has between backticks, become code."""
+
+    def as_markdown(found: re.Match[str]) -> str:
+        return f"`{found['code'].strip('`')}`" if found["code"] else f"\\{found[0]}"
+
+    return re.sub(r"(?P<code>`[^`]+`|--[a-z][a-z0-9-]*)|[\\`*_<>|\[\]{}#]", as_markdown, text)
 
 
 def default_of(node: ast.expr | None) -> str:
@@ -94,8 +100,10 @@ def how_to_get(path: Path, archives: Path) -> str:
     if path.stem not in catalog.examples():
         return "The download of each MNIST and ImageNet script includes it."
     archive = os.path.relpath(pack(path, archives), path.parent)
+    folders = {place.parts[0] for place in scaffold.files_of(catalog.examples()[path.stem])}
+    extras = " and ".join(words for folder, words in PACKED.items() if folder in folders)
     return (
-        f"{{download}}`Download it <{archive}>` with all that it needs, or copy the same files: "
+        f"{{download}}`Download it <{archive}>` with {extras}, or copy the same files: "
         f"`python3 -m hvdbook new {path.stem} DIR`. Other pages explain "
         "[GPUs](/docs/how-to/gpus.md) and [several hosts](/docs/how-to/hosts.md)."
     )
@@ -114,9 +122,12 @@ def page(path: Path, source: str, archives: Path) -> str:
         *paragraphs(ast.get_docstring(tree) or ""),
         *[f"[The recipe's page](/docs/recipes/{path.stem}.md) explains it."] * recipe,
         how_to_get(path, archives),
+        "## Outline",
+        f"```{{raw}} html\n{outline(source)}\n```",
         *["## Flags", table] * bool(rows),
         "## The script",
-        f"```{{literalinclude}} {path.name}\n:language: python\n```",
+        "Each line's number is a link to that line.",
+        f"```{{raw}} html\n{listing(source)}\n```",
     ]
     return "\n\n".join(parts) + "\n"
 
@@ -128,15 +139,6 @@ def on_source_read(app: Sphinx, docname: str, source: list[str]) -> None:
         source[0] += MENU_OF_SCRIPTS
 
 
-def on_doctree_read(app: Sphinx, tree: nodes.document) -> None:
-    """Sphinx heads a diff of two scripts with their paths on the machine that builds the site."""
-    for block in tree.findall(nodes.literal_block):
-        if block.get("language") == "udiff":
-            block.rawsource = block.rawsource.replace(f"{app.srcdir}/", "")
-            block[:] = [nodes.Text(block.rawsource)]
-
-
 def setup(app: Sphinx) -> dict[str, bool]:
     app.connect("source-read", on_source_read)
-    app.connect("doctree-read", on_doctree_read)
     return {"parallel_read_safe": True}

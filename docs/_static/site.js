@@ -30,9 +30,41 @@ function makeOpenable(image) {
   button.append(image, hint);
 }
 
+// Each cell but the first of its row gets the name of its column, for when the table is stacked.
+function nameColumns(table) {
+  const names = [...table.querySelectorAll("thead th")].map((cell) => cell.textContent.trim());
+  for (const cell of table.querySelectorAll("td:not(:first-child)")) {
+    if (names[cell.cellIndex]) cell.dataset.column = names[cell.cellIndex];
+  }
+}
+
+// A table is stacked if it would scroll sideways, or squeeze a sentence into a narrow column.
+function fit(table) {
+  table.classList.remove("stacked");
+  const isSqueezed = (cell) => cell.textContent.length > 60 && cell.offsetWidth < 140;
+  const isWide = table.parentElement.scrollWidth > table.parentElement.clientWidth;
+  table.classList.toggle("stacked", isWide || [...table.querySelectorAll("td")].some(isSqueezed));
+}
+
+// A table in a hidden tab has no width until that tab is chosen.
+function keepFitted(table) {
+  let width;
+  const refit = () => {
+    if (width !== table.parentElement.clientWidth) fit(table);
+    width = table.parentElement.clientWidth;
+  };
+  refit();
+  window.addEventListener("resize", refit);
+  document.addEventListener("change", refit);
+}
+
 document.addEventListener("DOMContentLoaded", () => {
   for (const label of document.querySelectorAll(".sd-tab-label")) {
     label.addEventListener("click", () => keepInPlace(label), { capture: true });
   }
-  document.querySelectorAll("article img:not(a img)").forEach(makeOpenable);
+  document.querySelectorAll("article img:not(a img, [src$='.svg'])").forEach(makeOpenable);
+  for (const table of document.querySelectorAll("article table.docutils")) {
+    nameColumns(table);
+    keepFitted(table);
+  }
 });

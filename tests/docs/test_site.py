@@ -3,6 +3,7 @@
 import functools
 import re
 import subprocess
+import sys
 import zipfile
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,15 +13,25 @@ import pytest
 import yaml
 from bs4 import BeautifulSoup
 
+from docs._ext import excerpts
 from hvdbook.content import catalog
 from hvdbook.envs import install
 from hvdbook.envs.specs import FRAMEWORKS
 from tests.support import stock
-from tests.support.jobs import ALL_SCRIPTS, CHOSEN, RECIPES, ROOT
+from tests.support.jobs import ALL_SCRIPTS, CHOSEN, RECIPES, ROOT, write
 from tests.support.notebooks import ALL_NOTEBOOKS, printed
-from tests.support.pages import PAGES
+from tests.support.pages import PAGES, blocks
 
 EXAMPLES = catalog.examples()
+LESSONS = "docs/concepts/lessons.md"
+LESSON_CODE = (
+    r"import horovod.*\n\nhvd.init",
+    r"hvd.local_rank",
+    r"LEARNING_RATE \* hvd.size",
+    r"hvd.Distributed",
+    r"root_rank=0",
+    r"hvd.rank",
+)
 
 
 @functools.cache
@@ -51,6 +62,9 @@ def test_a_script_is_there_in_full_with_its_flags(site, name):
         packed = {file: archive.read(file) for file in archive.namelist()}
     assert packed[f"{name}/{name}.py"] == script.path.read_bytes()
     assert (f"{name}/hvd_utils/ranks.py" in packed) != name.endswith("_minimal")
+    has_data = any(file.startswith(f"{name}/data/") for file in packed)
+    assert ("its data" in page.select_one("a.download").parent.text) == has_data
+    assert has_data != name.endswith("_imagenet")
     commands = [block.text for block in page.select(".highlight-sh pre")]
     assert commands[0].startswith(f"python3 -m hvdbook run {name} ")
     assert all(len(text.replace("\\\n", "").splitlines()) == 1 for text in commands)
@@ -61,6 +75,30 @@ def test_a_script_is_there_in_full_with_its_flags(site, name):
         default = re.search(r'"--batch-size",[^)]*default=(\d+)', script.path.read_text())[1]
         assert rows["--batch-size"] == default
         assert "--output-dir" in rows
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_a_scripts_outline_leads_to_its_parts_and_each_line_has_a_link(site, name):
+    source = EXAMPLES[name].path.read_text()
+    page = soup(page_of(site, EXAMPLES[name].path))
+    ids = [tag["id"] for tag in page.article(id=True)]
+    assert len(ids) == len(set(ids))
+    lines = [(line["id"], line.a["href"], line.text) for line in page.select(".line")]
+    assert lines == [(f"L{n}", f"#L{n}", text) for n, text in enumerate(source.splitlines(True), 1)]
+    links = page.select(".outline a")
+    targets = {(link.text, page.find(id=link["href"][1:]).text) for link in links}
+    for pattern in (r"(?m)^(?:def|class) (\w+).*\n", r"(?m)^# ---- (.*) ----\n"):
+        assert {(found[1], found[0]) for found in re.finditer(pattern, source)} <= targets
+    for number in re.findall(r"# Horovod (\d)/5", source):
+        assert f"Horovod {number}/5" in page.find(id=f"lesson-{number}").text
+    if name.endswith("_minimal"):
+        assert dict(targets)["model"].startswith("model = ")
+
+
+def test_no_page_shows_a_backtick_outside_its_code(site):
+    for path in site.rglob("*.html"):
+        for text in soup(path)(string=re.compile("`")):
+            assert text.find_parent(["pre", "code", "script"]), (path, text)
 
 
 @pytest.mark.parametrize("name", ALL_NOTEBOOKS)
@@ -77,28 +115,71 @@ def test_a_notebook_is_there_with_its_outputs(site, name):
     assert f"({name}.ipynb)" in (ROOT / "notebooks/README.md").read_text()
 
 
+def test_the_lessons_hold_the_scripts_code_as_plain_markdown():
+    assert ROOT / LESSONS in excerpts.pages()
+    for page in excerpts.pages():
+        assert page.read_text() == excerpts.refreshed(page), "run: make excerpts"
+    assert [block.language for block in blocks(LESSONS)] == ["python"] * 4 * len(LESSON_CODE)
+
+
+def test_an_excerpt_that_differs_from_its_script_is_written_again(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("Before.\n\n<!-- Code: Horovod 1/5 -->\nhvd.start()\n<!-- End -->\n\nAfter.\n")
+    text = excerpts.refreshed(page)
+    assert text.count("```python\nhvd.init()\n```") == 4 and "hvd.start" not in text
+    assert text.startswith("Before.") and text.endswith("After.\n")
+
+
 def test_each_tab_of_a_lesson_shows_that_lesson_from_its_own_script(site):
-    tab_sets = soup(site / "docs/concepts/lessons.html").select(".sd-tab-set")
-    for number, tabs in enumerate(tab_sets[:5], 1):
+    page = soup(page_of(site, ROOT / LESSONS))
+    assert page.select("svg.diagram")
+    for expected, tabs in zip(LESSON_CODE, page.select(".sd-tab-set"), strict=True):
         labels = [label.text.strip().lower() for label in tabs("label")]
         assert sorted(f"{label}_mnist" for label in labels) == sorted(ALL_SCRIPTS)
-        for label, tab in zip(labels, tabs.select(".sd-tab-content")):
-            code = "".join(block.text for block in tab("pre"))
-            assert re.findall(r"Horovod (\d)/5", code) == [str(number)]
+        for label, tab in zip(labels, tabs.select(".sd-tab-content"), strict=True):
+            assert re.search(expected, tab.pre.text)
             source = EXAMPLES[f"{label}_minimal"].path.read_text()
-            assert ("import horovod" in code) == (number == 1)
-            assert all(line.strip() in source for line in code.splitlines())
+            assert all(paragraph in source for paragraph in tab.pre.text.split("\n\n"))
+
+
+def test_the_front_page_has_a_picture_and_the_readmes_three_ways_as_cards(site):
+    page = soup(site / "index.html")
+    assert len(page.select_one("article svg[role=img]")["aria-label"].split()) > 10
+    cards = page.select(".sd-card")
+    assert [card.pre.text.split()[3] for card in cards] == ["lab", "new", "check"]
+    assert all(card.select("p a") for card in cards)
+    commands = [block.text for block in blocks("README.md") if block.language == "sh"]
+    assert [block.text for block in page.select(".highlight-sh pre")] == commands[:-1]
+
+
+def test_the_readme_starts_with_commands_that_train_and_test():
+    assert all(block.is_run for block in blocks("README.md"))
+    first_screen = (ROOT / "README.md").read_text().splitlines()[:30]
+    assert {"python3 -m hvdbook run pytorch_mnist --no-cuda", "make test"} <= set(first_screen)
+
+
+def test_the_readmes_speeds_are_those_of_the_page_on_performance():
+    speed = (ROOT / "README.md").read_text().partition("## Speed")[2].partition("## ")[0]
+    figures = re.findall(r"(\d+\.(\d+))", speed)
+    performance = (ROOT / "docs/reference/performance.md").read_text()
+    medians = [float(median) for median in re.findall(r"\| (\d+\.\d+)", performance)]
+    assert len(figures) > 4
+    for figure, decimals in figures:
+        assert float(figure) in {round(median, len(decimals)) for median in medians}, figure
+
+
+def test_the_readme_links_to_every_page_of_the_manual():
+    readme = (ROOT / "README.md").read_text()
+    for page in PAGES:
+        if page.startswith("docs/") and not page.startswith(("docs/menu/", "docs/recipes/")):
+            assert f"({page})" in readme
 
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_recipes_page_shows_code_from_its_script(site, name):
-    blocks = soup(site / f"docs/recipes/{name}.html").select("#the-pattern pre")
+    code = soup(site / f"docs/recipes/{name}.html").select_one("#the-pattern pre").text
     source = RECIPES[name].path.read_text()
-    if name.startswith("pytorch_ddp_"):
-        added = re.findall(r"(?m)^\+(?!\+)(.*)", blocks[0].text)
-        assert len(added) > 20 and all(line in source for line in added)
-    else:
-        assert blocks[0].text.count("\n") > 5 and blocks[0].text in source
+    assert code.count("\n") > 5 and code in source
 
 
 def test_every_internal_link_leads_somewhere_and_nothing_comes_from_outside(site):
@@ -142,6 +223,9 @@ def test_troubleshooting_quotes_real_messages(any_framework, tmp_path):
         (packages,) = install.ensure(recipe).path.glob("lib/*/site-packages")
         for pattern in ("horovod", "pip/_internal", "numpy/__init__.py", "mxnet/libmxnet.so"):
             places += packages.glob(pattern)
+        places += packages.glob("torch/lib/libc10_cuda.so")
+    without_horovod = subprocess.run([sys.executable, "-c", "import horovod"], capture_output=True)
+    places.append(write(tmp_path / "import.txt", without_horovod.stderr.decode()))
     text = (ROOT / "docs/how-to/troubleshooting.md").read_text()
     messages = re.findall(r"(?m)^### `(.*?)`", text)
     assert len(messages) > 10
@@ -155,7 +239,9 @@ def test_troubleshooting_quotes_real_messages(any_framework, tmp_path):
 def test_readers_see_no_note_that_is_meant_for_the_tests(site):
     for path in site.rglob("*.html"):
         if path.name != "authoring.html":
-            assert not re.search("Not run in CI|Exits with 1|Index: ", soup(path).text), path
+            assert not re.search(
+                "Not run in CI|Exits with 1|Index: |Menu:|<!--", soup(path).text
+            ), path
 
 
 def test_the_index_lists_terms_symptoms_scripts_and_notebooks(site):
