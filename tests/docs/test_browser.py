@@ -187,9 +187,9 @@ def test_pictures_follow_the_theme(page, address):
 
 def test_a_wide_table_becomes_a_list_on_a_phone_and_names_its_columns(page):
     page.goto("/examples/pytorch/pytorch_mnist.html")
-    expect(page.locator("#flags thead")).to_be_visible()
+    expect(page.locator("#flags th", has_text="Meaning")).to_be_visible()
     page.set_viewport_size({"width": 375, "height": 700})
-    expect(page.locator("#flags thead")).to_be_hidden()
+    expect(page.locator("#flags th", has_text="Meaning")).to_be_hidden()
     cell = page.locator("#flags td", has_text="SGD momentum")
     assert "Meaning" in cell.evaluate("cell => getComputedStyle(cell, '::before').content")
 
