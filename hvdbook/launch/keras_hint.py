@@ -6,10 +6,7 @@ import re
 from collections.abc import Mapping
 
 SWITCH = "TF_USE_LEGACY_KERAS"
-ADVICE = (
-    f"To run it under Keras 2, put {SWITCH}=1 before the command. That switches tf.keras and "
-    "Horovod to Keras 2. Also replace any `import keras` with `import tf_keras as keras`."
-)
+ADVICE = f"To run it under Keras 2, put {SWITCH}=1 before the command."
 HINT = f"hvdbook: this looks like a script for Keras 2, but it ran under Keras 3. {ADVICE}"
 # The messages of the errors that such scripts end with.
 IDIOMS = [

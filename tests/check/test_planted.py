@@ -1,4 +1,4 @@
-"""Faults planted in the minimal scripts of all four APIs. docs/how-to/check.md shows the table."""
+"""Faults planted in the minimal scripts of all four APIs."""
 
 import pytest
 

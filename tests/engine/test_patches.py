@@ -52,7 +52,7 @@ def sockets_of(framework, command, folder, **options):
 @pytest.mark.parametrize("patch", patches(), ids=lambda path: path.stem)
 def test_a_patch_gives_its_reason_and_is_documented(patch):
     assert len(patch.read_text().partition("--- a/")[0].split()) > 10
-    assert f"`{patch.stem[3:]}`" in (ROOT / "docs/how-to/install.md").read_text()
+    assert f"`{patch.stem[3:]}`" in (ROOT / "docs/reference/stock-horovod.md").read_text()
 
 
 def test_a_skipped_collective_names_the_missing_rank(any_framework, tmp_path):

@@ -7,10 +7,24 @@ from tests.conftest import set_up
 from tests.support.jobs import hvdbook, write
 
 OLD_SCRIPT = """
-import horovod.tensorflow.keras as hvd
+import keras
+from keras.layers import Dense
+from keras.layers.core import Activation
+from keras.utils import np_utils
+import numpy as np
 import tensorflow as tf
+import horovod.keras as hvd
+
 hvd.init()
-tf.keras.Sequential().compile("sgd", "mse", experimental_run_tf_function=False)
+assert Dense is tf.keras.layers.Dense
+model = keras.Sequential([Dense(2, input_shape=(3,)), Activation("softmax")])
+optimizer = hvd.DistributedOptimizer(keras.optimizers.legacy.SGD(lr=0.1 * hvd.size()))
+model.compile(optimizer, "categorical_crossentropy", experimental_run_tf_function=False)
+inputs = np.random.default_rng(hvd.rank()).random((64, 3))
+labels = np_utils.to_categorical(inputs[:, 0] > 0.5)
+broadcast = hvd.callbacks.BroadcastGlobalVariablesCallback(0)
+model.fit(inputs, labels, batch_size=8, epochs=2, callbacks=[broadcast], verbose=0)
+print(*model.get_weights()[1])
 """
 
 
@@ -35,6 +49,7 @@ def test_the_switch_is_named_and_helps(tmp_path):
     set_up("tensorflow")
     path = write(tmp_path / "old.py", OLD_SCRIPT)
     run = hvdbook("run", path, "-np", 1)
-    assert run.status == 1 and "experimental_run_tf_function" in run.output
+    assert run.status == 1 and "No module named 'keras.layers.core'" in run.output
     assert run.output.endswith(f"{keras_hint.HINT}\n")
-    hvdbook("run", path, "-np", 1, env={keras_hint.SWITCH: 1}).ok()
+    run = hvdbook("run", path, env={keras_hint.SWITCH: 1}).ok()
+    assert run.lines(0)[-1] == run.lines(1)[-1] != "0.0 0.0"

@@ -15,8 +15,9 @@ import numpy as np
 
 from hvdbook.check.in_env.comparison.batches import Join, Recording, Replay
 from hvdbook.check.in_env.observer import digests
-from hvdbook.check.in_env.observer.hooks import around, with_arguments
+from hvdbook.check.in_env.observer.hooks import with_arguments
 from hvdbook.check.in_env.observer.recorder import Recorder, Step, as_text, stack
+from hvdbook.wrapping import around
 
 BATCHES = "the batches"
 # What every random number becomes, so that it does not depend on the size of a batch.

@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdbook.check.in_env.observer.hooks import around
 from hvdbook.check.in_env.observer.recorder import Recorder
+from hvdbook.wrapping import around
 
 
 def one_step_at_a_time(original: Callable, *args: Any, **kwargs: Any) -> Any:

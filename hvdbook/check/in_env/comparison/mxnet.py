@@ -12,8 +12,9 @@ from mxnet.gluon.data import DataLoader
 from mxnet.ndarray import NDArray
 
 from hvdbook.check.in_env.comparison.comparison import NORMAL, UNIFORM, Comparison, unclipped
-from hvdbook.check.in_env.observer.hooks import around, leaves, with_arguments
+from hvdbook.check.in_env.observer.hooks import leaves, with_arguments
 from hvdbook.check.in_env.observer.recorder import Recorder
+from hvdbook.wrapping import around
 
 
 def write(array: NDArray, value: np.ndarray) -> None:

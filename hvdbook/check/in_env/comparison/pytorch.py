@@ -24,9 +24,10 @@ from hvdbook.check.in_env.comparison.comparison import (
     concatenated,
     unclipped,
 )
-from hvdbook.check.in_env.observer.hooks import around, leaves, with_arguments
+from hvdbook.check.in_env.observer.hooks import leaves, with_arguments
 from hvdbook.check.in_env.observer.pytorch import as_array
 from hvdbook.check.in_env.observer.recorder import Recorder, Step
+from hvdbook.wrapping import around
 
 NO_WORKERS = {
     "num_workers": 0,

@@ -19,8 +19,9 @@ from hvdbook.check.in_env.comparison.comparison import (
     concatenated,
     unclipped,
 )
-from hvdbook.check.in_env.observer.hooks import Nesting, around, leaves
+from hvdbook.check.in_env.observer.hooks import Nesting, leaves
 from hvdbook.check.in_env.observer.recorder import Recorder
+from hvdbook.wrapping import around
 
 RANDOM_OPERATIONS = {
     gen_random_ops: {

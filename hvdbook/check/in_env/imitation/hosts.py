@@ -9,8 +9,9 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from hvdbook.check.in_env.observer.hooks import after_import, around, with_arguments
+from hvdbook.check.in_env.observer.hooks import after_import, with_arguments
 from hvdbook.check.in_env.observer.recorder import Recorder
+from hvdbook.wrapping import around
 
 MEETING_POINT = ("MASTER_ADDR", "MASTER_PORT", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 

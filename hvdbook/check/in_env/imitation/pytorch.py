@@ -18,9 +18,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
 from hvdbook.check.in_env.imitation.claims import Claims
-from hvdbook.check.in_env.observer.hooks import after_import, around, with_arguments
+from hvdbook.check.in_env.observer.hooks import after_import, with_arguments
 from hvdbook.check.in_env.observer.recorder import Recorder
 from hvdbook.check.places import is_the_users
+from hvdbook.wrapping import around
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 IS_CUDA = torch.Tensor.is_cuda.__get__

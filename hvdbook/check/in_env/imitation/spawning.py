@@ -16,8 +16,9 @@ from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from hvdbook.check.in_env.observer.hooks import after_import, around
+from hvdbook.check.in_env.observer.hooks import after_import
 from hvdbook.check.in_env.observer.recorder import Recorder
+from hvdbook.wrapping import around
 
 
 class Spawning:

@@ -16,8 +16,9 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from hvdbook.check.in_env.observer.hooks import after_import, around
+from hvdbook.check.in_env.observer.hooks import after_import
 from hvdbook.check.in_env.observer.recorder import STEPS, Recorder, stack
+from hvdbook.wrapping import around
 
 KINDS = ("allreduce", "allgather", "broadcast", "alltoall", "reducescatter", "join", "barrier")
 LONG_SLEEP_SECONDS = 10  # a shorter one may be part of a loop that never ends

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
-from hvdbook.check.in_env.observer.hooks import around
 from hvdbook.check.in_env.observer.recorder import Recorder
+from hvdbook.wrapping import around
 
 COLLECTIVES = (
     *("all_reduce", "reduce", "reduce_scatter", "reduce_scatter_tensor"),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib.util
 import inspect
 import sys
@@ -11,6 +10,8 @@ from collections.abc import Callable, Iterator, Mapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+from hvdbook.wrapping import around
 
 DEEPEST_BATCH = 4  # levels of lists, dictionaries and objects
 
@@ -37,24 +38,13 @@ class ImportWatcher:
 
     def run_and_act(self, run: Callable[[ModuleType], None], module: ModuleType) -> None:
         run(module)
-        if module.__name__ == self.name:  # one loader may serve many modules
+        # One loader may serve many modules, and `keras` may be only another name for `tf_keras`.
+        if module.__name__ == self.name == sys.modules[self.name].__name__:
             self.action(module)
 
 
 def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
     sys.meta_path.insert(0, ImportWatcher(name, action))
-
-
-def around(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-    """From now on, owner.name(...) calls replacement(the original, ...)."""
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return replacement(original, *args, **kwargs)
-
-    vars(wrapper)["autograph_info__"] = None  # or TensorFlow would rewrite it as graph code
-    setattr(owner, name, wrapper)
 
 
 def with_arguments(function: Callable, args: tuple, kwargs: dict, **changes: Any) -> Any:

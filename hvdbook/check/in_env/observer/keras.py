@@ -16,10 +16,11 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 
 from hvdbook.check.in_env.observer import digests, keras_preprocessing, preprocessing
-from hvdbook.check.in_env.observer.hooks import Nesting, around, leaves
+from hvdbook.check.in_env.observer.hooks import Nesting, leaves
 from hvdbook.check.in_env.observer.names import Named, Names, algorithm_of, members_of, settings_of
 from hvdbook.check.in_env.observer.recorder import INPUTS, STEPS, Recorder, Step, stack
 from hvdbook.check.in_env.observer.variables import copies_of
+from hvdbook.wrapping import around
 
 
 def as_tf(variable: Any) -> Any:

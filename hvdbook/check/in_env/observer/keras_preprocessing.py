@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from hvdbook.check.in_env.observer import preprocessing
-from hvdbook.check.in_env.observer.hooks import Nesting, around
+from hvdbook.check.in_env.observer.hooks import Nesting
 from hvdbook.check.in_env.observer.recorder import VARIABLES, Recorder, Step, stack
+from hvdbook.wrapping import around
 
 LOOKUPS = ("TextVectorization", "StringLookup", "IntegerLookup")
 

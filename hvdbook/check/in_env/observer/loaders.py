@@ -14,10 +14,11 @@ from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from hvdbook.check.in_env.observer import digests
-from hvdbook.check.in_env.observer.hooks import around, leaves
+from hvdbook.check.in_env.observer.hooks import leaves
 from hvdbook.check.in_env.observer.identities import Identities
 from hvdbook.check.in_env.observer.preview import Preview, by_index, in_a_fork, look
 from hvdbook.check.in_env.observer.recorder import INPUTS, Recorder, Samples, as_text
+from hvdbook.wrapping import around
 
 BATCHES_OF_WORKERS = 200  # at the start of the first epoch, in which the workers are compared
 

@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hvdbook.check.in_env.observer.hooks import after_import, around
+from hvdbook.check.in_env.observer.hooks import after_import
+from hvdbook.wrapping import around
 
 VARIABLES = {
     "WANDB_MODE": "disabled",

@@ -22,10 +22,11 @@ from types import ModuleType
 from hvdbook.check.in_env.imitation import hosts
 from hvdbook.check.in_env.imitation.spawning import Spawning
 from hvdbook.check.in_env.observer import collectives, loggers, reads
-from hvdbook.check.in_env.observer.hooks import after_import, around
+from hvdbook.check.in_env.observer.hooks import after_import
 from hvdbook.check.in_env.observer.recorder import Recorder
 from hvdbook.files import flush_text_files
 from hvdbook.launcher_variables import own_rank
+from hvdbook.wrapping import around
 
 # For each package of ours, the module that acts once the script has imported another. It is
 # imported only then, as the script may set variables that NumPy reads at its import.

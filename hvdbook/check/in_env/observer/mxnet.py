@@ -12,7 +12,7 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from hvdbook.check.in_env.observer import digests, preprocessing
-from hvdbook.check.in_env.observer.hooks import Nesting, around, leaves
+from hvdbook.check.in_env.observer.hooks import Nesting, leaves
 from hvdbook.check.in_env.observer.identities import Identities
 from hvdbook.check.in_env.observer.names import Named, Names, algorithm_of, members_of, settings_of
 from hvdbook.check.in_env.observer.recorder import (
@@ -25,6 +25,7 @@ from hvdbook.check.in_env.observer.recorder import (
     stack,
 )
 from hvdbook.check.in_env.observer.variables import copies_of
+from hvdbook.wrapping import around
 
 
 class Update(NamedTuple):

@@ -17,12 +17,13 @@ from torch.optim.optimizer import (
 )
 
 from hvdbook.check.in_env.observer import digests, distributed, preprocessing
-from hvdbook.check.in_env.observer.hooks import Nesting, around, leaves
+from hvdbook.check.in_env.observer.hooks import Nesting, leaves
 from hvdbook.check.in_env.observer.loaders import Loaders
 from hvdbook.check.in_env.observer.names import Named, Names, algorithm_of, members_of, settings_of
 from hvdbook.check.in_env.observer.recorder import INPUTS, STEPS, Recorder, Samples, Step, stack
 from hvdbook.check.in_env.observer.shards import is_horovods
 from hvdbook.check.in_env.observer.variables import copies_of
+from hvdbook.wrapping import around
 
 # In these, stock Horovod takes optimizer steps for its own purposes.
 NO_TRAINING = {"broadcast_optimizer_state", "_allreduce_grad_async"}

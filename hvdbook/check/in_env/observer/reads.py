@@ -12,9 +12,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from hvdbook.check.in_env.observer.hooks import after_import, around
+from hvdbook.check.in_env.observer.hooks import after_import
 from hvdbook.check.in_env.observer.recorder import Recorder, stack
 from hvdbook.check.places import OF_A_LIBRARY, place
+from hvdbook.wrapping import around
 
 COMPILED_READERS = {
     "h5py._hl.files": "make_fid",

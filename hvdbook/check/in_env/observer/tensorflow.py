@@ -7,28 +7,20 @@ from typing import Any
 
 from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 
-from hvdbook.check.in_env.observer.hooks import around
 from hvdbook.check.in_env.observer.recorder import Recorder, stack
-
-
-def without_autotuning(tf: Any, dataset: Any) -> Any:
-    """A deleted iterator may wait a minute for its tuner to wake up, which looks like a stall."""
-    options = tf.data.Options()
-    options.autotune.enabled = False
-    return dataset.with_options(options)
+from hvdbook.wrapping import around, turn_off_autotuning
 
 
 def observe(tf: Any, recorder: Recorder) -> None:
-    def iterate(original: Callable, iterator: Any, dataset: Any = None, **kwargs: Any) -> None:
+    def iterate(original: Callable, *args: Any, **kwargs: Any) -> None:
         recorder.emit_once("loader")
-        if dataset is not None:
-            dataset = without_autotuning(tf, dataset)
-        original(iterator, dataset, **kwargs)
+        original(*args, **kwargs)
 
     def apply_gradients(original: Callable, *args: Any, **kwargs: Any) -> Any:
         if not tf.compat.v1.executing_eagerly_outside_functions():
             recorder.emit("session", stack=stack())
         return original(*args, **kwargs)
 
+    turn_off_autotuning()
     around(OwnedIterator, "__init__", iterate)
     around(tf.compat.v1.train.Optimizer, "apply_gradients", apply_gradients)

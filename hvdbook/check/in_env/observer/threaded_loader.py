@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from hvdbook.check.in_env.observer.hooks import around
 from hvdbook.check.in_env.observer.identities import Identities
 from hvdbook.check.in_env.observer.recorder import INPUTS, Recorder, Samples, stack
+from hvdbook.wrapping import around
 
 
 def observe(module: ModuleType, recorder: Recorder) -> None:
