@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 
-from hvdbook.cli.common import Command, exec_in_place
+from hvdbook.cli.common import Command, exec_in_place, program_name
 from hvdbook.cli.flags import FRAMEWORK_HELP, positive
 from hvdbook.envs import install
 from hvdbook.envs.specs import FRAMEWORKS, SPECS
@@ -42,6 +42,8 @@ def open_lab(args: argparse.Namespace) -> int:
     jupyter = install.ensure(SPECS["jupyter"])
     os.environ.update(notebooks.HIDE_GPUS if args.no_cuda else {})
     os.environ.update(jupyterlab.variables(ranks))
+    flags = f"-np {ranks}" + " --no-cuda" * args.no_cuda
+    os.environ["HVDBOOK_LAB_COMMAND"] = f"{program_name()} lab {{framework}} {flags}"
     if ranks == 1:
         say("Each notebook runs as one rank. To run every cell on two ranks, add -np 2.")
     exec_in_place(jupyterlab.command(args.framework, jupyter, args.passed_on), jupyter)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,6 +16,14 @@ from hvdbook.lab import notebooks
 
 COPY = Path("hvdbook-notebooks")
 KERNEL = PACKAGE / "lab/in_env/kernel.py"
+SERVER = PACKAGE / "lab/in_env/server.py"
+# The course's first part is in PyTorch alone.
+FIRST_NOTEBOOK = {
+    "pytorch": "collectives",
+    "tensorflow": "keras_tutorial",
+    "mxnet": "gluon_tutorial",
+}
+OUTPUT_BYTES_PER_SECOND = 20_000_000  # Jupyter's own limit is for one process
 MOST_RANKS = 16  # each open notebook starts that many kernels
 
 
@@ -25,15 +32,21 @@ def kernel_name(framework: str) -> str:
     return f"hvdbook-{framework}"
 
 
-def kernel_spec(environment: Environment, is_single: bool) -> dict[str, object]:
+def kernel_spec(
+    framework: str, environment: Environment | None, is_single: bool
+) -> dict[str, object]:
     """A single kernel is one process whatever -np says, for notebooks that start their own jobs."""
-    program = ["-m", "ipykernel_launcher"] if is_single else [str(KERNEL)]
-    framework = environment.spec.name
-    return {
-        "argv": [environment.program("python"), *program, "-f", "{connection_file}"],
+    labels = {
         "display_name": f"One process ({framework})" if is_single else f"Horovod ({framework})",
         "language": "python",
+    }
+    if not environment:  # the server refuses to start it, and names the command that sets it up
+        return {**labels, "argv": ["false"], "metadata": {"needs": framework}}
+    return {
+        **labels,
+        "argv": [environment.program("python"), str(KERNEL), "-f", "{connection_file}"],
         "env": {
+            **({"HVDBOOK_LAB_RANKS": "1"} if is_single else {}),
             "PATH": f"{environment.path / 'bin'}:${{PATH}}",
             "VIRTUAL_ENV": str(environment.path),
             # A lone rank would otherwise start MPI, whose daemon listens on every interface, and
@@ -54,13 +67,10 @@ def register_kernels(jupyter: Environment) -> list[str]:
             say(f"For the notebooks in {framework}, start `lab {framework}`.")
         for suffix in ("", catalog.SINGLE_KERNEL_SUFFIX):
             folder = jupyter.path / "share/jupyter/kernels" / (kernel_name(framework) + suffix)
-            if environment:
-                spec = kernel_spec(environment, is_single=bool(suffix))
-                folder.mkdir(parents=True, exist_ok=True)
-                (folder / "kernel.json").write_text(json.dumps(spec, indent=1))
-                names.append(folder.name)
-            else:
-                shutil.rmtree(folder, ignore_errors=True)
+            spec = kernel_spec(framework, environment, is_single=bool(suffix))
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / "kernel.json").write_text(json.dumps(spec, indent=1))
+            names.append(folder.name)
     return names
 
 
@@ -81,21 +91,18 @@ def folder_to_serve() -> Path:
 
 
 def opening(framework: str) -> list[str]:
-    tutorials = (
-        notebook.path.name
-        for name, notebook in catalog.notebooks().items()
-        if notebook.framework == framework and name.endswith("_tutorial")
-    )
     return [
         f"--ServerApp.root_dir={folder_to_serve()}",
-        f"--LabApp.default_url=/lab/tree/notebooks/{next(tutorials, '')}",
+        f"--LabApp.default_url=/lab/tree/notebooks/{FIRST_NOTEBOOK[framework]}.ipynb",
     ]
 
 
 def command(framework: str, jupyter: Environment, words: Sequence[str]) -> list[str]:
     own_folder = any(word.startswith(("--notebook-dir", "--ServerApp.root_dir")) for word in words)
     return [
-        jupyter.program("jupyter-lab"),
+        jupyter.program("python"),
+        str(SERVER),
+        f"--ZMQChannelsWebsocketConnection.iopub_data_rate_limit={OUTPUT_BYTES_PER_SECOND}",
         *([] if own_folder else opening(framework)),
         f"--MappingKernelManager.default_kernel_name={kernel_name(framework)}",
         *(f"--KernelSpecManager.allowed_kernelspecs={name}" for name in register_kernels(jupyter)),

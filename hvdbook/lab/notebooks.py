@@ -47,4 +47,6 @@ def with_runner(job: Job) -> Job:
     variables = dict(HIDE_GPUS) if args.no_cuda else {}
     if notebook.starts_ranks:
         variables.update(for_its_own_jobs(job.ranks))
+    else:  # where the ranks note which shell commands have been run
+        variables["HVDBOOK_COMMANDS"] = str(target.absolute().with_name(f".{run}"))
     return replace(job, runner=[str(RUNNER)], arguments=[str(target)], variables=variables)

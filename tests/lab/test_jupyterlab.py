@@ -22,6 +22,9 @@ def test_it_opens_a_tutorial_in_its_kernel_and_leaves_nothing(any_framework, tmp
     with lab(any_framework, copy_project(tmp_path / "clone"), tmp_path) as (process, ask, _):
         path = ask("/").partition("/lab/tree/")[2].rstrip("?")
         assert ask(f"/api/contents/{path}")["content"]["metadata"]["kernelspec"]["name"] == kernel
+        assert path.endswith(
+            "collectives.ipynb" if any_framework == "pytorch" else "_tutorial.ipynb"
+        )
         specs = ask("/api/kernelspecs")
         assert specs["default"] == kernel and "python3" not in specs["kernelspecs"]
         ask("/api/kernels", {"name": kernel})

@@ -2,19 +2,22 @@
 
 import contextlib
 import re
+import shutil
 
 import nbformat
 import psutil
 import pytest
 from playwright.sync_api import expect
 
-from hvdbook.lab.jupyterlab import kernel_name
+from hvdbook.lab.jupyterlab import KERNEL, kernel_name
 from tests.support.browser import browser_page, needs_chromium
-from tests.support.jobs import ROOT, alive, family, wait_until
+from tests.support.jobs import ROOT, alive, copy_project, family, wait_until
 from tests.support.lab import lab
 from tests.support.notebooks import HOROVOD
 
 pytestmark = needs_chromium
+
+OFFLINE = ["--LabApp.news_url=None", "--LabApp.extension_manager=readonly"]
 
 
 class Student:
@@ -48,7 +51,7 @@ class Student:
         ranks = []
         for member in family(self.server):
             with contextlib.suppress(psutil.Error):
-                if member.cmdline()[1:3] == ["-m", "ipykernel_launcher"]:
+                if member.cmdline()[1:2] == [str(KERNEL)] and "HOROVOD_RANK" in member.environ():
                     ranks.append(member)
         return ranks
 
@@ -70,8 +73,7 @@ def student(any_framework, tmp_path):
     cells = [nbformat.v4.new_code_cell()]
     notebook = nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel})
     nbformat.write(notebook, folder / "a.ipynb")
-    flags = ["-np", 2, "--notebook-dir", folder]
-    flags += ["--LabApp.news_url=None", "--LabApp.extension_manager=readonly"]  # stay offline
+    flags = ["-np", 2, "--notebook-dir", folder, *OFFLINE]
     with (
         lab(any_framework, ROOT, tmp_path, *flags) as (server, _, port),
         browser_page(port, viewport={"width": 1280, "height": 3000}) as page,
@@ -105,31 +107,32 @@ def test_cells_run_on_both_ranks_and_survive_an_error_and_an_interrupt(student):
     expect(output_of(cell)).to_contain_text("KeyboardInterrupt")
     expect(student.run("hvd.allgather_object(mine)")).to_contain_text("[1] [10, 11]")
 
+    output = student.run("if hvd.rank() == 0:\n    prnt(mine)\nhvd.allgather_object(mine)")
+    for text in ("NameError", "This rank stopped at a collective"):
+        expect(output).to_contain_text(text)
+    expect(student.run("hvd.allgather_object(mine)")).to_contain_text("[0] [10, 11]")
+
+    output = student.run("for line in range(60_000):\n    print(line)")
+    expect(output).to_contain_text("[1] 59999", timeout=60_000)
+    assert len(re.findall(r"\[[01]\] \d+\n", output.text_content())) == 120_000
+
     sockets = [socket for member in family(student.server) for socket in member.net_connections()]
     assert {socket.laddr.ip for socket in sockets if socket.status == "LISTEN"} == {"127.0.0.1"}
 
 
 @pytest.mark.full
-def test_a_stall_a_deaf_or_dead_rank_and_a_restart_each_end_in_new_ranks(student):
+def test_a_deaf_or_dead_rank_and_a_restart_each_end_in_new_ranks(student):
     def assert_replaced(old_ranks):
         assert len(old_ranks) == 2
         student.start_horovod()
         assert not alive(old_ranks) and len(student.ranks()) == 2
 
     ranks = student.ranks()
-    cell = student.start("hvd.rank() == 0 and hvd.allgather_object(1, name='loss')")
-    expect(cell).to_contain_text(re.compile(r"Stall: rank 1 is missing from \S*loss"))
-    expect(cell).to_contain_text("It has finished this cell without making that call.")
-    student.press("interrupt-kernel")
-    expect(output_of(cell)).to_contain_text("All ranks were restarted")
-    assert_replaced(ranks)
-
-    ranks = student.ranks()
     deaf = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\n"
     cell = student.start(deaf + "print('deaf', flush=True)\ntime.sleep(3600 * hvd.rank())")
     expect(cell).to_contain_text("[1] deaf")
     student.press("interrupt-kernel")
-    expect(cell).to_contain_text("Still waiting for rank 1. Interrupt again")
+    expect(cell).to_contain_text("Still waiting for rank 1. A second interrupt")
     student.press("interrupt-kernel")
     expect(output_of(cell)).to_contain_text("Two interrupts did not stop rank 1.")
     assert_replaced(ranks)
@@ -140,9 +143,40 @@ def test_a_stall_a_deaf_or_dead_rank_and_a_restart_each_end_in_new_ranks(student
     assert_replaced(ranks)
 
     ranks = student.ranks()
-    cell = student.start("hvd.rank() == 1 and hvd.allgather_object(1, name='loss')")
+    cell = student.start("hvd.allgather_object(1) if hvd.rank() else time.sleep(3600)")
     expect(cell).to_contain_text("Stall: rank 0 is missing")
     student.press("restart-kernel")
     student.page.get_by_role("button", name="Confirm Kernel Restart").click()
     wait_until(lambda: not alive(ranks), timeout=30)
     assert_replaced(ranks)
+
+
+def test_a_notebook_of_a_missing_framework_names_the_command_and_stays_as_it_is(pytorch, tmp_path):
+    root = copy_project(tmp_path / "clone")
+    shutil.copytree(ROOT / "docs", root / "docs")
+    pins = root / "hvdbook/envs/pins/tensorflow.in"
+    pins.write_text(pins.read_text() + "# With other pins, it is not set up.\n")
+    notebook = root / "notebooks/keras_tutorial.ipynb"
+    before = nbformat.read(notebook, as_version=4)
+    with (
+        lab("pytorch", root, tmp_path, "-np", 2, *OFFLINE) as (_, ask, port),
+        browser_page(port) as page,
+    ):
+        page.goto("/lab/tree/notebooks/keras_tutorial.ipynb?token=secret")
+        command = "python3 -m hvdbook lab tensorflow -np 2 --no-cuda"
+        expect(page.locator(".jp-Dialog")).to_contain_text(command, timeout=60_000)
+        page.locator(".jp-Dialog").get_by_role("button", name="Ok").click()
+        page.locator(".jp-Dialog").get_by_role("button", name="No Kernel").click()
+        with page.expect_response(
+            lambda response: response.request.method == "PUT" and "contents" in response.url
+        ):
+            page.locator("[data-command='docmanager:save']").first.click()
+        assert not ask("/api/kernels")
+
+        page.locator("a[href*='concepts/lessons.md']").first.click()
+        expect(page.locator(".jp-MarkdownViewer")).to_contain_text("hvd.init()")
+    after = nbformat.read(notebook, as_version=4)
+    assert after.metadata.kernelspec == before.metadata.kernelspec
+    assert [cell.get("outputs") for cell in after.cells] == [
+        cell.get("outputs") for cell in before.cells
+    ]

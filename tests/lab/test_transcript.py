@@ -42,9 +42,20 @@ def test_a_progress_bar_keeps_its_label():
     assert text == "\r[1] 10%\r[1] 20% done\n"
 
 
-def test_the_ranks_progress_bars_share_a_line_and_overwrite_no_other_text():
-    text, _ = merged(prints(0, "loading"), prints(1, "\r10%"), prints(0, "\r20%"))
-    assert text == "[0] loading\n\r[1] 10%\r[0] 20%"
+def test_different_bars_share_a_line_and_overwrite_no_other_text():
+    text, _ = merged(prints(0, "loading"), prints(1, "\ra 10%"), prints(0, "\rb 20%"))
+    assert text == "[0] loading\n\r[1] a 10%\r[0] b 20%"
+
+
+def test_only_one_rank_draws_each_bar_and_other_text_is_kept():
+    bar = ["\rtrain: 0%", "\rtrain: 50%", "\rtrain: 100%\n", "done\r\n"]
+    text, _ = merged(*[prints(rank, piece) for piece in bar * 2 for rank in (0, 1)])
+    assert text == "\r[0] train: 0%\r[0] train: 50%\r[0] train: 100%\n[0] done\n[1] done\n" * 2
+
+
+def test_a_bar_of_one_rank_alone_is_shown():
+    text, _ = merged(prints(0, "\rtrain: 100%\n"), prints(1, "\rsave: 100%\n"))
+    assert text == "\r[0] train: 100%\n\r[1] save: 100%\n"
 
 
 def test_a_figure_is_shown_once_unless_it_differs():

@@ -4,26 +4,16 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Iterable
 
 from hvdbook.lab.in_env.job import Job, Message
-from hvdbook.lab.in_env.transcript import Content, Transcript
+from hvdbook.lab.in_env.stopper import RanksLost, Stopper
+from hvdbook.lab.in_env.transcript import Content, Transcript, named
 
 FLUSH_SECONDS = 0.5  # long enough for a short cell's output to come in the order of the ranks
-PATIENCE_SECONDS = 2  # for a rank to react to an interrupt
 # Horovod's stall warning: two lines of text, and then a line for each missing rank.
 STALL_WARNING = re.compile(r"One or more tensors were submitted|^Missing ranks:")
 MISSING_RANK = re.compile(r"(\d+)!?: \[(.+)\]$")
 NO_INPUT = "input() does not work on several ranks. Put the value in the cell instead."
-
-
-class RanksLost(Exception):
-    """The job has ended, or must be ended. The text says why."""
-
-
-def named(ranks: Iterable[int]) -> str:
-    numbers = [str(rank) for rank in sorted(ranks)]
-    return f"rank {numbers[0]}" if len(numbers) == 1 else f"ranks {', '.join(numbers)}"
 
 
 class Cell:
@@ -34,8 +24,8 @@ class Cell:
         self.replies: dict[int, Content] = {}
         self.idle: set[int] = set()
         self.stalls: set[str] = set()
-        self.interrupts: list[float] = []  # when each came
-        self.has_offered_restart = False
+        self.failed: set[int] = set()  # such a rank may still wait for its collectives
+        self.stopper = Stopper(job, transcript)
         self.flushed_at = time.monotonic()
         self.is_in_stall_warning = False
 
@@ -46,20 +36,30 @@ class Cell:
 
     @property
     def reply(self) -> Content:
-        """The reply of the first rank that failed, or else that of rank 0."""
-        failures = (reply for reply in self.replies.values() if reply["status"] != "ok")
-        return next(failures, self.replies[0])
+        """The reply of the first rank that failed of itself, or else that of rank 0."""
+        failures = [reply for reply in self.replies.values() if reply["status"] != "ok"]
+        failures.sort(key=lambda reply: reply.get("ename") == "LeftAlone")
+        if failures:
+            return failures[0]
+        if self.job.board.fields.is_released:  # no line of the cell waited for the collective
+            return {"status": "error", "ename": "Stall", "evalue": "", "traceback": []}
+        return self.replies[0]
 
-    def send(self, code: str, **options: object) -> None:
-        for rank in self.job.ranks:
-            self.request_ids[rank.number] = rank.client.execute(
-                code, allow_stdin=False, stop_on_error=False, **options
-            )
+    @property
+    def has_cut_off_collectives(self) -> bool:
+        """Horovod and the optimizers may then hold half of an exchange."""
+        fields = self.job.board.fields
+        return fields.is_released or (any(fields.collectives) and self.reply["status"] != "ok")
 
-    def interrupt(self) -> None:
-        self.interrupts.append(time.monotonic())
+    @property
+    def may_have_split_the_ranks(self) -> bool:
+        endings = {reply.get("ename") for reply in self.replies.values()}
+        is_uneven = len(endings) > 1 or self.stopper.has_signalled
+        return is_uneven and any(self.job.board.fields.collectives)
+
+    def send(self, kind: str, request: Content) -> None:
         for rank in self.job.ranks:
-            rank.interrupt()
+            self.request_ids[rank.number] = rank.request(kind, request)
 
     def follow(self) -> None:
         """Takes in what has happened since the last call."""
@@ -76,13 +76,15 @@ class Cell:
         if has_ended and self.running:
             who = named(exited) if exited else "the launcher"
             raise RanksLost(f"The process of {who} has ended. It may have run out of memory.")
-        if self.interrupts and self.running:
-            self.deal_with_ranks_that_do_not_stop()
+        if self.running:
+            self.stopper.follow(self.running, self.failed)
 
     def note_message(self, rank: int, message: Message) -> None:
         kind, content = message["msg_type"], message["content"]
         is_for_this_cell = message["parent_header"].get("msg_id") == self.request_ids.get(rank)
-        if kind == "execute_reply" and is_for_this_cell:
+        if kind == "error" or (kind == "execute_reply" and content["status"] != "ok"):
+            self.failed.add(rank)
+        if kind.endswith("_reply") and is_for_this_cell:
             self.replies[rank] = content
         elif kind == "status" and is_for_this_cell and content["execution_state"] == "idle":
             self.idle.add(rank)
@@ -103,26 +105,15 @@ class Cell:
 
     def report_stall(self, missing: int, collectives: str) -> None:
         """Horovod repeats its warning every few seconds. This says each thing once."""
-        if missing in self.running:
-            reason = "It is still running this cell, so it is slow, or waits in another collective."
-        elif self.replies[missing]["status"] == "ok":
-            reason = "It has finished this cell without making that call."
+        report = f"Stall: rank {missing} is missing from {collectives}. "
+        if missing in self.failed:
+            report += "It has left this cell with an error."
+        elif missing in self.running:
+            report += "It is still running this cell, so it is slow, or waits elsewhere.\n"
+            report += "To stop waiting, interrupt the kernel."
         else:
-            reason = "It has left this cell with an error."
-        report = f"Stall: rank {missing} is missing from {collectives}. {reason}"
+            report += "It has finished this cell without making that call."
+        self.stopper.note_a_stall(is_hopeless=missing in self.failed or missing not in self.running)
         if report not in self.stalls:
             self.stalls.add(report)
-            self.transcript.say(f"{report}\nTo stop waiting, interrupt the kernel.")
-
-    def deal_with_ranks_that_do_not_stop(self) -> None:
-        """Python cannot interrupt a collective. Only the end of the process frees such a rank."""
-        if time.monotonic() - self.interrupts[0] < PATIENCE_SECONDS:
-            return
-        stuck = named(self.running)
-        if self.stalls:
-            raise RanksLost(f"A collective cannot be interrupted, and {stuck} waited in one.")
-        if self.interrupts[-1] - self.interrupts[0] > PATIENCE_SECONDS:
-            raise RanksLost(f"Two interrupts did not stop {stuck}.")
-        if not self.has_offered_restart:
-            self.has_offered_restart = True
-            self.transcript.say(f"Still waiting for {stuck}. Interrupt again to restart all ranks.")
+            self.transcript.say(report)

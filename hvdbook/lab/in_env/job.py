@@ -14,9 +14,11 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import zmq
 from jupyter_client.blocking import BlockingKernelClient
 from jupyter_client.connect import write_connection_file
 
+from hvdbook.lab.in_env.board import Board
 from hvdbook.processes import supervised
 
 Message = dict[str, Any]
@@ -24,11 +26,13 @@ Message = dict[str, Any]
 STALL_WARNING_SECONDS = "5"
 EXIT_SECONDS = 1.5  # Jupyter gives a kernel 2.5 s to shut down
 LAUNCHERS_TAG = re.compile(r"\[(\d+)\]<std(?:out|err)>:")
-# The shell's $0 is Python, and $1 the job's folder. Without capture_fd_output, what Horovod's C++
+MESSAGES_AT_ONCE = 500  # so that a rank that never stops printing can be interrupted
+KERNEL = Path(__file__).with_name("kernel.py")
+# The shell's $0 is Python, and $1 the kernel. Without capture_fd_output, what Horovod's C++
 # writes goes to the launcher's log, where the relay can read it.
 START_A_RANK = """
-echo $$ > "$1/$HOROVOD_RANK.pid"
-exec "$0" -m ipykernel_launcher -f "$1/$HOROVOD_RANK.json" \
+echo $$ > "$HVDBOOK_LAB_JOB/$HOROVOD_RANK.pid"
+exec "$0" "$1" -f "$HVDBOOK_LAB_JOB/$HOROVOD_RANK.json" \
     --IPKernelApp.capture_fd_output=False --HistoryManager.enabled=False
 """
 
@@ -47,6 +51,7 @@ class Rank:
         )
         self.client = BlockingKernelClient(connection_file=connection_file)
         self.client.load_connection_file()
+        self.client.context.setsockopt(zmq.RCVHWM, 0)  # or a full queue would drop output
         self.client.start_channels(stdin=False, hb=False)
 
     def connect(self) -> bool:
@@ -66,9 +71,20 @@ class Rank:
             with contextlib.suppress(psutil.NoSuchProcess):
                 self.process.send_signal(signal.SIGINT)
 
+    def request(self, kind: str, content: Message) -> str:
+        """Returns the request's id."""
+        message = self.client.session.msg(kind, content)
+        self.client.shell_channel.send(message)
+        return message["header"]["msg_id"]
+
+    def release(self) -> None:
+        self.client.control_channel.send(self.client.session.msg("release_request", {}))
+
     def new_messages(self) -> Iterator[Message]:
         for channel in (self.client.iopub_channel, self.client.shell_channel):
-            while channel.msg_ready():
+            for _ in range(MESSAGES_AT_ONCE):
+                if not channel.msg_ready():
+                    break
                 yield channel.get_msg()
 
 
@@ -76,11 +92,14 @@ class Job:
     def __init__(self, size: int) -> None:
         self.resources = contextlib.ExitStack()
         folder = Path(self.resources.enter_context(tempfile.TemporaryDirectory()))
+        self.board = Board(folder, size)
+        self.resources.callback(self.board.file.close)
         self.ranks = [Rank(number, folder) for number in range(size)]
         for rank in self.ranks:
             self.resources.callback(rank.client.stop_channels)
 
         variables = {"HOROVOD_STALL_CHECK_TIME_SECONDS": STALL_WARNING_SECONDS, **os.environ}
+        variables["HVDBOOK_LAB_JOB"] = str(folder)
         variables.pop("JPY_PARENT_PID", None)  # Jupyter is the relay's parent, and not a rank's
         horovodrun = str(Path(sys.executable).with_name("horovodrun"))
         command = [horovodrun, "--gloo", "-np", str(size), "sh", "-c", START_A_RANK]
@@ -88,7 +107,7 @@ class Job:
         with (folder / "log").open("w") as log:
             self.launcher = self.resources.enter_context(
                 supervised(
-                    [*command, sys.executable, str(folder)],
+                    [*command, sys.executable, str(KERNEL)],
                     env=variables,
                     stdin=subprocess.DEVNULL,
                     stdout=log,

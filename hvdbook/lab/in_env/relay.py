@@ -6,19 +6,25 @@ import contextlib
 import platform
 import signal
 import time
+from collections import defaultdict
 from typing import Any
 
 from ipykernel.kernelapp import IPKernelApp
 from ipykernel.kernelbase import Kernel
 
 from hvdbook import __version__
-from hvdbook.lab.in_env.cell import Cell, RanksLost
+from hvdbook.lab.in_env.cell import Cell
 from hvdbook.lab.in_env.job import Job
+from hvdbook.lab.in_env.stopper import RanksLost
 from hvdbook.lab.in_env.transcript import Content, Transcript
 
 POLL_SECONDS = 0.01
 ANSWER_SECONDS = 5  # for a completion or a tooltip
 AFTER_A_LOSS = "All ranks were restarted, and their variables are gone. Run the cells above again."
+MODELS_DIFFER = (
+    "The ranks left this cell at different places, and their weights differ in: {}.\n"
+    "Before you train on, broadcast the weights and the optimizer's state, or build both again."
+)
 LANGUAGE: Content = {
     "name": "python",
     "version": platform.python_version(),
@@ -61,19 +67,45 @@ class Relay(Kernel):
     ) -> Content:
         self.is_interrupted = False
         transcript = Transcript(self.publish)
-        cell = Cell(self.job, transcript)
+        request = {
+            "code": code,
+            "silent": silent,
+            "store_history": store_history,
+            "user_expressions": user_expressions or {},
+            "allow_stdin": False,
+            "stop_on_error": False,
+        }
         try:
-            self.wait_for_the_ranks(cell)
-            cell.send(
-                code, silent=silent, store_history=store_history, user_expressions=user_expressions
-            )
-            while cell.running:
-                self.poll_cell(cell)
+            cell = self.run_on_all_ranks(transcript, "execute_request", request)
             reply = cell.reply
+            if cell.has_cut_off_collectives:
+                self.recover_from(cell)
         except RanksLost as loss:
             transcript.flush()
             reply = self.restart_the_ranks(str(loss))
         return {**reply, "execution_count": self.execution_count}
+
+    def run_on_all_ranks(self, transcript: Transcript, kind: str, request: Content) -> Cell:
+        cell = Cell(self.job, transcript)
+        self.wait_for_the_ranks(cell)
+        self.job.board.start_a_cell(self.execution_count)
+        cell.send(kind, request)
+        while cell.running:
+            self.poll_cell(cell)
+        return cell
+
+    def recover_from(self, cell: Cell) -> None:
+        """Starts Horovod again in the same processes, so that the variables are kept."""
+        request = {"compares": cell.may_have_split_the_ranks}
+        replies = self.run_on_all_ranks(cell.transcript, "recover_request", request).replies
+        checksums = defaultdict(set)
+        for reply in replies.values():
+            if reply["status"] != "ok":
+                raise RanksLost(f"Horovod could not be started again: {reply['evalue']}")
+            for model, checksum in reply["checksums"].items():
+                checksums[model].add(tuple(checksum))
+        if models := [model for model, seen in checksums.items() if len(seen) > 1]:
+            cell.transcript.say(MODELS_DIFFER.format(", ".join(models)))
 
     def wait_for_the_ranks(self, cell: Cell) -> None:
         while not self.job.connect():
@@ -87,7 +119,7 @@ class Relay(Kernel):
             raise RanksLost("The kernel is shutting down.")
         if self.is_interrupted:
             self.is_interrupted = False
-            cell.interrupt()
+            cell.stopper.interrupt()
         cell.follow()
 
     def restart_the_ranks(self, reason: str) -> Content:

@@ -31,6 +31,7 @@ if __name__ == "__main__":
 from hvdbook.launcher_variables import own_rank
 
 RANK = own_rank()
+KERNEL = Path(__file__).with_name("kernel.py")
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -62,6 +63,8 @@ class Rank(NotebookClient):
             on_cell_start=self.show_headings,
             on_cell_error=self.check_error,
         )
+        spec: Any = self.km and self.km.kernel_spec
+        spec.argv = [sys.executable, str(KERNEL), "-f", "{connection_file}"]
 
     def take_signals(self, notebook: Any) -> None:
         """nbclient's own handlers would end a stopped rank in tracebacks, which bury the cause."""

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
+
+from hvdbook.lab.in_env.progress_bars import ProgressBars
 
 Content = dict[str, Any]
 
@@ -17,12 +20,24 @@ def label(rank: int) -> str:
     return f"\x1b[{ANSI_COLOURS[rank % len(ANSI_COLOURS)]}m[{rank}]\x1b[0m "
 
 
+def named(ranks: Iterable[int]) -> str:
+    numbers = [str(rank) for rank in sorted(ranks)]
+    return f"rank {numbers[0]}" if len(numbers) == 1 else f"ranks {', '.join(numbers)}"
+
+
+def source_of(output: tuple[int, str, Content]) -> tuple[int, str | None]:
+    """The rank, and the name of the stream if the output is text."""
+    rank, kind, content = output
+    return rank, content["name"] if kind == "stream" else None
+
+
 class Transcript:
     """Labels every line with its rank. A figure or an error that ranks share is shown once."""
 
     def __init__(self, publish: Callable[[str, Content], None]) -> None:
         self.publish = publish
         self.waiting: list[tuple[int, str, Content]] = []
+        self.bars = ProgressBars()
         self.first_shown_by: dict[str, int] = {}
         self.open_line: tuple[int, str] | None = None  # the rank and stream of an unfinished line
         self.needs_label = True
@@ -32,9 +47,19 @@ class Transcript:
         self.waiting.append((rank, kind, content))
 
     def flush(self) -> None:
-        """Shows what has been added, one rank after another."""
-        for rank, kind, content in sorted(self.waiting, key=lambda output: output[0]):
-            self.show(rank, kind, content)
+        """Shows what has been added, one rank after another.
+
+        Text goes in few messages, because Jupyter drops those over its limit for a second.
+        """
+        self.waiting.sort(key=lambda output: output[0])
+        for (rank, stream), outputs in itertools.groupby(self.waiting, source_of):
+            if stream is None:
+                for output in outputs:
+                    self.show(*output)
+                continue
+            text = "".join(content["text"] for _, _, content in outputs)
+            if text := self.bars.without_repeats(rank, stream, text):
+                self.write(rank, text, stream)
         self.waiting.clear()
 
     def say(self, text: str) -> None:
@@ -44,9 +69,7 @@ class Transcript:
         self.publish("stream", {"name": "stderr", "text": f"{text}\n"})
 
     def show(self, rank: int, kind: str, content: Content) -> None:
-        if kind == "stream":
-            self.write(rank, content["text"], content["name"])
-        elif kind == "error":
+        if kind == "error":
             if self.introduce(rank, "error", [content["ename"], content["evalue"]]):
                 self.publish(kind, content)
         elif kind in ("display_data", "execute_result"):
@@ -82,7 +105,7 @@ class Transcript:
         self.write(rank, f"{text}\n", "stdout")
 
     def write(self, rank: int, text: str, stream: str) -> None:
-        # The ranks' progress bars share one line. Otherwise each update would start a new one.
+        # The ranks' different bars share one line. Otherwise each update would start a new one.
         redraws_a_bar = self.is_progress_bar and text.startswith("\r")
         if self.open_line != (rank, stream) and not redraws_a_bar:
             self.end_the_open_line()
