@@ -216,7 +216,8 @@ def overall_mean(values: torch.Tensor) -> float:
 
 # %% tags=["check"]
 shards = [torch.full((1 + 2 * rank,), 10.0 * rank) for rank in range(hvd.size())]
-error = overall_mean(shards[hvd.rank()]) - torch.cat(shards).mean().item()
+truth = torch.cat(shards).mean().item()
+error = overall_mean(shards[hvd.rank()]) - truth
 verdict(abs(error) < 1e-4, "A mean of means gives a small shard the weight of a large one.")
 
 # %% [markdown] tags=["solution"]
@@ -248,7 +249,8 @@ def best_weights(weights: torch.Tensor, loss: float) -> torch.Tensor:
 # %% tags=["check"]
 results = []
 for best in range(hvd.size()):
-    answer = best_weights(mine, loss=0.1 if hvd.rank() == best else 0.5)
+    weights = torch.tensor([1.0, 2.0, 3.0]) + 10 * hvd.rank()
+    answer = best_weights(weights, loss=0.1 if hvd.rank() == best else 0.5)
     results.append(answer.tolist() == [1 + 10 * best, 2 + 10 * best, 3 + 10 * best])
 verdict(all(results), "First let every rank find out which rank is the best.")
 

@@ -28,7 +28,6 @@
 # ```
 
 # %%
-import contextlib
 import linecache
 import sys
 import threading
@@ -37,7 +36,6 @@ from collections.abc import Callable
 
 import horovod.torch as hvd
 import torch
-from horovod.common.exceptions import HorovodInternalError
 
 hvd.init()
 print(f"This notebook is running on {hvd.size()} rank(s).")
@@ -56,10 +54,9 @@ def log_the_loss() -> None:
 
 
 # %% [markdown]
-# If you are in `hvdbook lab -np 2`, set `TRY_IT` to `True` and run the next cell. It will not end.
-# After a few seconds, a message names the rank that is missing and the collective that waits for
-# it. Interrupt the kernel, which restarts the ranks. Then set `TRY_IT` back to `False`, and run
-# the cells above again.
+# If you are in `hvdbook lab -np 2`, set `TRY_IT` to `True` and run the next cell. Rank 0 hangs.
+# Within ten seconds, the lab names the rank that is missing and the collective that waits for it,
+# and ends the cell. Your variables are kept, so you can go on with the next cell.
 
 # %%
 TRY_IT = False
@@ -67,8 +64,8 @@ if TRY_IT:
     log_the_loss()
 
 # %% [markdown]
-# In a script, Horovod prints [a warning with the same
-# facts](../docs/how-to/troubleshooting.md#it-hangs) after 60 seconds.
+# A script would go on waiting. After 60 seconds, Horovod prints [a warning with the same
+# facts](../docs/how-to/troubleshooting.md#it-hangs).
 #
 # ## Ask every rank where it is
 #
@@ -94,17 +91,22 @@ def where_is(thread: threading.Thread) -> str:
 
 def watch(function: Callable, seconds: float = 3) -> bool:
     """Returns whether the function finished on all ranks. If not, prints where each rank is."""
+    errors = []
 
     def run() -> None:
-        # The shutdown ends a waiting call with either of these errors.
-        with contextlib.suppress(HorovodInternalError, ValueError):
+        try:
             function()
+        except Exception:
+            errors.append(traceback.format_exc())
 
     thread = threading.Thread(target=run, daemon=True)
     hvd.barrier()
     thread.start()
     thread.join(seconds)
-    places = hvd.allgather_object(where_is(thread), name="places")
+    place = where_is(thread)
+    if errors:
+        place = f"has failed:\n{errors[0]}"
+    places = hvd.allgather_object(place, name="places")
     if set(places) == {"has finished"}:
         return True
     for rank, place in enumerate(places):
@@ -174,8 +176,11 @@ def train_an_epoch(batches: list[torch.Tensor], done: list) -> None:
 
 # %% tags=["check"]
 done: list = []
-finished = watch(lambda: train_an_epoch([torch.ones(1)] * (3 + hvd.rank()), done))
-verdict(finished and len(done) == 3, "Agree on the number of steps before the loop.")
+batches = [torch.tensor(10.0 * step + 2 * hvd.rank()) for step in range(3 + hvd.rank())]
+finished = watch(lambda: train_an_epoch(batches, done))
+expected = [10.0 * step + hvd.size() - 1 for step in range(3)]
+is_right = finished and done == expected
+verdict(is_right, "Agree on the number of steps before the loop, and keep the allreduce.")
 
 # %% [markdown] tags=["solution"]
 # <details>
@@ -212,10 +217,11 @@ def train_until_good(validation_losses: list[float], done: list) -> None:
 
 # %% tags=["check"]
 # Rank 0 has an easy shard. The mean loss falls below 0.5 in the third epoch.
-losses = [0.9, 0.4, 0.2, 0.1] if hvd.rank() == 0 else [1.0, 0.8, 0.4, 0.3]
+offset = torch.linspace(-0.25, 0.25, hvd.size())[hvd.rank()].item()
+losses = [mean + offset for mean in (0.9, 0.6, 0.4, 0.2)]
 done = []
 finished = watch(lambda: train_until_good(losses, done))
-verdict(finished and len(done) == 3, "Decide on a number that is the same on all ranks.")
+verdict(finished and len(done) == 3, "Decide on the mean loss, which is the same on all ranks.")
 
 # %% [markdown] tags=["solution"]
 # <details>
@@ -248,10 +254,13 @@ def average_metrics(metrics: dict[str, float], means: dict) -> None:
 
 
 # %% tags=["check"]
-metrics = {"loss": 2.0, "accuracy": 0.5} if hvd.rank() == 0 else {"accuracy": 0.5, "loss": 2.0}
+metrics = {"loss": 2.0 * hvd.rank(), "accuracy": 50.0 + 2 * hvd.rank()}
+if hvd.rank() > 0:
+    metrics = dict(reversed(metrics.items()))
 means: dict = {}
 finished = watch(lambda: average_metrics(metrics, means))
-verdict(finished and means == metrics, "Make the calls in the same order on all ranks.")
+is_right = finished and means == {"loss": hvd.size() - 1, "accuracy": 49 + hvd.size()}
+verdict(is_right, "Average each metric, in the same order on all ranks.")
 
 # %% [markdown] tags=["solution"]
 # <details>

@@ -28,6 +28,7 @@
 # ```
 
 # %%
+import copy
 import itertools
 import json
 import os
@@ -207,7 +208,7 @@ def slow_rank(steps: list[Step]) -> int:
 
 
 # %% tags=["check"]
-results = [slow_rank(steps) == truth for steps, truth in mysteries]
+results = [slow_rank(copy.deepcopy(steps)) == truth for steps, truth in mysteries]
 verdict(all(results), "Find the last rank of each step, and take the most common one.")
 
 # %% [markdown] tags=["solution"]

@@ -263,9 +263,8 @@ def allgather(ring: Ring, chunk: torch.Tensor) -> list[torch.Tensor]:
 
 # %% tags=["check"]
 def test_allgather(ring: Ring) -> bool:
-    expected = true_sum(ring.size)
-    answer = allgather(ring, expected.tensor_split(ring.size)[ring.rank])
-    return torch.equal(torch.cat(answer), expected) and ring.bytes_sent < mine.nbytes
+    answer = allgather(ring, true_sum(ring.size).tensor_split(ring.size)[ring.rank])
+    return torch.equal(torch.cat(answer), true_sum(ring.size)) and ring.bytes_sent < mine.nbytes
 
 
 verdict(holds_on_every_ring(test_allgather), "Which rank did the chunk of each step start on?")
