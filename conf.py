@@ -7,7 +7,7 @@ sys.path[:0] = [str(Path(__file__).parent), str(Path(__file__).parent / "docs" /
 
 project = html_title = "Horovod Cookbook"
 extensions = ["myst_nb", "sphinx_copybutton", "sphinx_design"]
-extensions += ["directive_comments", "excerpts", "index_comments"]  # in docs/_ext, as are the next
+extensions += ["excerpts", "index_comments", "plain_markdown"]  # in docs/_ext, as are the next
 extensions += ["notebook_pages", "script_pages", "section_search"]
 
 # An example is a page too (see script_pages), so a README's link to it works in both places.

@@ -67,11 +67,12 @@ def pages() -> list[Path]:
 
 
 def as_tabs(excerpt: re.Match[str]) -> str:
-    lines = ["::::{tab-set}", ":sync-group: api"]
-    for api, link, code in ONE_API.findall(excerpt["body"]):
-        lines += [f":::{{tab-item}} {api}", f":sync: {api.lower()}", ""]
-        lines += [code, f"From [`{Path(link).name}`]({link}).", ":::"]
-    return "\n".join([*lines, "::::"])
+    """In the marks of plain_markdown, which runs next."""
+    tabs = [
+        f"**{api}**\n\n{code}\nFrom [`{Path(link).name}`]({link})."
+        for api, link, code in ONE_API.findall(excerpt["body"])
+    ]
+    return "\n\n".join(["<!-- Tabs -->", *tabs, "<!-- End of tabs -->"])
 
 
 def on_source_read(app: Sphinx, docname: str, source: list[str]) -> None:

@@ -92,7 +92,7 @@ def main() -> None:
     optimizer = build_optimizer(model, args.lr * hvd.size() * args.batches_per_allreduce, args)
 
     # Horovod 4/5: average gradients. Every rank then applies the update for the whole global batch.
-    # A kvstore, or an optimizer given to fit() by name, would silently bypass Horovod.
+    # A kvstore would silently bypass Horovod. Give fit() the wrapped optimizer, and not a name.
     update_in_parts(optimizer, model, GROUPS)
     distributed = hvd.DistributedOptimizer(optimizer, num_groups=1)  # an allreduce for each part
     model.init_optimizer(kvstore=None, optimizer=distributed)

@@ -75,7 +75,7 @@ weights, statistics = model.get_params()  # the statistics are BatchNorm's, if y
 hvd.broadcast_parameters(weights | statistics, root_rank=0)
 model.set_params(weights, statistics)
 
-# Horovod: a kvstore, or an optimizer given by name, would silently bypass the averaging.
+# Horovod: a kvstore would silently bypass the averaging. Pass the wrapped optimizer, not a name.
 model.fit(batches, optimizer=optimizer, kvstore=None, num_epoch=args.epochs)
 mx.nd.waitall()  # MXNet is asynchronous: wait for it to finish, or to raise its error
 

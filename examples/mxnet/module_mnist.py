@@ -68,7 +68,7 @@ def main() -> None:
     optimizer = build_optimizer(model.symbol, args.lr * hvd.size(), args)
 
     # Horovod 4/5: average gradients. Every rank then applies the update for the whole global batch.
-    # A kvstore, or an optimizer given to fit() by name, would silently bypass Horovod.
+    # A kvstore would silently bypass Horovod. Give fit() the wrapped optimizer, and not a name.
     model.init_optimizer(kvstore=None, optimizer=hvd.DistributedOptimizer(optimizer))
     schedule = Schedule(optimizer, lambda epoch: lr_factor(epoch, args))
 

@@ -207,6 +207,14 @@ def test_links_work_on_a_git_host_too(page):
         assert not link.startswith("/") and ((ROOT / page).parent / link).is_file(), link
 
 
+def test_a_page_shows_no_directive_outside_the_site():
+    """A notebook's links open in JupyterLab. Only the site has the front page and the menus."""
+    pages = [*ROOT.glob("docs/**/*.md"), *ROOT.glob("[en]*/**/README.md"), ROOT / "README.md"]
+    for page in pages:
+        if page.parent.name != "menu":
+            assert not re.search(r"(?m)^(```\{|:::)|\{[a-z-]+\}`\w", page.read_text()), page
+
+
 def test_the_flags_promised_to_newcomers_from_horovod_exist():
     text = (ROOT / "docs/how-to/from-horovod.md").read_text()
     kept, table = text.partition("## Flags\n\n")[2].split("\n\n")[:2]

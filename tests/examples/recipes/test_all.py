@@ -21,7 +21,7 @@ def test_it_has_a_page(name):
     script = RECIPES[name]
     page = (ROOT / f"docs/recipes/{name}.md").read_text()
     assert re.findall(r"(?m)^## The (\w+)", page) == ["problem", "pattern", "trap"]
-    assert f"{{literalinclude}} ../../{script.path.relative_to(ROOT)}" in page
+    assert re.search(rf"(?m)^Code: .*\(../../{script.path.relative_to(ROOT)}\)$", page)
     assert f"({name}.md)" in (ROOT / "docs/recipes/README.md").read_text()
 
 
