@@ -49,7 +49,6 @@ LEFT_OUT_OF_CI = {
     "docs/testing.md",
     "docs/tutorials/course.md",
     "notebooks/README.md",
-    *(f"examples/{framework}/README.md" for framework in ("mxnet", "pytorch", "tensorflow")),
 }
 
 

@@ -52,6 +52,11 @@ def test_it_also_runs_once_in_a_whole_notebook(tmp_path):
     assert_each_ran_once(tmp_path, printed(tmp_path / "out/a.ipynb"))
 
 
+def test_an_interrupt_of_a_command_ends_the_cell(lab):
+    result = lab.run("!echo started; sleep 300\n!sleep 301", interrupt_after="started", timeout=30)
+    assert result.error == "KeyboardInterrupt"
+
+
 def test_a_module_beside_the_notebook_is_found(lab):
     (lab.folder / "job.py").write_text("mine = True")
     lab.ok("from job import mine")

@@ -17,7 +17,7 @@ hvd.init()
 model = torch.nn.Sequential(*[torch.nn.Linear(16, 16) for _ in range(4)])
 optimizer = torch.optim.AdamW(model.parameters())
 optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
-scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
+scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 50, eta_min=1e-4)
 hvd.broadcast_parameters(model.state_dict(), 0)
 weights = lambda: [each.tolist() for each in model.parameters()]
 
@@ -154,7 +154,7 @@ def test_a_collective_of_one_rank_is_named_and_reaches_no_later_cell(lab):
 def test_an_interrupt_frees_ranks_that_all_wait(lab):
     cell = "hvd.allgather_object(1) if hvd.rank() else hvd.broadcast_object(1)"
     result = lab.run(cell, interrupt_after="", delay=0.5)
-    assert result.error == "KeyboardInterrupt" and "Stall: rank" in result.text
+    assert result.error and "Stall: rank" in result.text and "Traceback" not in result.text
     lab.ok(GOES_ON_IN_STEP)
 
 
@@ -162,6 +162,26 @@ def test_an_interrupt_ends_a_sleep_after_a_collective(lab):
     cell = "hvd.allgather_object(1)\nprint('asleep', flush=True)\ntime.sleep(3600)"
     assert lab.run(cell, interrupt_after="asleep").error == "KeyboardInterrupt"
     lab.ok(GOES_ON_IN_STEP)
+
+
+def test_a_handler_gets_one_interrupt_and_may_use_collectives(lab):
+    cell = "announced = taken + 2\ntry:\n    train(10**9)\nexcept KeyboardInterrupt:\n"
+    cell += "    time.sleep(3)\n    print('saved', hvd.allgather_object(hvd.rank()))"
+    assert lab.ok(cell, interrupt_after="under way").count("saved [0, 1]") == 2
+    lab.ok(GOES_ON_IN_STEP)
+
+
+def test_a_caught_error_and_an_unusual_model_hide_no_difference(pytorch, tmp_path):
+    with kernel("pytorch", 2, tmp_path) as lab:
+        lab.ok(PYTORCH + "odd = torch.nn.ParameterList([torch.eye(2).to_sparse()])")
+        step = "%%capture\nmodel(torch.ones(16)).sum().backward()\n1 / hvd.rank()\noptimizer.step()"
+        assert "weights differ in: model." in lab.ok(step)
+        assert "differ" not in lab.run("hvd.barrier()\n1 / 0").text  # it is said once
+
+
+def test_a_model_can_be_built_again_after_an_error_on_one_rank(lab):
+    assert lab.run("1 / hvd.rank()\ntrain(2)").error == "ZeroDivisionError"
+    lab.ok(COUNTING + TRAINING[lab.framework] + GOES_ON_IN_STEP)
 
 
 def test_process_sets_outlast_a_recovery_and_a_join_does_not(pytorch, tmp_path):

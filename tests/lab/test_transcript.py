@@ -53,6 +53,11 @@ def test_only_one_rank_draws_each_bar_and_other_text_is_kept():
     assert text == "\r[0] train: 0%\r[0] train: 50%\r[0] train: 100%\n[0] done\n[1] done\n" * 2
 
 
+def test_text_that_is_printed_over_a_hidden_bar_is_kept():
+    text, _ = merged(*[prints(rank, f"step 1\rstep 2\raccuracy {rank}\n") for rank in (0, 1)])
+    assert text == "[0] step 1\r[0] step 2\r[0] accuracy 0\n[1] accuracy 1\n"
+
+
 def test_a_bar_of_one_rank_alone_is_shown():
     text, _ = merged(prints(0, "\rtrain: 100%\n"), prints(1, "\rsave: 100%\n"))
     assert text == "\r[0] train: 100%\n\r[1] save: 100%\n"

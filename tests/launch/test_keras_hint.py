@@ -10,6 +10,8 @@ OLD_SCRIPT = """
 import keras
 from keras.layers import Dense
 from keras.layers.core import Activation
+from keras.layers.normalization import BatchNormalization
+from keras.layers.recurrent import LSTM
 from keras.utils import np_utils
 import numpy as np
 import tensorflow as tf

@@ -12,6 +12,10 @@ import os
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
 
+# Modules of older releases, whose classes are all in keras.layers.
+OLD_MODULES = "advanced_activations embeddings merge noise normalization recurrent wrappers"
+MERGED_INTO_LAYERS = {f"layers.{name}" for name in OLD_MODULES.split()}
+
 
 def is_wanted() -> bool:
     """A Keras 3 that is already imported must go on finding its own modules."""
@@ -47,6 +51,8 @@ class Finder:
         package, dot, rest = name.partition(".")
         if package not in ("keras", "tf_keras") or not is_wanted():
             return None
+        if rest in MERGED_INTO_LAYERS:
+            rest = "layers"
         # Keras 2.13 moved modules that old scripts import, such as utils.np_utils, into `src`.
         real = locate(f"tf_keras{dot}{rest}") or locate(f"tf_keras.src{dot}{rest}")
         if real is None or real.name == name:

@@ -20,7 +20,8 @@ class Board:
         class Fields(ctypes.Structure):
             _fields_ = (
                 ("execution_count", ctypes.c_int64),
-                ("must_stop", ctypes.c_bool),
+                ("must_stop", ctypes.c_bool * size),  # until the rank has raised KeyboardInterrupt
+                ("stop_after", ctypes.c_int64),  # so many collectives
                 ("is_released", ctypes.c_bool),  # Horovod is shut down, to free the ranks that wait
                 ("has_finished", ctypes.c_bool * size),
                 ("collectives", ctypes.c_int64 * size),
@@ -45,11 +46,17 @@ class Board:
         self.memory[:] = bytes(len(self.memory))
         self.fields.execution_count = execution_count
 
+    def ask_to_stop(self, ranks: set[int]) -> None:
+        with self.locked():
+            self.fields.stop_after = max(self.fields.collectives)
+            for rank in ranks:
+                self.fields.must_stop[rank] = True
+
     def may_enter_a_collective(self, rank: int) -> bool:
         """A rank that is behind goes on, as another has already entered this collective."""
-        collectives = self.fields.collectives
+        fields = self.fields
         with self.locked():
-            if self.fields.must_stop and collectives[rank] == max(collectives):
+            if fields.must_stop[rank] and fields.collectives[rank] >= fields.stop_after:
                 return False
-            collectives[rank] += 1
+            fields.collectives[rank] += 1
             return True

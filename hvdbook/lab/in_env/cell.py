@@ -41,21 +41,16 @@ class Cell:
         failures.sort(key=lambda reply: reply.get("ename") == "LeftAlone")
         if failures:
             return failures[0]
-        if self.job.board.fields.is_released:  # no line of the cell waited for the collective
+        if self.stalls and self.job.board.fields.is_released:  # no line waited for the collective
             return {"status": "error", "ename": "Stall", "evalue": "", "traceback": []}
         return self.replies[0]
 
     @property
     def has_cut_off_collectives(self) -> bool:
-        """Horovod and the optimizers may then hold half of an exchange."""
+        """Even if the cell has caught the exception, an optimizer may hold half of an exchange."""
         fields = self.job.board.fields
-        return fields.is_released or (any(fields.collectives) and self.reply["status"] != "ok")
-
-    @property
-    def may_have_split_the_ranks(self) -> bool:
-        endings = {reply.get("ename") for reply in self.replies.values()}
-        is_uneven = len(endings) > 1 or self.stopper.has_signalled
-        return is_uneven and any(self.job.board.fields.collectives)
+        was_cut_short = bool(self.failed) or self.stopper.was_interrupted
+        return fields.is_released or (was_cut_short and any(fields.collectives))
 
     def send(self, kind: str, request: Content) -> None:
         for rank in self.job.ranks:
@@ -109,8 +104,9 @@ class Cell:
         if missing in self.failed:
             report += "It has left this cell with an error."
         elif missing in self.running:
-            report += "It is still running this cell, so it is slow, or waits elsewhere.\n"
-            report += "To stop waiting, interrupt the kernel."
+            report += "It is still running this cell, so it is slow, or waits elsewhere."
+            if not self.stopper.was_interrupted:
+                report += "\nTo stop waiting, interrupt the kernel."
         else:
             report += "It has finished this cell without making that call."
         self.stopper.note_a_stall(is_hopeless=missing in self.failed or missing not in self.running)

@@ -44,10 +44,8 @@ class PyTorch(Framework):
     def trained_arrays(self, value: object) -> list[Any]:
         import torch
 
-        if not isinstance(value, torch.nn.Module):
-            return []
-        trained = [each for each in value.parameters() if not torch.nn.parameter.is_lazy(each)]
-        return [each.float().numpy(force=True) for each in trained if not each.is_meta]
+        trained = value.parameters() if isinstance(value, torch.nn.Module) else []
+        return [each.float().numpy(force=True) for each in trained if each.requires_grad]
 
 
 class TensorFlow(Framework):
@@ -85,8 +83,8 @@ class TensorFlow(Framework):
 
         if not (isinstance(value, tf.keras.Model) and value.built):
             return []
-        optimizer = getattr(value, "optimizer", None)
-        steps = [optimizer.iterations] if optimizer else []
+        optimizer: Any = getattr(value, "optimizer", None)
+        steps = [optimizer.iterations] if hasattr(optimizer, "iterations") else []
         return [each.numpy() for each in [*value.trainable_weights, *steps]]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
 import time
@@ -44,9 +45,15 @@ class Member:
         """Other threads may make their calls in any order."""
         return self.is_in_a_cell and threading.current_thread() is threading.main_thread()
 
+    def take_the_interrupt(self, *_signal: object) -> None:
+        """Only once, whether it comes by the board or as a signal, so that a handler can finish."""
+        if self.board.fields.must_stop[self.rank]:
+            self.board.fields.must_stop[self.rank] = False
+            raise KeyboardInterrupt
+
     def stop_if_interrupted(self) -> None:
         if self.is_running_the_cell and not self.board.may_enter_a_collective(self.rank):
-            raise KeyboardInterrupt
+            self.take_the_interrupt()
 
     def collective(self, original: Callable, /, *args: Any, **kwargs: Any) -> Any:
         self.stop_if_interrupted()
@@ -124,8 +131,9 @@ class Member:
         found = {}
         for name, value in variables.items():
             if self.framework and not name.startswith("_"):
-                arrays = self.framework.trained_arrays(value)
-                found[name] = [zlib.crc32(array.tobytes()) for array in arrays]
+                with contextlib.suppress(Exception):  # an unusual model must not cost the variables
+                    arrays = self.framework.trained_arrays(value)
+                    found[name] = [zlib.crc32(array.tobytes()) for array in arrays]
         return {name: checksums for name, checksums in found.items() if checksums}
 
 

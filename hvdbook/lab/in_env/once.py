@@ -12,6 +12,7 @@ import functools
 import hashlib
 import json
 import os
+import signal
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -82,6 +83,8 @@ class Once:
                 outcome["result"] = command()
             finally:
                 outcome["output"] = output.stdout + output.stderr
+        if outcome["result"] == -signal.SIGINT:  # which IPython has kept to itself
+            raise KeyboardInterrupt
         outcome["variables"] = {  # as from `%%bash --out NAME`
             name: value
             for name, value in self.shell.user_ns.items()

@@ -15,7 +15,10 @@ from hvdbook.lab.in_env.member import LeftAlone, Member
 from hvdbook.lab.in_env.transcript import Content
 
 # What a collective raises once this rank, or another, has shut Horovod down.
-SHUT_DOWN = re.compile("Horovod has been shut down|Horovod has not been initialized")
+# TensorFlow garbles that error if a signal has been waiting for the collective to end.
+SHUT_DOWN = re.compile(
+    "Horovod has been shut down|Horovod has not been initialized|REPLACED BY KeyboardInterrupt"
+)
 GAVE_UP = "This rank stopped at a collective that another rank did not reach."
 
 
@@ -29,6 +32,12 @@ class RankShell(ZMQInteractiveShell):
             self._showtraceback(kind, error, [str(error) or kind.__name__, *self.own_lines(error)])
         else:
             super().showtraceback(exc_tuple, *args, **options)
+
+    def forget_the_error(self) -> None:
+        """Its frames would keep an old optimizer on this rank alone, which Horovod refuses."""
+        for name in ("last_exc", "last_value", "last_traceback"):
+            vars(sys).pop(name, None)
+        self.InteractiveTB.tb = self.last_execution_result = None
 
     def own_lines(self, error: Any) -> list[str]:
         """The notebook's part of the trace."""
@@ -62,15 +71,15 @@ class RankKernel(IPythonKernel):
             reply = self.fail_with(error) if reply["status"] == "ok" else reply
         if self.was_released_with(reply.get("evalue", "")):
             reply["ename"] = LeftAlone.__name__
+        self.shell.forget_the_error()
         fields.has_finished[self.member.rank] = True
         return reply
 
     async def run_the_cell(self, *args: Any, **options: Any) -> Content:
         try:
             self.member.is_in_a_cell = True
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-            if self.member.board.fields.must_stop:  # the signal has come too early
-                raise KeyboardInterrupt
+            signal.signal(signal.SIGINT, self.member.take_the_interrupt)
+            self.member.take_the_interrupt()  # whose signal may have come too early
             return await super().do_execute(*args, **options)
         finally:
             self.member.is_in_a_cell = False
@@ -89,10 +98,9 @@ class RankKernel(IPythonKernel):
         self.member.release_the_others()
 
     def recover_request(self, stream: Any, ident: Any, parent: Any) -> None:
-        variables = self.shell.user_ns if parent["content"]["compares"] else {}
         try:
             self.member.start_again()
-            reply = {"status": "ok", "checksums": self.member.checksums(variables)}
+            reply = {"status": "ok", "checksums": self.member.checksums(self.shell.user_ns)}
         except Exception as error:
             reply = self.fail_with(error)
         assert self.session

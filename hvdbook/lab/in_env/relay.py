@@ -22,8 +22,8 @@ POLL_SECONDS = 0.01
 ANSWER_SECONDS = 5  # for a completion or a tooltip
 AFTER_A_LOSS = "All ranks were restarted, and their variables are gone. Run the cells above again."
 MODELS_DIFFER = (
-    "The ranks left this cell at different places, and their weights differ in: {}.\n"
-    "Before you train on, broadcast the weights and the optimizer's state, or build both again."
+    "This cell was cut short, and the ranks' weights differ in: {}.\n"
+    "If they should be equal, broadcast them and the optimizer's state before you train on."
 )
 LANGUAGE: Content = {
     "name": "python",
@@ -43,6 +43,7 @@ class Relay(Kernel):
     language_info = LANGUAGE
 
     job: Job
+    differing: dict[str, set[tuple]]  # the checksums of the models that have been named
     is_closing = False
     is_interrupted = False
 
@@ -96,15 +97,17 @@ class Relay(Kernel):
 
     def recover_from(self, cell: Cell) -> None:
         """Starts Horovod again in the same processes, so that the variables are kept."""
-        request = {"compares": cell.may_have_split_the_ranks}
-        replies = self.run_on_all_ranks(cell.transcript, "recover_request", request).replies
+        replies = self.run_on_all_ranks(cell.transcript, "recover_request", {}).replies
         checksums = defaultdict(set)
         for reply in replies.values():
             if reply["status"] != "ok":
                 raise RanksLost(f"Horovod could not be started again: {reply['evalue']}")
             for model, checksum in reply["checksums"].items():
                 checksums[model].add(tuple(checksum))
-        if models := [model for model, seen in checksums.items() if len(seen) > 1]:
+        differing = {model: seen for model, seen in checksums.items() if len(seen) > 1}
+        models = [model for model in differing if differing[model] != self.differing.get(model)]
+        self.differing = differing
+        if models:
             cell.transcript.say(MODELS_DIFFER.format(", ".join(models)))
 
     def wait_for_the_ranks(self, cell: Cell) -> None:
@@ -119,7 +122,7 @@ class Relay(Kernel):
             raise RanksLost("The kernel is shutting down.")
         if self.is_interrupted:
             self.is_interrupted = False
-            cell.stopper.interrupt()
+            cell.stopper.interrupt(cell.running)
         cell.follow()
 
     def restart_the_ranks(self, reason: str) -> Content:
@@ -159,6 +162,7 @@ def main(ranks: int) -> None:
     app.initialize()
     relay = app.kernel
     relay.job = Job(ranks)
+    relay.differing = {}
     try:
         app.start()
     finally:

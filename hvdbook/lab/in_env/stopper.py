@@ -39,18 +39,25 @@ class Stopper:
         self.collectives = 0
         self.has_stalled = False
         self.has_offered_restart = False
-        # When each of these happened. Infinity stands for "not yet".
+        # When each of these last happened. Infinity stands for "not yet".
         self.interrupted_at = self.progressed_at = self.signalled_at = math.inf
         self.insisted_at = self.deserted_at = math.inf
 
     @property
-    def has_signalled(self) -> bool:
-        return self.signalled_at < math.inf
+    def was_interrupted(self) -> bool:
+        return self.interrupted_at < math.inf
 
-    def interrupt(self) -> None:
-        self.fields.must_stop = True
-        self.interrupted_at = min(self.interrupted_at, time.monotonic())
-        if self.has_offered_restart:
+    def yet_to_stop(self, running: set[int]) -> set[int]:
+        """The others have had their KeyboardInterrupt, and may be handling it."""
+        return {rank for rank in running if self.fields.must_stop[rank]}
+
+    def interrupt(self, running: set[int]) -> None:
+        if not self.yet_to_stop(running):
+            self.job.board.ask_to_stop(running)
+            self.interrupted_at = time.monotonic()
+            self.signalled_at = self.insisted_at = math.inf
+            self.has_offered_restart = False
+        elif self.has_offered_restart:
             self.insisted_at = min(self.insisted_at, time.monotonic())
 
     def note_a_stall(self, is_hopeless: bool) -> None:
@@ -65,29 +72,36 @@ class Stopper:
             self.has_stalled = False
         if failed - running:
             self.deserted_at = min(self.deserted_at, time.monotonic())
-        if self.fields.must_stop and not self.has_signalled:
-            self.signal_unless_training(running)
-        is_deserted = seconds_since(self.deserted_at) > GRACE_SECONDS
-        is_given_up = (self.has_stalled and self.has_signalled) or self.insisted_at < math.inf
-        if (is_deserted or is_given_up) and not self.fields.is_released:
+        if seconds_since(self.deserted_at) > GRACE_SECONDS:
             self.release(running)
-        if seconds_since(self.insisted_at) > PATIENCE_SECONDS:
-            raise RanksLost(f"Two interrupts did not stop {named(running)}.")
-        if seconds_since(self.signalled_at) > PATIENCE_SECONDS and not self.has_offered_restart:
+        if self.was_interrupted and self.has_stalled:
+            self.release(running)
+        if stuck := self.yet_to_stop(running):
+            self.insist(stuck)
+
+    def insist(self, stuck: set[int]) -> None:
+        if self.signalled_at == math.inf:
+            self.signal_unless_training(stuck)
+        elif self.insisted_at < math.inf:
+            self.release(stuck)
+            if seconds_since(self.insisted_at) > PATIENCE_SECONDS:
+                raise RanksLost(f"Two interrupts did not stop {named(stuck)}.")
+        elif seconds_since(self.signalled_at) > PATIENCE_SECONDS and not self.has_offered_restart:
             self.has_offered_restart = True
             self.transcript.say(
-                f"Still waiting for {named(running)}. "
+                f"Still waiting for {named(stuck)}. "
                 "A second interrupt may restart all ranks, and lose their variables."
             )
 
-    def signal_unless_training(self, running: set[int]) -> None:
+    def signal_unless_training(self, ranks: set[int]) -> None:
         waited = seconds_since(max(self.interrupted_at, self.progressed_at))
         if not self.collectives or self.has_stalled or waited > PATIENCE_SECONDS:
             self.signalled_at = time.monotonic()
-            for number in running:
+            for number in ranks:
                 self.job.ranks[number].interrupt()
 
-    def release(self, running: set[int]) -> None:
+    def release(self, busy: set[int]) -> None:
         """An idle rank does it if there is one, so that a busy one can still ask for its rank."""
-        self.fields.is_released = True
-        min(self.job.ranks, key=lambda rank: rank.number in running).release()
+        if not self.fields.is_released:
+            self.fields.is_released = True
+            min(self.job.ranks, key=lambda rank: rank.number in busy).release()
