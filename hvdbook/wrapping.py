@@ -19,10 +19,8 @@ def around(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
     setattr(owner, name, wrapper)
 
 
-def turn_off_autotuning() -> None:
+def turn_off_autotuning(tf: Any, iterator_class: type) -> None:
     """A deleted tf.data iterator may wait a minute for its tuner, which looks like a stall."""
-    import tensorflow as tf
-    from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 
     def iterate(original: Callable, iterator: Any, dataset: Any = None, **kwargs: Any) -> None:
         if dataset is not None:
@@ -31,4 +29,4 @@ def turn_off_autotuning() -> None:
             dataset = dataset.with_options(options)
         original(iterator, dataset, **kwargs)
 
-    around(OwnedIterator, "__init__", iterate)
+    around(iterator_class, "__init__", iterate)

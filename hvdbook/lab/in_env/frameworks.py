@@ -56,6 +56,7 @@ class TensorFlow(Framework):
     def hook_collectives(self, hook: Hook) -> None:
         import tensorflow as tf
         from horovod.tensorflow import mpi_ops
+        from tensorflow.python.data.ops.iterator_ops import OwnedIterator
         from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 
         is_collective: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
@@ -76,7 +77,7 @@ class TensorFlow(Framework):
             if not name.endswith("_eager_fallback"):  # which the operation itself may call
                 around(mpi_ops.MPI_LIB, name, call_operation)
         around(ConcreteFunction, "_call_flat", call_graph)
-        turn_off_autotuning()
+        turn_off_autotuning(tf, OwnedIterator)
 
     def trained_arrays(self, value: object) -> list[Any]:
         import tensorflow as tf

@@ -21,6 +21,6 @@ def observe(tf: Any, recorder: Recorder) -> None:
             recorder.emit("session", stack=stack())
         return original(*args, **kwargs)
 
-    turn_off_autotuning()
+    turn_off_autotuning(tf, OwnedIterator)
     around(OwnedIterator, "__init__", iterate)
     around(tf.compat.v1.train.Optimizer, "apply_gradients", apply_gradients)
