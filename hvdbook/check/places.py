@@ -12,7 +12,7 @@ from hvdbook.files import PACKAGE
 Frame = tuple[str, int, str]  # file, line and function
 Stack = Sequence[Frame]  # innermost first
 
-OF_THE_OBSERVER = (str(PACKAGE / "check/in_env"), str(PACKAGE / "files.py"))
+OF_THE_OBSERVER = tuple(str(PACKAGE / name) for name in ("check/in_env", "files.py", "wrapping.py"))
 OF_A_LIBRARY = re.compile(
     r"^<|/(site|dist)-packages/|/lib(64)?/python3[\d.]*/|/__autograph_generated_"
     r"|/horovod/(torch|tensorflow|_?keras|mxnet|common)/"

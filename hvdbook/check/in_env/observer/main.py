@@ -19,6 +19,7 @@ from functools import partial
 from pathlib import Path
 from types import ModuleType
 
+from hvdbook import wrapping
 from hvdbook.check.in_env.imitation import hosts
 from hvdbook.check.in_env.imitation.spawning import Spawning
 from hvdbook.check.in_env.observer import collectives, loggers, reads
@@ -53,7 +54,7 @@ def observe_with(package: str, modules: dict[str, str], recorder: Recorder) -> N
 
 def without_our_frames(error: BaseException) -> str:
     report = traceback.TracebackException.from_exception(error)
-    ours = (str(Path(__file__).parents[1]), "<frozen runpy>", runpy.__file__)
+    ours = (str(Path(__file__).parents[1]), wrapping.__file__, "<frozen runpy>", runpy.__file__)
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
     return "".join(report.format())
 
